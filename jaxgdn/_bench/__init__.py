@@ -1,0 +1,1 @@
+"""`jaxgdn bench`: the cases, how each subject runs them, and how they are timed."""

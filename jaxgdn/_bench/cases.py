@@ -1,0 +1,105 @@
+"""What is measured, and the bytes that each case must move."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+from pallas_kernels.model import Heads
+
+#: Qwen3-Next, and Qwen3.5 from 4B to 35B.
+HEADS = Heads(H=16, HV=32, K=128, V=128)
+RING, DRAFTS, ACCEPTED, CONV = 16, 4, 3, 4
+HIDDEN = 2048
+#: Calls rotate over this much state, five times an H100's L2 cache.
+WORKING_SET = 256e6
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    suite: str
+    #: Rows, or for prefill sequences, or for MoE tokens.
+    batch: int
+    state: str = "float32"
+    variant: str = ""
+    #: Tokens in each prefill sequence.
+    length: int = 1
+
+    @property
+    def heads(self) -> Heads:
+        if self.variant == "kda":
+            return dataclasses.replace(HEADS, H=32)  # Kimi-Linear
+        if self.variant.startswith("tp"):
+            shards = int(self.variant[2:])
+            return dataclasses.replace(HEADS, H=HEADS.H // shards, HV=HEADS.HV // shards)
+        return HEADS
+
+    @property
+    def experts(self) -> tuple[int, int]:
+        """How many there are, and how many a token takes."""
+        return (256, 8) if self.variant == "8-of-256" else (512, 10)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.state == "float32" else 2
+
+    @property
+    def state_bytes(self) -> int:
+        return self.batch * self.heads.HV * self.heads.V * self.heads.K * self.itemsize
+
+    @property
+    def layers(self) -> int:
+        """Separate sets of slots to rotate over."""
+        if self.suite in ("prefill", "moe"):
+            return 2
+        return max(2, math.ceil(WORKING_SET / self.state_bytes))
+
+    @property
+    def bytes(self) -> float:
+        """The least that one call reads and writes, leaving out a decode step's activations."""
+        heads = self.heads
+        if self.suite == "prefill":
+            token = 2 * (heads.width + heads.HV * heads.V)
+            return self.batch * self.length * token + 2 * self.state_bytes
+        if self.suite == "moe":
+            experts, top = self.experts
+            rows = 2 * HIDDEN * (1 + top)
+            sizes = {"route": 4 * experts + 12 * top, "permute": rows, "unpermute": rows}
+            return self.batch * sizes.get(self.variant, 8 * top)
+        record = (heads.HV * heads.V + heads.H * heads.K) * self.itemsize
+        record = self.batch * (record + 4 * heads.HV * (heads.K if self.variant == "kda" else 1))
+        if self.suite == "verify":  # Histories of 3 to 15 records, and a fold every fifth round.
+            return self.state_bytes * 1.2 + record * (9 + DRAFTS)
+        if self.suite == "replay" or self.variant == "replay":
+            return self.state_bytes * (1 + 1 / RING) + record * (RING + 1) / 2
+        return 2 * self.state_bytes
+
+
+def _grid(
+    suite: str, batches: Any, variants: Any = ("",), states: Any = ("float32", "bfloat16")
+) -> list[Case]:
+    return [Case(suite, b, s, v) for v, s, b in itertools.product(variants, states, batches)]
+
+
+_BATCHES = 1, 8, 32, 64, 128, 256
+SUITES = {
+    "decode": _grid("decode", _BATCHES) + _grid("decode", [1, 64], ["kda"]),
+    "replay": _grid("replay", _BATCHES) + _grid("replay", [8, 256], ["staggered", "kda"]),
+    "verify": _grid("verify", [8, 64, 256])
+    + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"]),
+    "layer": _grid("layer", [1, 8, 256], ["", "replay"]),
+    "prefill": [
+        Case("prefill", batch, variant=variant, length=length)
+        for batch, length, variant in (
+            (1, 8192, ""),
+            (8, 1024, ""),
+            (1, 32768, ""),
+            (1, 32768, "tp4"),
+            (1, 8192, "tp8"),
+        )
+    ],
+    "moe": _grid("moe", [1, 64, 1024, 8192, 32768, 327680], states=["int32"])
+    + _grid("moe", [64, 8192], ["8-of-256", "one-expert"], ["int32"])
+    + _grid("moe", [1, 8, 1024], ["route"], ["int32"])
+    + _grid("moe", [8192], ["permute", "unpermute"], ["int32"]),
+}

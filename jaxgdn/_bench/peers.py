@@ -1,0 +1,290 @@
+"""The same cases through other libraries' public kernels. None is a dependency.
+
+A builder returns None for a case that its library does not serve.
+"""
+
+import importlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgdn._bench.arrays import Arrays
+from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, RING, Case
+from jaxgdn._bench.workloads import Workload, expert_ids
+
+Builder = Callable[[Case, Arrays, "Finder"], Workload | None]
+Finder = Callable[[str], Any]
+
+#: The modules in which each library's functions are looked for, across its releases.
+MODULES = {
+    "jaxgdn": ["jaxgdn.torch"],
+    "sglang": [
+        *(
+            f"sglang.kernels.ops.attention.{family}.{module}"
+            for family in ("fla", "linear")
+            for module in (
+                "fused_recurrent",
+                "fused_recurrent_linear_replayssm",
+                "gdn_replayssm_spec_decode",
+                "layernorm_gated",
+                "chunk",
+            )
+        ),
+        "sglang.kernels.ops.mamba.causal_conv1d_triton",
+        "sglang.kernels.ops.moe.moe_permute_prepare",
+    ],
+    "flashinfer": [
+        "flashinfer.gdn_decode",
+        "flashinfer.gdn_prefill",
+        "flashinfer.gdn_kernels.gdn_decode_bf16_wy_ucache_flush",
+    ],
+    "fla": ["fla.ops.gated_delta_rule"],
+}
+
+
+class NotInstalled(Exception):
+    """This release of a library, as installed, does not have the function."""
+
+
+def finder(library: str) -> Finder:
+    def find(name: str) -> Any:
+        for path in MODULES[library]:
+            try:
+                return getattr(importlib.import_module(path), name)
+            except (ImportError, AttributeError):
+                continue
+        raise NotInstalled(name)
+
+    return find
+
+
+def _layers(arrays: Arrays, slots: np.ndarray, step: Callable[[Any], Any], **more: Any) -> Workload:
+    return Workload(None, None, [*map(arrays.of, slots)], lambda _, __, s: step(s), **more)
+
+
+def _split(case: Case, qkv: Any, rows: int) -> list[Any]:
+    """Views of q, k and v as [rows, tokens, heads, size]."""
+    heads = case.heads
+    parts = qkv.split([heads.H * heads.K] * 2 + [heads.HV * heads.V], dim=-1)
+    return [x.unflatten(0, (rows, -1)).unflatten(-1, (-1, heads.K)) for x in parts]
+
+
+def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[Any, Any, int]:
+    """qkv; SGLang's plain or replay decode as a function of qkv and slots; its cycle length."""
+    heads, kda = case.heads, case.variant == "kda"
+    qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
+    out, scale = arrays.normal(case.batch, 1, heads.HV, heads.V), heads.K**-0.5
+    if case.suite != "replay" and case.variant != "replay":
+        decode = find(f"fused_recurrent_{'kda' if kda else 'gated_delta_rule'}_packed_decode")
+        fixed = a.flatten(1), b, A_log, dt_bias.flatten(), scale, pool, out
+        return qkv, lambda qkv, slots: decode(qkv, *fixed, slots, True), 1
+
+    replay = find("fused_recurrent_linear_replayssm_decode")
+    d, k = (
+        arrays.normal(len(pool), h, RING, heads.K, dtype=case.state) / 16
+        for h in (heads.HV, heads.H)
+    )
+    g = -arrays.normal(len(pool), heads.HV, RING, *[heads.K] * kda, dtype="float32").abs() / 16
+    phase = arrays.rng.permutation(max(case.batch, RING))[: case.batch] * (
+        case.variant == "staggered"
+    )
+    cursors = [arrays.of((phase + i) % RING) for i in range(RING)]
+    next_cursor = itertools.cycle(c for c in cursors for _ in range(case.layers))
+    fixed = a, b, A_log, dt_bias, scale, pool, d, k, g, out  # type: ignore[assignment]
+    return (
+        qkv,
+        lambda qkv, slots: replay(qkv, *fixed, slots, next(next_cursor), None, True, kda),
+        RING,
+    )
+
+
+def sglang_decode(case: Case, arrays: Arrays, find: Finder) -> Workload:
+    pool, slots = arrays.pool(case)
+    qkv, step, rounds = _packed_step(case, arrays, find, pool)
+    return _layers(arrays, slots, lambda slots: step(qkv, slots), rounds=rounds)
+
+
+def sglang_layer(case: Case, arrays: Arrays, find: Finder) -> Workload:
+    conv, norm, heads = find("causal_conv1d_update"), find("rms_norm_gated"), case.heads
+    pool, slots = arrays.pool(case)
+    qkv, recur, rounds = _packed_step(case, arrays, find, pool)
+    conv_state, taps = (
+        arrays.normal(len(pool), heads.width, CONV - 1),
+        arrays.normal(heads.width, CONV),
+    )
+    z, weight = arrays.normal(case.batch * heads.HV, heads.V), arrays.normal(heads.V)
+
+    def step(slots: Any) -> Any:
+        out, _ = recur(conv(qkv, conv_state, taps, None, "silu", conv_state_indices=slots), slots)
+        return norm(x=out.view(-1, heads.V), weight=weight, bias=None, z=z, is_rms_norm=True)
+
+    return _layers(arrays, slots, step, rounds=rounds)
+
+
+def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    """SGLang 1.0.1 as its server sets it up: bfloat16 rings with residuals, one commit in all."""
+    if case.variant:
+        return None
+    fold, move = find("commit_gdn_replayssm_circular"), find("commit_gdn_replayssm_spec")
+    verify, heads, B = find("gdn_replayssm_spec_decode"), case.heads, case.batch
+    qkv, *gates = arrays.tokens(case, B * DRAFTS)
+    q, k, v = (x[0] for x in _split(case, qkv, 1))
+    pools = arrays.normal(case.layers, B + 1, heads.HV, heads.V, heads.K, dtype=case.state)
+    d, keys, d_low, k_low = (
+        arrays.normal(case.layers, B, h, RING, heads.K) * 0 for h in (heads.HV, heads.H) * 2
+    )
+    g = arrays.normal(case.layers, B, heads.HV, RING, dtype="float32") * 0
+    slots, accepted = arrays.of(1 + arrays.rng.permutation(B)), arrays.of([ACCEPTED] * B)
+    out, cu_seqlens = v.clone(), arrays.of(np.arange(B + 1) * DRAFTS)
+    sizes = {"max_cache_len": RING, "max_spec_len": DRAFTS}
+    cursors = {
+        "write_pos": arrays.of([0] * B),
+        "cache_base": arrays.of([0] * B),
+        "is_flush": arrays.of([0] * B, "int8"),
+        "replay_indices": arrays.of(arrays.rng.permutation(B)),
+        "null_block_id": -1,
+    }
+
+    def step(_: Any, __: Any, i: int) -> Any:
+        held = pools[i], d[i], keys[i], g[i], d_low[i], k_low[i], None
+        verify(
+            q, k, v, *gates, *held, out, cu_seqlens, slots, launch_mode="verify", **sizes, **cursors
+        )
+
+    def commit(_: Any) -> None:
+        shared = cursors | {"state_batch_indices": slots}
+        move(num_accepted=accepted, fold_every_commit=case.state != "float32", **sizes, **shared)
+        rings = {"d_cache": d, "k_cache": keys, "g_cache": g}
+        residuals = {"d_residual_cache": d_low, "k_residual_cache": k_low}
+        fold(checkpoint_state=pools, accept_lens=accepted, **rings, **residuals, **shared)
+
+    return Workload(None, None, list(range(case.layers)), step, 3, commit)
+
+
+def _prompt(case: Case, arrays: Arrays) -> tuple[list[Any], Any, Any, np.ndarray]:
+    """Dense q, k, v and ready-made g and beta, [1, tokens, ...]; cu_seqlens; a pool; its slots."""
+    qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch * case.length)
+    g = -A_log.exp() * arrays.torch.nn.functional.softplus(a.float() + dt_bias)
+    inputs = [*(x.contiguous() for x in _split(case, qkv, 1)), g[None], b.float().sigmoid()[None]]
+    return inputs, arrays.of(np.arange(case.batch + 1) * case.length), *arrays.pool(case)
+
+
+def sglang_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload:
+    chunk, (inputs, cu_seqlens, pool, slots) = find("chunk_gated_delta_rule"), _prompt(case, arrays)
+    return _layers(arrays, slots, lambda s: chunk(*inputs, None, pool, s, cu_seqlens, False, True))
+
+
+def sglang_moe(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    if case.variant in ("route", "permute", "unpermute"):
+        return None
+    prepare, ids = find("moe_permute_prepare"), expert_ids(case, arrays)
+    return Workload(None, None, [None], lambda *_: prepare(ids, case.experts[0]))
+
+
+def fla_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    if case.variant:
+        return None  # Each new head count costs minutes of autotuning.
+    chunk, (inputs, cu_seqlens, pool, slots) = find("chunk_gated_delta_rule"), _prompt(case, arrays)
+    options = {
+        "initial_state": pool[: case.batch],
+        "output_final_state": True,
+        "state_v_first": True,
+        "use_qk_l2norm_in_kernel": True,
+        "cu_seqlens": cu_seqlens.long(),
+        "cu_seqlens_cpu": cu_seqlens.long().cpu(),
+    }
+    return _layers(arrays, slots, lambda _: chunk(*inputs, **options))
+
+
+def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    if case.variant:
+        return None
+    decode, (pool, slots) = find("gated_delta_rule_decode_pretranspose"), arrays.pool(case)
+    qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
+    q, k, v = _split(case, qkv, case.batch)
+    inputs = q, k, v, None, A_log, a[:, None], dt_bias, b[:, None]
+    options = {"output": v.contiguous(), "use_qk_l2norm": True, "initial_state": pool}
+    return _layers(arrays, slots, lambda s: decode(*inputs, initial_state_indices=s, **options))
+
+
+def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    """Its kernel folds as ours does. The caller moves its cursors, and that is not timed."""
+    if case.variant or case.state != "bfloat16":
+        return None
+    verify, entries = find("gated_delta_rule_mtp_ucache_flush"), find("RING_SLOTS")
+    (pool, slots), heads, B = arrays.pool(case), case.heads, case.batch
+    qkv, a, b, A_log, dt_bias = arrays.tokens(case, B * DRAFTS)
+    q, k, v = (x.contiguous() for x in _split(case, qkv, B))
+    histories = [arrays.of([ACCEPTED * i] * B) for i in range(1, 6)]
+    history = itertools.cycle(h for h in histories for _ in range(case.layers))
+    options = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "b": b.view(B, DRAFTS, -1),
+        "output": v.clone(),
+        "initial_state_source": pool,
+        "use_qk_l2norm_in_kernel": True,
+        "scale": heads.K**-0.5,
+        "k_cache": arrays.normal(len(pool), heads.H, entries, heads.K) / 16,
+        "u_cache": arrays.normal(len(pool), heads.HV, entries, heads.V) / 16,
+        "g_cache": -arrays.normal(len(pool), heads.HV, entries, dtype="float32").abs() / 16,
+        "cache_base": arrays.of([0] * B),
+        "restart_hist_on_flush": False,
+    }
+
+    def step(slots: Any) -> Any:
+        gates = A_log, a.view(B, DRAFTS, -1), dt_bias
+        return verify(*gates, initial_state_indices=slots, hist_len=next(history), **options)
+
+    return _layers(arrays, slots, step, rounds=5)
+
+
+def flashinfer_prefill(split: bool) -> Builder:
+    def build(case: Case, arrays: Arrays, find: Finder) -> Workload:
+        chunk, (inputs, cu_seqlens, pool, slots) = (
+            find("chunk_gated_delta_rule"),
+            _prompt(case, arrays),
+        )
+        q, k, v, g, beta = (x[0] for x in inputs)
+        decay = g.exp()
+        options = {
+            "initial_state": pool[: case.batch],
+            "output_final_state": True,
+            "output_state": pool[: case.batch].clone(),
+            "output": v.clone(),
+            "cu_seqlens": cu_seqlens.long(),
+            "max_seqlen": case.length,
+            "use_qk_l2norm_in_kernel": True,
+            "use_cp": split,
+        }
+        return _layers(arrays, slots, lambda _: chunk(q, k, v, decay, beta, **options))
+
+    return build
+
+
+_SGLANG: dict[str, Builder] = {
+    "decode": sglang_decode,
+    "replay": sglang_decode,
+    "prefill": sglang_prefill,
+}
+#: For each subject, its library and its builder for each suite.
+SUBJECTS: dict[str, tuple[str, dict[str, Builder]]] = {
+    "jaxgdn-as-sglang": ("jaxgdn", _SGLANG),
+    "sglang": (
+        "sglang",
+        _SGLANG | {"verify": sglang_verify, "layer": sglang_layer, "moe": sglang_moe},
+    ),
+    "flashinfer": (
+        "flashinfer",
+        {
+            "decode": flashinfer_decode,
+            "verify": flashinfer_verify,
+            "prefill": flashinfer_prefill(False),
+        },
+    ),
+    "flashinfer-split": ("flashinfer", {"prefill": flashinfer_prefill(True)}),
+    "fla": ("fla", {"prefill": fla_prefill}),
+}

@@ -1,0 +1,134 @@
+"""jaxgdn's side of each suite. The JAX and torch front ends take the same calls."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxgdn._bench.arrays import Arrays
+from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, RING, Case
+
+
+@dataclasses.dataclass
+class Workload:
+    """A cycle of `rounds`. A round is one `step` for each of `slots`, and then `end_round`."""
+
+    state: Any
+    inputs: Any
+    slots: list[Any]
+    #: (state, inputs, slots) -> (output, state)
+    step: Callable[[Any, Any, Any], tuple[Any, Any]]
+    rounds: int = 1
+    end_round: Callable[[Any], Any] = lambda state: state
+
+
+def decode(case: Case, arrays: Arrays, backend: str) -> Workload:
+    (pool, slots), api = arrays.pool(case), arrays.api
+
+    def step(pool: Any, tokens: Any, slots: Any) -> Any:
+        return api.decode(*tokens, pool, slots, backend=backend)
+
+    return Workload(pool, arrays.tokens(case, case.batch), [*map(arrays.of, slots)], step)
+
+
+def replay(case: Case, arrays: Arrays, backend: str) -> Workload:
+    (cache, slots), tokens, api = _cache(case, arrays), arrays.tokens(case, case.batch), arrays.api
+
+    def step(cache: Any, tokens: Any, slots: Any) -> Any:
+        return api.replay_decode(*tokens, cache, slots, backend=backend)
+
+    if case.variant == "staggered":
+        cursors = np.zeros(cache.cursors.shape)
+        cursors[slots, :, 0] = arrays.rng.permutation(slots.size).reshape(*slots.shape, 1) % RING
+        cache = dataclasses.replace(cache, cursors=arrays.of(cursors))
+    return Workload(cache, tokens, [*map(arrays.of, slots)], step, RING)
+
+
+def verify(case: Case, arrays: Arrays, backend: str) -> Workload:
+    """One commit serves all layers, as in SGLang, unless the variant says otherwise.
+
+    "ragged" packs rows of 1 to 4 drafts and accepts them all; "padded" gives those rows 4 each.
+    """
+    (cache, slots), api = _cache(case, arrays), arrays.api
+    uneven = 1 + np.arange(case.batch) % DRAFTS
+    lengths = uneven if case.variant == "ragged" else np.full(case.batch, DRAFTS)
+    counts = uneven if case.variant in ("ragged", "padded") else np.full(case.batch, ACCEPTED)
+    cu_seqlens, accepted = arrays.of(np.cumsum([0, *lengths])), arrays.of(counts)
+    every = arrays.of(slots.ravel()), arrays.of(np.tile(counts, case.layers))
+    each_layer = case.variant == "commit-each-layer"
+
+    def step(cache: Any, tokens: Any, slots: Any) -> Any:
+        out, cache = api.verify(
+            *tokens, cache, slots, cu_seqlens, max_draft=DRAFTS, backend=backend
+        )
+        return out, api.commit(cache, slots, accepted, backend=backend) if each_layer else cache
+
+    def end_round(cache: Any) -> Any:
+        return cache if each_layer else api.commit(cache, *every, backend=backend)
+
+    tokens = arrays.tokens(case, int(lengths.sum()))
+    return Workload(cache, tokens, [*map(arrays.of, slots)], step, 5, end_round)
+
+
+def layer(case: Case, arrays: Arrays, backend: str) -> Workload:
+    """Conv, recurrence and gated norm."""
+    replays, heads, api = case.variant == "replay", case.heads, arrays.api
+    state, slots = _cache(case, arrays) if replays else arrays.pool(case)
+    qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
+    z, conv_weight = arrays.normal(case.batch, heads.HV, heads.V), arrays.normal(heads.width, CONV)
+    inputs = qkv, z, a, b, conv_weight, A_log, dt_bias, arrays.normal(heads.V)
+
+    def step(states: Any, inputs: Any, slots: Any) -> Any:
+        out, *states = api.fused_decode(*inputs, *states, slots, backend=backend)
+        return out, states
+
+    states = [arrays.normal(slots.size + 1, heads.width, CONV - 1), state]
+    return Workload(states, inputs, [*map(arrays.of, slots)], step, RING if replays else 1)
+
+
+def prefill(case: Case, arrays: Arrays, backend: str) -> Workload:
+    (pool, slots), api = arrays.pool(case), arrays.api
+    cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
+
+    def step(pool: Any, tokens: Any, slots: Any) -> Any:
+        return api.prefill(*tokens, pool, slots, cu_seqlens, backend=backend)
+
+    tokens = arrays.tokens(case, case.batch * case.length)
+    return Workload(pool, tokens, [*map(arrays.of, slots)], step)
+
+
+def expert_ids(case: Case, arrays: Arrays) -> Any:
+    """Distinct experts for each token, evenly loaded; or one expert for everything."""
+    experts, top = case.experts
+    first = arrays.rng.integers(experts, size=(case.batch, 1))
+    ids = (
+        first + np.cumsum(arrays.rng.integers(1, experts // top, (case.batch, top)), 1)
+    ) % experts
+    return arrays.of(ids * (case.variant != "one-expert"))
+
+
+def moe(case: Case, arrays: Arrays, backend: str) -> Workload:
+    """The ids come fresh from the router, so they are left in the L2 cache."""
+    (experts, top), api, ids = case.experts, arrays.api, expert_ids(case, arrays)
+    inputs, function = (ids,), lambda *x: api.moe_permute_prepare(*x, experts, backend=backend)
+    if case.variant == "route":
+        inputs = (arrays.normal(case.batch, experts, dtype="float32"),)
+        function = lambda *x: api.route(*x, top, backend=backend)  # noqa: E731
+    elif case.variant == "permute":
+        inputs = arrays.normal(case.batch, HIDDEN), ids  # type: ignore[assignment]
+        function = lambda *x: api.moe_permute(*x, experts, backend=backend)  # noqa: E731
+    elif case.variant == "unpermute":
+        rows, weights = arrays.normal(case.batch * top, HIDDEN), arrays.normal(case.batch, top)
+        inputs = rows, api.moe_permute_prepare(ids, experts)[1], ids, weights  # type: ignore[assignment]
+        function = lambda *x: api.moe_unpermute(*x, backend=backend)  # noqa: E731
+    return Workload(None, inputs, [None], lambda _, inputs, __: (function(*inputs), None))
+
+
+def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
+    pool, slots = arrays.pool(case)
+    options = {"num_key_heads": case.heads.H, "ring_length": RING, "kda": case.variant == "kda"}
+    return arrays.api.ReplayCache.create(pool, **options), slots
+
+
+BUILDERS = {f.__name__: f for f in (decode, replay, verify, layer, prefill, moe)}

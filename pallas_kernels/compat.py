@@ -1,0 +1,35 @@
+"""What differs between JAX releases."""
+
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+OLDEST, FIRST_UNKNOWN = (0, 11, 2), (0, 13)
+
+#: A Pallas reference, possibly indexed or transformed. JAX has no public type for both.
+Ref = Any
+#: A `plgpu.Layout`, plain or parameterised.
+Layout = Any
+
+
+def version_obstacle() -> str | None:
+    """Why this JAX cannot build the Mosaic kernels, or None if it can."""
+    if OLDEST <= jax.__version_info__ < FIRST_UNKNOWN:
+        return None
+    return (
+        "the Mosaic kernels need JAX 0.11.2 to 0.12.x, on Python 3.12 or newer; "
+        f"this is JAX {jax.__version__}"
+    )
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Stores `value` in `ref`'s dtype, whatever the access pattern.
+
+    JAX 0.12 refuses a plain store that it cannot prove efficient; 0.11 has no `plgpu.store`.
+    """
+    value = value.astype(ref.dtype)
+    if value.ndim and hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value

@@ -1,0 +1,225 @@
+"""GPU operations that Pallas does not offer, each with a plain twin for the interpreter."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf, vector
+
+from pallas_kernels.compat import Layout, Ref
+from pallas_kernels.launch import interpreting
+from pallas_kernels.layouts import I32, THREADS, WARP, per_thread, swizzle_transforms
+
+Index = jax.Array | int
+SCALAR = plgpu.Layout.WG_SPLAT(())
+CACHE_LINE = 128
+
+
+def sync() -> None:
+    """A barrier for the warpgroup: its earlier loads and stores precede its later ones."""
+    if not interpreting.get():
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def await_inputs() -> None:
+    """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
+
+    Every kernel calls this before it reads or writes global memory. It is what allows a launch
+    to overlap the kernel before it (programmatic dependent launch).
+    """
+    if not interpreting.get():
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def peek(index: Ref) -> jax.Array:
+    """Reads an int32 before `await_inputs`. It may be stale, so it can only guide a `prefetch`."""
+    if interpreting.get():
+        return index[...]
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+    )
+    def load(_: Any, memref: ir.Value) -> Any:
+        # Volatile, so that the stale value stays out of the L1 cache.
+        i32 = ir.IntegerType.get_signless(32)
+        value = llvm.load(i32, mgpu.utils.memref_ptr(memref), volatile_=True)
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    return load(index)
+
+
+def prefetch(*refs: Ref) -> None:
+    """Starts moving contiguous global memory into the L2 cache.
+
+    Safe before `await_inputs`, because that cache is coherent with later writes.
+    """
+    if interpreting.get():
+        return
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * len(refs))
+    def start(_: Any, *memrefs: ir.Value) -> None:
+        with mgpu.single_thread():
+            for ref, memref in zip(refs, memrefs, strict=True):
+                size = math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
+                ptx = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
+                ptx = ptx if size > CACHE_LINE else "prefetch.global.L2 [$0];"
+                run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l")
+
+    start(*refs)
+
+
+def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) -> jax.Array:
+    """`ref[indices]` where `mask` holds, and zero elsewhere without touching memory.
+
+    Within one vector of `layout` the mask must be constant and the elements adjacent and aligned.
+    """
+    if interpreting.get():
+        return jnp.where(mask, ref[...][_in_bounds(ref, indices, mask)], 0)
+
+    def load(pointer: ir.Value, live: ir.Value, element: ir.Type) -> ir.Value:
+        register = ir.VectorType.get((layout.to_mgpu().vector_length,), element)
+        branch = scf.IfOp(live, [register], has_else=True)
+        with ir.InsertionPoint(branch.then_block):
+            scf.yield_([llvm.load(register, pointer, alignment=mgpu.bytewidth(register))])
+        with ir.InsertionPoint(branch.else_block):
+            scf.yield_([mgpu.c(0, register)])
+        return branch.result
+
+    return _at_each_register(load, ref, indices, mask, layout)
+
+
+def scatter(
+    ref: Ref, indices: Sequence[Index], value: jax.Array, mask: jax.Array, layout: Layout
+) -> None:
+    """`ref[indices] = value` where `mask` holds, under the same rules as `gather`."""
+    value = value.astype(ref.dtype)
+    if interpreting.get():
+        ref[...] = ref[...].at[_dropped(ref, indices, mask)].set(value, mode="drop")
+        return
+
+    def store(pointer: ir.Value, live: ir.Value, register: ir.Value) -> None:
+        with mgpu.when(live):
+            llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
+
+    _at_each_register(store, ref, indices, mask, layout, value)
+
+
+def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> None:
+    """A store to swizzled shared memory that may have bank conflicts, which JAX 0.11 refuses."""
+    if interpreting.get():
+        ref[...] = value
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle_transforms(ref.dtype, width)), layout))
+    def store(_: Any, memref: ir.Value, array: Any) -> None:
+        array.store_tiled(memref, swizzle=width, optimized=False)
+
+    store(ref, value)
+
+
+def select_vectors(mask: jax.Array, x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:
+    """`where(mask, x, y)` for a mask that is constant within each vector, which stays packed."""
+    if interpreting.get():
+        return jnp.where(mask, x, y)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
+    def select(_: Any, *arrays: Any) -> Any:
+        registers = zip(*(array.registers.flat for array in arrays), strict=True)
+        return with_registers(
+            arrays[1], [arith.select(first_element(m), a, b) for m, a, b in registers], None
+        )
+
+    return select(mask, x, y)
+
+
+def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
+    """Atomically adds one to `counts[indices]` for each thread whose `mask` holds."""
+    if interpreting.get():
+        counts[...] = counts[...].at[_dropped(counts, indices, mask)].add(1, mode="drop")
+        return
+
+    def add(pointer: ir.Value, live: ir.Value, one: ir.Value) -> None:
+        with mgpu.when(live):
+            llvm.atomicrmw(
+                llvm.AtomicBinOp.add, pointer, first_element(one), llvm.AtomicOrdering.monotonic
+            )
+
+    ones = plgpu.layout_cast(jnp.ones(mask.shape, I32), per_thread())
+    _at_each_register(add, counts, indices, mask, per_thread(), ones)
+
+
+def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)
+
+
+def _at_each_register(
+    access: Callable[..., Any],
+    ref: Ref,
+    indices: Sequence[Index],
+    mask: jax.Array,
+    layout: Layout,
+    value: jax.Array | None = None,
+) -> Any:
+    """Calls `access(pointer, live, register)`, or for a load `access(pointer, live, dtype)`."""
+    arrays = [jnp.broadcast_to(jnp.asarray(x, I32), mask.shape) for x in indices]
+    arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, mask)]
+    arrays += [] if value is None else [plgpu.layout_cast(value, layout)]
+    result = plgpu.ShapeDtypeStruct(mask.shape, ref.dtype, layout=layout) if value is None else None
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(arrays)), return_type=result)
+    def run(_: Any, memref: ir.Value, *fragments: Any) -> Any:
+        element, i64 = ir.MemRefType(memref.type).element_type, ir.IntegerType.get_signless(64)
+        base, strides = mgpu.utils.memref_ptr(memref), _strides(memref)
+        results = []
+        for registers in zip(*(x.registers.flat for x in fragments), strict=True):
+            coordinates = [arith.extsi(i64, first_element(r)) for r in registers[: len(indices)]]
+            offset = mgpu.utils.dyn_dot(coordinates, [mgpu.c(s, i64) for s in strides])
+            pointer = mgpu.utils.getelementptr(base, [offset], element)
+            live = first_element(registers[len(indices)])
+            results.append(access(pointer, live, element if value is None else registers[-1]))
+        if value is None:
+            return with_registers(fragments[0], results, mgpu.utils.is_signed(ref.dtype))
+        return None
+
+    return run(ref, *arrays)
+
+
+def _in_bounds(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:
+    """The indices, with an error for a live one outside `ref`, which a GPU would not report."""
+
+    def require(ok: np.ndarray) -> None:
+        if not ok:
+            raise IndexError(f"a kernel indexed outside a buffer of shape {ref.shape}")
+
+    arrays = tuple(jnp.where(mask, i, 0) for i in indices)
+    inside = [((i >= 0) & (i < size)).all() for i, size in zip(arrays, ref.shape, strict=True)]
+    jax.debug.callback(require, jnp.stack(inside).all())
+    return arrays
+
+
+def _dropped(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:
+    first, *rest = _in_bounds(ref, indices, mask)
+    return jnp.where(mask, first, ref.shape[0]), *rest
+
+
+def with_registers(array: Any, registers: Sequence[ir.Value], is_signed: bool | None) -> Any:
+    grid = np.asarray(registers, dtype=object).reshape(array.registers.shape)
+    return mgpu.FragmentedArray(_registers=grid, _layout=array.layout, _is_signed=is_signed)
+
+
+def first_element(register: ir.Value) -> ir.Value:
+    return vector.extract(register, [], [0])
+
+
+def _strides(memref: ir.Value) -> list[int]:
+    return ir.MemRefType(memref.type).get_strides_and_offset()[0]

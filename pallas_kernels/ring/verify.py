@@ -1,0 +1,92 @@
+"""Speculative verify: a row's drafts become ring records past its cursor, for `commit` to keep."""
+
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.compat import store
+from pallas_kernels.launch import Buffer, Results
+from pallas_kernels.layouts import full
+from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Heads, Rule, is_live
+from pallas_kernels.ring.block import await_group, done_reading, fetch, launch_heads
+from pallas_kernels.ring.checkpoint import Checkpoint
+from pallas_kernels.ring.records import Ring
+from pallas_kernels.ring.solve import solve
+from pallas_kernels.ring.tokens import load_token
+from pallas_kernels.sequences import span, zero_uncovered
+
+UPDATED = ("pool", "deltas", "keys", "log_decays", "cursors")
+
+
+def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
+    """Where the drafts do not fit behind the committed records, those are folded in first."""
+    heads, tokens = Heads.of(x["qkv"], x["pool"]), x["qkv"].shape[0]
+    ring_length = x["deltas"].shape[2]
+
+    def body(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
+        slot = r.slots[row]
+        start, end = span(r.cu_seqlens, row, tokens)
+        live = is_live(slot, r.pool)
+        drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
+        pl.when(drafts > 0)(lambda: step(r, row, head, slot, start, drafts))
+
+        @pl.when(live & (drafts == 0))
+        def _no_drafts() -> None:
+            r.cursors[slot, head, DRAFTS] = jnp.int32(0)
+
+        def zero(token: jax.Array) -> None:
+            store(r.out.at[token, head], full((heads.V,), 0))
+
+        pl.loop(start + drafts, end)(zero)
+        zero_uncovered(r.cu_seqlens, row, tokens, zero)
+
+    def step(
+        r: SimpleNamespace,
+        row: jax.Array,
+        head: jax.Array,
+        slot: jax.Array,
+        start: jax.Array,
+        drafts: jax.Array,
+    ) -> None:
+        checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
+        count = jnp.clip(r.cursors[slot, head, LENGTH], 0, ring_length)
+        fetch(checkpoint, ring, count)
+        # Places past the row's end repeat its last token, and their results are dropped.
+        indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
+        inputs = [load_token(r, index, head, heads, rule) for index in indices]
+        parents = None if r.parents is None else [r.parents[row, t] for t in range(max_draft)]
+        history = ring.history(count)
+
+        def await_history() -> None:
+            ring.await_records()
+            done_reading(r)
+
+        solution = solve(checkpoint, history, inputs, parents, heads, rule, await_history)
+        folds = count + drafts > ring_length
+        first = jnp.where(folds, 0, count)
+        r.cursors[slot, head, LENGTH] = first
+        r.cursors[slot, head, DRAFTS] = drafts
+        r.cursors[slot, head, DRAFT_START] = first
+        await_group(r)  # After a fold the drafts overwrite keys that the whole group has read.
+
+        def keep(t: int) -> None:
+            store(r.out.at[start + t, head], solution.outputs[t])
+            ring.write(first + t, solution.deltas[t], solution.keys[t], inputs[t].log_decay)
+
+        for t in range(max_draft):
+            pl.when(t < drafts)(functools.partial(keep, t))
+        pl.when(folds)(lambda: checkpoint.fold(history))
+
+    return launch_heads(
+        body,
+        name="verify",
+        heads=heads,
+        reads={"parents": None} | {k: v for k, v in x.items() if k not in UPDATED},
+        updates={k: x[k] for k in UPDATED},
+        outputs={"out": jax.ShapeDtypeStruct((tokens, heads.HV, heads.V), x["qkv"].dtype)},
+        meet=True,
+    )

@@ -1,0 +1,60 @@
+import os
+import shutil
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
+
+jax.config.update("jax_num_cpu_devices", 4)
+if not shutil.which("nvidia-smi"):
+    # The suite's time goes to compiling small programs that each run a few times.
+    jax.config.update("jax_optimization_level", "O0")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    if backend and (reason := software_obstacle(backend)):
+        pytest.skip(reason)
+    if item.get_closest_marker("gpu"):
+        needs = "triton" if backend == "triton" else "mosaic"
+        if reason := hardware_obstacle(needs, Target.of()) or software_obstacle(needs):
+            pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def interpreter(request):
+    """Runs interpreted kernels on the CPU, and fails the test if one of them had a race."""
+    backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get(
+        "backend"
+    )
+    if not (backend or "").startswith("interpret"):
+        yield
+        return
+    from jax._src.pallas.mosaic_gpu.interpret import race_detection_state
+
+    races = []
+    detector = race_detection_state.GPURaceDetectionState
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        # The interpreter forgets its findings at each launch, so note them as they are made.
+        def note(self, name, value):
+            if name == "races_found" and value:
+                races.append(self)
+            object.__setattr__(self, name, value)
+
+        patch.setattr(detector, "__setattr__", note)
+        yield races
+        jax.effects_barrier()
+    assert not races, "the interpreter found a race; see the captured output"

@@ -1,0 +1,137 @@
+"""Random inputs, tolerances and backend lists."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import f64
+
+import jaxgdn
+
+#: Relative error of a result that was rounded to each dtype once.
+ROUNDING = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def backends(*names):
+    """Parametrises a test by `backend`. Those that need a GPU are marked."""
+    on_gpu = ("mosaic", "mosaic-split", "triton")
+    marked = [pytest.param(n, marks=pytest.mark.gpu if n in on_gpu else ()) for n in names]
+    return pytest.mark.parametrize("backend", marked)
+
+
+every_backend = backends("xla", "interpret", "mosaic")
+every_decode_backend = backends("xla", "interpret", "mosaic")
+#: For runs that would take the interpreter minutes.
+compiled_backends = backends("xla", "mosaic")
+compiled_decode_backends = backends("xla", "mosaic")
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def offsets(*lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def cast(x, dtype):
+    return np.asarray(x).astype(jnp.dtype(dtype))
+
+
+@dataclasses.dataclass
+class Model:
+    """A seeded source of NumPy inputs for one head geometry."""
+
+    H: int = 1
+    HV: int = 2
+    K: int = 64
+    V: int = 64
+    kda: bool = False
+    dtype: str = "float32"
+    state: str = "float32"
+    seed: int = 0
+    #: The mean of A_log. At -9 the decay is about 1e-4 a step.
+    log_rate: float = -2.0
+
+    def __post_init__(self):
+        self.rng = np.random.default_rng(self.seed)
+        self.gate_shape = (self.HV, self.K) if self.kda else (self.HV,)
+        self.width = 2 * self.H * self.K + self.HV * self.V
+        self.A_log = self.normal(self.HV) * np.float32(0.5) + np.float32(self.log_rate)
+        self.dt_bias = self.normal(*self.gate_shape)
+
+    def __str__(self):
+        kind = "kda" if self.kda else "gdn"
+        return f"{kind}-{self.H}x{self.HV}-K{self.K}-V{self.V}-{self.dtype}-{self.state}"
+
+    def fresh(self):
+        """The same model with its random stream started again."""
+        return dataclasses.replace(self)
+
+    def normal(self, *shape, dtype="float32"):
+        return cast(self.rng.standard_normal(shape, np.float32), dtype)
+
+    def tokens(self, count):
+        """qkv, a, b, A_log and dt_bias."""
+        shapes = (self.width,), self.gate_shape, (self.HV,)
+        return *(self.normal(count, *s, dtype=self.dtype) for s in shapes), self.A_log, self.dt_bias
+
+    def pool(self, slots):
+        return self.normal(slots, self.HV, self.V, self.K, dtype=self.state)
+
+
+def e(i, size=128):
+    return np.eye(size, dtype=np.float32)[i]
+
+
+def plain_tokens(q, k, v, *, g=0.0, b=30.0, dtype="float32"):
+    """Tokens of one head from rows of q, k and v, with log decay g. b = 30 makes beta 1."""
+    q, k, v = (np.atleast_2d(x) for x in (q, k, v))
+    count = max(map(len, (q, k, v)))
+    qkv = np.concatenate([np.broadcast_to(x, (count, x.shape[1])) for x in (q, k, v)], axis=1)
+    a = np.log(np.expm1(-g)) if g else -100.0
+    a, b = (np.full((count, 1), x, np.float32) for x in (a, b))
+    return cast(qkv, dtype), a, b, np.zeros(1, np.float32), np.zeros(1, np.float32)
+
+
+#: The options under which `plain_tokens` are used as they are.
+RAW = {"scale": 1.0, "l2norm": False}
+
+
+def relative_error(got, want):
+    got, want = f64(got), f64(want)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """In norm over the whole array, and within a few times that in the worst element."""
+    got, want = f64(got), f64(want)
+    assert relative_error(got, want) <= tolerance
+    assert np.abs(got - want).max(initial=0) <= 4 * tolerance * np.abs(want).max(initial=0)
+
+
+def assert_same_bits(got, want):
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert x.shape == y.shape
+        assert f64(x).tobytes() == f64(y).tobytes()
+
+
+def lower_for_cuda(function, *args, **jit_options):
+    """The StableHLO text of `function`, lowered for a GPU that the host need not have."""
+    lowered = jax.jit(function, **jit_options).trace(*args).lower(lowering_platforms=("cuda",))
+    return lowered.as_text()
+
+
+def cache_for(model, slots, ring_length, ring_dtype="float32", fill=np.nan):
+    """A cache with random states, and with `fill` in every ring entry."""
+    options = {"ring_length": ring_length, "ring_dtype": ring_dtype, "kda": model.kda}
+    cache = jaxgdn.ReplayCache.create(model.pool(slots), num_key_heads=model.H, **options)
+    rings = {k: jnp.full_like(getattr(cache, k), fill) for k in ("deltas", "keys", "log_decays")}
+    return dataclasses.replace(cache, **rings)
+
+
+def true_pool(cache):
+    return jaxgdn.flush(cache, np.arange(len(cache.pool), dtype=np.int32), backend="xla").pool
