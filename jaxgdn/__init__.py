@@ -1,8 +1,30 @@
 """Gated DeltaNet and KDA inference kernels for JAX. Torch callers import `jaxgdn.torch`."""
 
+from jaxgdn import sharding
 from jaxgdn._backends import FallbackWarning
 from jaxgdn._debug import debug
+from jaxgdn._dispatcher import Dispatcher
+from jaxgdn._layer import Layer, LayerState
 from jaxgdn._ops.cache import ReplayCache, copy_slots, flush, reset
+from jaxgdn._ops.conv import conv_commit, conv_decode, conv_prefill, conv_verify
 from jaxgdn._ops.decode import decode
+from jaxgdn._ops.fused import fused_decode
+from jaxgdn._ops.moe import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
+from jaxgdn._ops.norm import gated_rms_norm
+from jaxgdn._ops.prefill import fla_chunk_gated_delta_rule, prefill
 from jaxgdn._ops.replay import replay_decode
 from jaxgdn._ops.verify import commit, verify
+from jaxgdn._ragged import (
+    RaggedVerifyLayout,
+    RaggedVerifyMode,
+    build_capture_verify_lens,
+    build_ragged_target_verify_geometry,
+    compute_target_verify_graph_key,
+    plan_verify,
+    read_ragged_verify_mode,
+    round_up_grid,
+)
+
+__version__ = "0.1.0"
+
+__all__ = ["Dispatcher", "FallbackWarning", "Layer", "LayerState", "RaggedVerifyLayout", "RaggedVerifyMode", "ReplayCache", "build_capture_verify_lens", "build_ragged_target_verify_geometry", "commit", "compute_target_verify_graph_key", "conv_commit", "conv_decode", "conv_prefill", "conv_verify", "copy_slots", "debug", "decode", "fla_chunk_gated_delta_rule", "flush", "fused_decode", "gated_rms_norm", "moe_permute", "moe_permute_prepare", "moe_unpermute", "plan_verify", "prefill", "read_ragged_verify_mode", "replay_decode", "reset", "round_up_grid", "route", "sharding", "topk_gating", "verify"]

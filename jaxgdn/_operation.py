@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jaxgdn import _backends, _debug
 from jaxgdn._backends import Choice, Target
 from jaxgdn._contracts import Arg, Args, require
+from jaxgdn._shards import per_shard
 from pallas_kernels.launch import Results, interpreting
 
 Implementation = Callable[..., Results]
+OPTIONAL = {"force_flush", "parents", "fresh", "bias", "conv_bias"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +59,12 @@ class Operation:
                 self.obstacle(x, **options) if shapes else None
             )
 
+        if deterministic and backend.endswith("-split"):
+            raise ValueError(
+                f"{self.name} backend {backend!r} is not supported with deterministic inference, "
+                "because where it cuts a sequence depends on the batch: "
+                f"use {self.name}={backend.removesuffix('-split')!r} or 'auto'"
+            )
         if backend != "auto":
             # A Mosaic kernel can be lowered for a GPU that this host does not have.
             absent = _backends.hardware_obstacle(backend, target) if backend == "triton" else None
@@ -69,7 +77,8 @@ class Operation:
             if name == "mosaic-split" and not split:
                 continue
             if not (reason := _backends.hardware_obstacle(name, target) or obstacle(name)):
-                return Choice(name, "; ".join(reasons) or f"it is the fastest on {target.name}")
+                best = f"it is the fastest{' deterministic one' * deterministic} on {target.name}"
+                return Choice(name, "; ".join(reasons) or best)
             reasons[reason] = None
         raise AssertionError("XLA serves every input")
 
@@ -81,15 +90,15 @@ class Operation:
         choice = self.choose(backend, target, x, deterministic, **options)
         if any(arg.size == 0 for arg in x.values()):
             return "xla"  # There is nothing to launch.
-        if backend == "auto" and choice.backend == "xla" and target.capability:
+        if backend == "auto" and choice.backend == "xla" and target.capability and len(self.backends) > 1:
             _backends.warn_once(self.name, choice.reason)
         return choice.backend
 
     def __call__(
         self, arrays: Mapping[str, Any], backend: str, deterministic: bool = False, **options: Any
     ) -> Results:
-        """Runs on JAX arrays. Those that are None are left out."""
-        x = {name: _as_array(name, array) for name, array in arrays.items() if array is not None}
+        """Runs on JAX arrays. `OPTIONAL` ones that are None are left out."""
+        x = {k: _as_array(k, v) for k, v in arrays.items() if v is not None or k not in OPTIONAL}
         args = tuple((k, Arg(k, tuple(v.shape), v.dtype.name)) for k, v in x.items())
         main = x[self.updates[0] if self.updates and self.updates[0] in x else next(iter(x))]
         target, settings = Target.of(main), tuple(options.items())
@@ -119,7 +128,7 @@ def run(
     x = {k: v.astype(jnp.int32) if v.dtype == jnp.bool_ else v for k, v in x.items()}
     token = interpreting.set(backend.startswith("interpret"))
     try:
-        return implementation(**x, **dict(options))
+        return per_shard(functools.partial(implementation, **dict(options)), x)
     finally:
         interpreting.reset(token)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -15,7 +16,7 @@ from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 from pallas_kernels.compat import Layout, Ref
 from pallas_kernels.launch import interpreting
-from pallas_kernels.layouts import I32, THREADS, WARP, per_thread, swizzle_transforms
+from pallas_kernels.layouts import I32, Tile, per_thread, swizzle_transforms
 
 Index = jax.Array | int
 SCALAR = plgpu.Layout.WG_SPLAT(())
@@ -110,6 +111,20 @@ def scatter(
             llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
 
     _at_each_register(store, ref, indices, mask, layout, value)
+
+
+def store_rows(ref: Ref, corner: Sequence[Index], value: jax.Array, count: Index, tile: Tile) -> None:
+    """Stores the first `count` rows of `value` in a matrix, from `corner` on."""
+    first, column = corner
+    if interpreting.get():  # `scatter` would count as a write of all of `ref`.
+
+        @pl.loop(0, count)
+        def _row(i: jax.Array) -> None:
+            ref[first + i, pl.ds(column, value.shape[1])] = value[i]
+
+        return
+    row, offset = tile.indices(value.shape)
+    scatter(ref, [first + row, column + offset], value, row < count, tile.layout)
 
 
 def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> None:

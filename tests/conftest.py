@@ -1,7 +1,10 @@
+import contextlib
 import os
 import shutil
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import hypothesis
 import jax
@@ -24,8 +27,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+with contextlib.suppress(ImportError):
+    # jax-triton 0.4.1 imports this constant, which Triton has only from 3.7 on.
+    import triton.backends.nvidia.driver as driver
+
+    driver.TMA_TF32 = getattr(driver, "TMA_TF32", 11)
+
+
+def backend_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("backend")
+
+
 def pytest_runtest_setup(item):
-    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    backend = backend_of(item)
     if backend and (reason := software_obstacle(backend)):
         pytest.skip(reason)
     if item.get_closest_marker("gpu"):
@@ -35,12 +49,20 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def triton_interpreter(request, monkeypatch):
+    """With no GPU, hands the triton backend's launches to Triton's interpreter."""
+    if backend_of(request.node) == "triton" and not Target.of().capability:
+        pytest.importorskip("torch", reason="Triton's interpreter works on torch tensors")
+        from torch_helpers import interpret_triton_call
+
+        monkeypatch.setattr("jax_triton.triton_call", interpret_triton_call)
+        monkeypatch.setattr(Target, "of", lambda array=None: Target("Triton's interpreter", (8, 0)))
+
+
+@pytest.fixture(autouse=True)
 def interpreter(request):
     """Runs interpreted kernels on the CPU, and fails the test if one of them had a race."""
-    backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get(
-        "backend"
-    )
-    if not (backend or "").startswith("interpret"):
+    if not (backend_of(request.node) or "").startswith("interpret"):
         yield
         return
     from jax._src.pallas.mosaic_gpu.interpret import race_detection_state

@@ -14,18 +14,21 @@ import jaxgdn
 ROUNDING = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 
 
-def backends(*names):
-    """Parametrises a test by `backend`. Those that need a GPU are marked."""
-    on_gpu = ("mosaic", "mosaic-split", "triton")
+def backends(*names, gpu_only=()):
+    """Parametrises a test by `backend`. Those that need a GPU are marked.
+
+    Without a GPU, "triton" runs in Triton's interpreter unless it is in `gpu_only`.
+    """
+    on_gpu = ("mosaic", "mosaic-split", *gpu_only)
     marked = [pytest.param(n, marks=pytest.mark.gpu if n in on_gpu else ()) for n in names]
     return pytest.mark.parametrize("backend", marked)
 
 
 every_backend = backends("xla", "interpret", "mosaic")
-every_decode_backend = backends("xla", "interpret", "mosaic")
+every_decode_backend = backends("xla", "interpret", "mosaic", "triton")
 #: For runs that would take the interpreter minutes.
 compiled_backends = backends("xla", "mosaic")
-compiled_decode_backends = backends("xla", "mosaic")
+compiled_decode_backends = backends("xla", "mosaic", "triton", gpu_only=["triton"])
 
 
 def ints(*values):
@@ -135,3 +138,12 @@ def cache_for(model, slots, ring_length, ring_dtype="float32", fill=np.nan):
 
 def true_pool(cache):
     return jaxgdn.flush(cache, np.arange(len(cache.pool), dtype=np.int32), backend="xla").pool
+
+
+def separate(model, tokens):
+    """q, k, v, g and beta, as FLA takes them but with no batch axis."""
+    qkv, a, b, A_log, dt_bias = tokens
+    q, k, v = np.split(qkv, [model.H * model.K, 2 * model.H * model.K], axis=1)
+    g = -np.exp(A_log) * np.logaddexp(0, f64(a) + dt_bias)
+    heads = [x.reshape(len(qkv), -1, size) for x, size in ((q, model.K), (k, model.K), (v, model.V))]
+    return *heads, cast(g, "float32"), cast(1 / (1 + np.exp(-f64(b))), "float32")

@@ -93,3 +93,13 @@ def gated_norm(x, z, weight, eps=1e-6, activation="silu"):
     x, z = f64(x), f64(z)
     gate = sigmoid(z) * (z if activation == "silu" else 1)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * f64(weight) * gate
+
+
+def sorted_routes(ids, experts, is_ep):
+    """`expert_offsets` and `src2dst`."""
+    ids = np.ravel(ids)
+    order = np.argsort(np.maximum(ids, -1), kind="stable")
+    dropped, src2dst = (ids < 0).sum() * is_ep, np.empty(len(ids), int)
+    src2dst[order] = np.arange(len(ids)) - dropped
+    offsets = np.searchsorted(np.maximum(ids, -1)[order], np.arange(experts + 1)) - dropped
+    return offsets, np.where(ids < experts, src2dst, -1)

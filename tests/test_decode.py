@@ -72,7 +72,7 @@ def test_any_shape(backend, model, slots):
     check_step(model, ints(*slots), backend)
 
 
-@backends("interpret", "mosaic")
+@backends("interpret", "mosaic", "triton")
 @settings(max_examples=4)
 @given(
     st.builds(
@@ -213,7 +213,7 @@ def test_new_slots_do_not_recompile(backend):
     assert step._cache_size() == 1
 
 
-@backends("mosaic")
+@backends("mosaic", "triton", gpu_only=["triton"])
 @pytest.mark.parametrize(
     ("model", "batch"), [(Model(H=16, HV=32), 2048), (Model(HV=1), 70_000)], ids=str
 )

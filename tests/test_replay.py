@@ -68,7 +68,7 @@ def test_long_rings(model, ring_length, ring_dtype, backend):
     check_steps(model.fresh(), ring_length, ring_dtype, 2 * ring_length + 7, backend)
 
 
-@backends("xla")
+@backends("xla", "triton")
 def test_any_shape(backend):
     check_steps(Model(H=2, HV=6, K=5, V=7, kda=True), 40, "float32", 45, backend)
 
@@ -155,7 +155,7 @@ def test_error_after_4096_steps_of_weak_decay(kda, backend):
     assert_close(true_pool(cache), oracle.pool, 1e-5)
 
 
-@backends("mosaic")
+@backends("mosaic", "triton", gpu_only=["triton"])
 def test_a_donated_cache_is_not_copied(backend):
     model = Model()
 

@@ -17,7 +17,8 @@ import jaxgdn.torch as gdn  # noqa: E402
 
 GDN, KDA = gdn.fused_recurrent_gated_delta_rule_packed_decode, gdn.fused_recurrent_kda_packed_decode
 REPLAY = gdn.fused_recurrent_linear_replayssm_decode
-both_routes = backends("xla", "mosaic")
+every_route = backends("xla", "mosaic", "triton", gpu_only=["triton"])
+launched = backends("mosaic", "triton", gpu_only=["triton"])
 
 
 def arguments(model, backend, slots=(2, -1, 0), ring=None):
@@ -56,20 +57,20 @@ def within(x, *, gap, lead=0):
     return view.copy_(x), buffer
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("slots", [(2, -1, 0), ()])
 def test_gdn_and_kda(slots, backend):
     check(GDN, *arguments(Model(H=2, HV=6, V=128, dtype="bfloat16"), backend, slots))
     check(KDA, *arguments(Model(kda=True), backend, slots), lower_bound=-5.0)
 
 
-@both_routes
+@every_route
 def test_out_may_be_wider_than_the_inputs(backend):
     x, tokens = arguments(Model(dtype="bfloat16"), backend)
     check(GDN, x | {"out": x["out"].float()}, tokens)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("replay", [False, True])
 def test_views(replay, backend):
     model = Model(H=2, HV=6)
@@ -84,7 +85,7 @@ def test_views(replay, backend):
     assert (buffer == 7).sum() == 4 * 260 + 12
 
 
-@both_routes
+@every_route
 def test_oddities(backend):
     """Views one element into their storage, int64 slots, and weights that require grad."""
     x, tokens = arguments(Model(), backend, (2, 1, 0))
@@ -103,7 +104,7 @@ def test_a_misaligned_pool_is_refused_not_copied(backend):
         GDN(**x)
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("kda", [False, True])
 def test_replay_with_the_callers_cursors(kda, backend):
     model, slots, L = Model(kda=kda), (2, -1, 0), 3
@@ -120,7 +121,7 @@ def test_replay_with_the_callers_cursors(kda, backend):
     assert_close(pool, oracle.pool)
 
 
-@both_routes
+@every_route
 def test_a_write_pos_out_of_range_is_padding(backend):
     x, _ = arguments(Model(), backend, (1, 2), ring=4)
     x["write_pos"] = tensors(backend, ints(4, -1))[0]
@@ -202,16 +203,16 @@ def test_wrong_types_are_named(name, value):
         GDN(**arguments(Model(), "xla")[0] | {name: value})
 
 
-@both_routes
+@every_route
 @pytest.mark.parametrize("replay", [False, True])
 def test_torch_compile(replay, backend):
     x, tokens = arguments(Model(), backend, ring=1 if replay else None)
     x["initial_state"], _ = within(x["initial_state"], gap=256)
-    compiler = "inductor" if backend == "mosaic" else "aot_eager"
+    compiler = "aot_eager" if backend == "xla" else "inductor"
     check(torch.compile(REPLAY if replay else GDN, fullgraph=True, backend=compiler), x, tokens)
 
 
-@both_routes
+@every_route
 def test_threads(backend):
     def serve(seed):
         for _ in range(5):
@@ -221,7 +222,7 @@ def test_threads(backend):
         list(pool.map(serve, range(8)))
 
 
-@backends("mosaic")
+@launched
 @pytest.mark.parametrize("replay", [False, True])
 def test_cuda_graph_replays_on_new_inputs(replay, backend):
     model, function = Model(), REPLAY if replay else GDN
@@ -234,7 +235,7 @@ def test_cuda_graph_replays_on_new_inputs(replay, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("route", ["mosaic", "xla"])
+@pytest.mark.parametrize("route", ["mosaic", "triton", "xla"])
 def test_calls_are_ordered_on_the_current_stream(route):
     x, tokens = arguments(Model(), "mosaic")
     x["backend"], tokens[0][:] = route, 3
@@ -252,7 +253,7 @@ def test_calls_are_ordered_on_the_current_stream(route):
     check(between_fills, x, tokens)
 
 
-@backends("mosaic")
+@launched
 @pytest.mark.parametrize("replay", [False, True])
 def test_offsets_past_int32(replay, backend):
     model = Model(H=16, HV=32, K=128, V=128, dtype="bfloat16", state="bfloat16")

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import torch
 
@@ -24,3 +25,24 @@ def capture(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+def interpret_triton_call(*args, kernel, out_type, grid, **constants):
+    """Stands in for `jax_triton.triton_call`, with the kernel in Triton's interpreter."""
+    is_ref = [isinstance(arg, jax.Ref) for arg in args]
+    values = [arg[...] for arg in args]
+    types = [out_type, *(x for x, ref in zip(values, is_ref, strict=True) if ref)]
+
+    def run(*arrays):
+        # That interpreter cuts to bfloat16 where a GPU rounds, so it is given float32 to store.
+        out = np.full(out_type.shape, np.nan, np.float32)
+        wide = [np.asarray(x, np.float32) if ref and x.dtype.itemsize == 2 else x for x, ref in zip(arrays, is_ref, strict=True)]
+        *inputs, out = tensors("xla", *wide, out)
+        kernel[grid](*inputs, out, **constants)
+        results = out, *(x for x, ref in zip(inputs, is_ref, strict=True) if ref)
+        return [x.numpy().astype(like.dtype) for x, like in zip(results, types, strict=True)]
+
+    out, *updated = jax.pure_callback(run, types, *values)
+    for ref, value in zip((a for a in args if isinstance(a, jax.Ref)), updated, strict=True):
+        ref[...] = value
+    return out

@@ -12,6 +12,7 @@ from jaxgdn._xla import recurrence
 from jaxgdn._xla.rowwise import rowwise
 from pallas_kernels import decode as mosaic
 from pallas_kernels.model import Heads, head_size_obstacle
+from pallas_kernels.portable import launch as portable
 
 
 def check(x: Args, **_: Any) -> Heads:
@@ -23,7 +24,7 @@ def check(x: Args, **_: Any) -> Heads:
 DECODE = Operation(
     "decode",
     check,
-    {"mosaic": mosaic.decode, "xla": recurrence.decode},
+    {"mosaic": mosaic.decode, "triton": portable.decode, "xla": recurrence.decode},
     obstacle=lambda x, **_: head_size_obstacle(x["pool"]),
     updates=("pool",),
     faults=lambda x, **_: _debug.distinct(x["slots"], x["pool"]),

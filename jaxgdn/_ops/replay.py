@@ -11,6 +11,7 @@ from jaxgdn._ops import decode
 from jaxgdn._ops.cache import FIELDS, ReplayCache, cache_faults, check_rings, fields, updated
 from jaxgdn._xla import ring
 from jaxgdn._xla.rowwise import rowwise
+from pallas_kernels.portable import launch as portable
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
 
@@ -24,7 +25,7 @@ def check(x: Args, **_: Any) -> None:
 REPLAY = Operation(
     "replay_decode",
     check,
-    {"mosaic": replay.replay_decode, "xla": ring.replay_decode},
+    {"mosaic": replay.replay_decode, "triton": portable.decode, "xla": ring.replay_decode},
     obstacle=lambda x, **_: ring_obstacle(x),
     updates=FIELDS,
     faults=cache_faults,

@@ -14,12 +14,12 @@ from jax import lax
 from jaxgdn._xla.ring import draft_places, put_tokens, take_tokens
 from pallas_kernels.launch import Results
 
-PER_TOKEN = ("qkv", "a", "b")
+PER_TOKEN = ("qkv", "z", "a", "b")
 PER_ROW = ("slots", "force_flush", "write_pos", "parents", "cu_seqlens")
 
 
 def rowwise(function: Callable[..., Results], updates: Sequence[str]) -> Callable[..., Results]:
-    """For decode, replay decode, flush and verify."""
+    """For decode, replay decode, fused decode, flush and verify."""
 
     def run(**arguments: Any) -> Results:
         count, ragged = arguments["slots"].size, "cu_seqlens" in arguments
@@ -29,8 +29,11 @@ def rowwise(function: Callable[..., Results], updates: Sequence[str]) -> Callabl
         if ragged:
             tokens = arguments["qkv"].shape[0]
             places, present = draft_places(arguments, tokens, arguments["max_draft"])
-            rows |= {k: take_tokens(arguments[k], places) for k in PER_TOKEN}
+            rows |= {k: take_tokens(arguments[k], places) for k in ("qkv", "a", "b")}
             rows["cu_seqlens"] = jnp.pad(present.sum(1, jnp.int32, keepdims=True), ((0, 0), (1, 0)))
+
+        # A last row of padding keeps XLA from treating a batch of one as a special case.
+        rows = {k: jnp.concatenate([v, jnp.full_like(v[:1], -1)]) for k, v in rows.items()}
 
         def one(i: jax.Array | int, held: Results) -> Results:
             inputs = {k: held[k] for k in updates if k in held} | {k: v[i] for k, v in rows.items()}
@@ -43,11 +46,10 @@ def rowwise(function: Callable[..., Results], updates: Sequence[str]) -> Callabl
         held = {k: arguments[k] for k in updates if k in arguments}
         if "qkv" in arguments:
             out = jax.eval_shape(lambda: one(0, held))["out"]
-            held["out"] = jnp.zeros_like(arguments["qkv"], out.dtype, (count, *out.shape))
-        # A count that XLA cannot see keeps it from inlining a loop of one.
-        held = lax.fori_loop(0, lax.optimization_barrier(jnp.int32(count)), body, held)
+            held["out"] = jnp.zeros_like(arguments["qkv"], out.dtype, (count + 1, *out.shape))
+        held = lax.fori_loop(0, count + 1, body, held)
         if "out" in held:
-            out = held["out"]
+            out = held["out"][:count]
             held["out"] = put_tokens(out, places, present, tokens) if ragged else out[:, 0]
         return held
 

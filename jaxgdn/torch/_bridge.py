@@ -14,7 +14,7 @@ from jaxgdn._backends import Target
 from jaxgdn._contracts import Arg, Args
 from jaxgdn._operation import Operation
 from jaxgdn.torch import _routes
-from jaxgdn.torch._routes import Call, Tensors
+from jaxgdn.torch._call import Buckets, Call, Route, Tensors
 from jaxgdn.torch._views import BOUNDARY
 
 Options = dict[str, Any]
@@ -39,6 +39,7 @@ class Bridge:
       returns: The operation's outputs that are returned as new tensors.
       into: Those that are written into the tensor of the same name.
       labels: The caller's names for tensors, where they differ.
+      buckets: For operations whose number of tokens changes from call to call.
       check: Further rules, applied first.
       adapt: Turns tensors and options into the operation's. Tensors may only become views that
         start at the same address.
@@ -54,6 +55,7 @@ class Bridge:
         returns: Sequence[str] = (),
         into: Sequence[str] = (),
         labels: Mapping[str, str] | None = None,
+        buckets: Buckets | None = None,
         check: Callable[..., None] = lambda x, **options: None,
         adapt: Callable[[Tensors, Options], tuple[Tensors, Options]] = lambda x, o: (x, o),
     ) -> None:
@@ -61,9 +63,9 @@ class Bridge:
         self.names = [word.rstrip("?") for word in tensors.split()]
         self.optional = {word[:-1] for word in tensors.split() if word.endswith("?")}
         self.options, self.labels = dict(options or {}), labels or {}
-        self.check, self.adapt = check, adapt
+        self.check, self.adapt, self.buckets = check, adapt, buckets
         self.written = [n for n in self.names if n in (*operation.updates, *into)]
-        self._routes: dict[Any, Callable[..., list[torch.Tensor]]] = {}
+        self._routes: dict[Any, Route] = {}
 
         def tensor_type(n: str) -> str:
             return f"Tensor{f'({n}!)' * (n in self.written)}{'?' * (n in self.optional)} {n}"
@@ -84,6 +86,11 @@ class Bridge:
             )
         return self._run(*args)
 
+    def validate(self, *args: Any) -> None:
+        """Raises what the call would, for a caller that has something to write before it."""
+        if not torch.compiler.is_compiling():
+            self._call(args[: len(self.names)], args[len(self.names) :])
+
     def _run(self, *args: Any) -> Any:
         tensors, settings = args[: len(self.names)], args[len(self.names) :]
         try:
@@ -98,10 +105,11 @@ class Bridge:
             self._call(tensors, settings)  # Names the argument that is of the wrong type.
             raise
         if route is None:
+            call = self._call(tensors, settings)
             with _compiling:
-                route = self._routes[key] = self._prepare(tensors, settings)
+                route = self._routes[key] = _routes.route(call, call.adapt(tensors))
         if _debug.is_enabled():
-            _routes.report_faults(self._call(tensors, settings))
+            self._call(tensors, settings).report_faults(tensors)
         return _unwrap(route(tensors, addresses))
 
     def _named(self, tensors: Sequence[torch.Tensor | None]) -> Tensors:
@@ -131,11 +139,11 @@ class Bridge:
             backend,
             deterministic,
             target,
-            x,
             inputs,
             options,
             self.returns,
             self.into,
+            self.buckets,
             lambda tensors: adapt(self._named(tensors))[0],
         )
 
@@ -144,9 +152,6 @@ class Bridge:
         if "l2norm" in options:
             options["rule"] = contracts.rule(*(options.pop(name, None) for name in RULE))
         return tensors, options
-
-    def _prepare(self, tensors: Sequence[torch.Tensor | None], settings: Sequence[Any]) -> Any:
-        return _routes.route(self._call(tensors, settings))
 
     def _fake(self, *args: Any) -> Any:
         if not self.returns:

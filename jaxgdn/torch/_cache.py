@@ -60,18 +60,22 @@ def flush(
 def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
     """`jaxgdn.reset`."""
     _check(cache, slots=slots)
-    if len(slots):
-        any_live, (slots,) = _without_padding(cache, slots)
-        for tensor in (cache.pool, cache.cursors):
-            tensor[slots] = torch.where(any_live, 0, tensor[:1])
+    clear(slots, cache.pool, cache.cursors)
     return cache
+
+
+def clear(slots: Tensor, *pools: Tensor) -> None:
+    if len(slots):
+        any_live, (slots,) = _without_padding(pools[0], slots)
+        for pool in pools:
+            pool[slots] = torch.where(any_live, 0, pool[:1])
 
 
 def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> ReplayCache:
     """`jaxgdn.copy_slots`."""
     _check(cache, slots=destinations, sources=sources)
     if len(sources):
-        _, (sources, destinations) = _without_padding(cache, sources, destinations)
+        _, (sources, destinations) = _without_padding(cache.pool, sources, destinations)
         for tensor in tensors_of(cache):
             tensor[destinations] = tensor[sources]
     return cache
@@ -87,12 +91,12 @@ def _check(cache: ReplayCache, **indices: Tensor) -> None:
         contracts.same_device(x)
 
 
-def _without_padding(cache: ReplayCache, *indices: Tensor) -> tuple[Tensor, Tensor]:
+def _without_padding(pool: Tensor, *indices: Tensor) -> tuple[Tensor, Tensor]:
     """Whether any row is live, and the rows with a live one repeated over the padding.
 
     With none live they all become slot 0. Unlike a mask, this needs no answer from the GPU.
     """
     rows = torch.stack([index.long() for index in indices])
-    live = ((rows >= 0) & (rows < len(cache.pool))).all(dim=0)
+    live = ((rows >= 0) & (rows < len(pool))).all(dim=0)
     stand_in = rows.index_select(1, live.int().argmax().view(1)) * live.any()
     return live.any(), torch.where(live, rows, stand_in)

@@ -1,129 +1,67 @@
-"""The ways a checked call on tensors can run: a direct launch, or JAX itself through DLPack."""
+"""Picks how a checked call on tensors runs: launched directly, or by JAX through DLPack."""
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import torch
 
-from interop import direct, dlpack, plugin
-from jaxgdn import _backends, _debug, _operation
-from jaxgdn._contracts import Args
-from jaxgdn.torch import _views
-
-Tensors = dict[str, torch.Tensor]
-#: Takes the caller's tensors, and the addresses of those that are not None.
-Route = Callable[[Sequence[torch.Tensor | None], list[int]], list[torch.Tensor]]
+from interop import dlpack, plugin
+from jaxgdn import _backends
+from jaxgdn.torch import _direct
+from jaxgdn.torch._call import Call, Route, Tensors, dense_copy
+from pallas_kernels.portable import launch as portable
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """A call that has passed its checks. A route keeps all of it but the tensors."""
-
-    operation: _operation.Operation
-    backend: str
-    deterministic: bool
-    target: _backends.Target
-    tensors: Tensors
-    inputs: Args
-    options: dict[str, Any]
-    returns: Sequence[str]
-    into: Sequence[str]
-    #: From the caller's tensors to the operation's.
-    adapt: Callable[[Sequence[torch.Tensor | None]], Tensors]
-
-    def outputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
-        """New tensors of the types that the call returns."""
-        types = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in self.inputs.items()}
-        results = jax.eval_shape(self.function("xla"), types)
-        device = next(iter(self.inputs.values())).device
-        return [
-            make(results[name].shape, dtype=getattr(torch, results[name].dtype.name), device=device)
-            for name in self.returns
-        ]
-
-    def function(self, backend: str) -> Callable[[Any], Any]:
-        options = tuple(self.options.items())
-        return functools.partial(
-            _operation.run, self.operation, backend, self.deterministic, options
-        )
-
-
-def route(call: Call) -> Route:
+def route(call: Call, tensors: Tensors) -> Route:
     if reason := _backends.hardware_obstacle(call.backend, call.target):
         raise ValueError(f"`backend` {call.backend!r} cannot run {call.operation.name}: {reason}")
-    tensors, call = call.tensors, dataclasses.replace(call, tensors={})
-    if "slots" in tensors and not tensors["slots"].numel():
+    if not tensors.get("slots", next(iter(tensors.values()))).numel():
         return lambda *_: call.outputs(torch.zeros)  # A CUDA graph can capture an empty batch.
+    if call.backend == "triton":
+        return _triton(call, tensors)
     if call.backend.startswith("mosaic"):
         if not (reason := plugin.obstacle()):
-            return _direct(call, tensors)
+            return _direct.route(call, tensors)
         _warn_slow(reason)
     return functools.partial(_through_dlpack, call)
 
 
-def report_faults(call: Call) -> None:
-    """Debug mode. Only the integer tensors come to the host."""
-    x: dict[str, Any] = dict(call.inputs)
-    x |= {k: kernel_input(call.tensors[k]).cpu().numpy() for k in x if x[k].dtype_name == "int32"}
-    _debug.report(call.operation.faults, x, call.options)
+def _triton(call: Call, tensors: Tensors) -> Route:
+    """Triton's own launcher, which uses torch's current stream."""
 
+    def usable(name: str, tensor: torch.Tensor) -> bool:
+        dense = (tensor[0] if name in portable.STRIDED else tensor).is_contiguous()
+        return dense and tensor.dtype not in (torch.int64, torch.bool)
 
-def kernel_input(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense, aligned copy in a dtype that kernels take. A huge index stays out of range."""
-    if tensor.dtype == torch.int64:
-        tensor = tensor.clamp(-1, 2**31 - 1)
-    dtype = tensor.dtype if tensor.is_floating_point() else torch.int32
-    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    copied = [name for name in call.inputs if not usable(name, tensors[name])]
+    for name in set(copied) & set(call.operation.updates):
+        raise ValueError(f"`{call.inputs[name].name}` must be contiguous for the triton backend")
+    x = tensors | {name: dense_copy(tensors[name]) for name in copied}
+    strides = {name: x[name].stride(0) for name in call.inputs}
+    plan = portable.plan(call.inputs, strides, call.options["rule"])
 
-
-def _direct(call: Call, tensors: Tensors) -> Route:
-    types, copied = {}, []
-    for name, arg in call.inputs.items():
-        kind = None if tensors[name].dtype == torch.int64 else _views.describe(name, tensors[name])
-        if kind is None and name in call.operation.updates:
-            raise ValueError(
-                f"`{arg.name}` is updated in place, so its slots must not overlap and must each "
-                f"start on a multiple of {_views.VECTOR_BYTES} bytes; got strides {arg.strides} at "
-                f"storage offset {tensors[name].storage_offset()}"
-            )
-        if kind is None:
-            copied.append(name)
-            kind = jax.ShapeDtypeStruct(
-                arg.shape, "int32" if arg.dtype_name == "bool" else arg.dtype
-            )
-        types[name] = kind
-    staged = [n for n in call.into if n in tensors and tensors[n].data_ptr() % _views.BOUNDARY]
-    given = [name for name in tensors if name not in staged]
-    device = next(iter(tensors.values())).device
-    plan = direct.schedule(call.function(call.backend), types)
-    program = direct.Program(plan, device, given, [*call.returns, *staged])
-    mask = -_views.BOUNDARY
-    if not copied and not staged:
-        return lambda _, addresses: program([address & mask for address in addresses])
-
-    def with_copies(tensors: Sequence[torch.Tensor | None], _: list[int]) -> list[torch.Tensor]:
+    def launch(tensors: Sequence[torch.Tensor | None], _: list[int]) -> list[torch.Tensor]:
         x = call.adapt(tensors)
-        x |= {name: kernel_input(x[name]) for name in copied}
-        results = program([x[name].data_ptr() & mask for name in given])
-        for name, result in zip(staged, results[len(call.returns) :], strict=True):
-            x[name].copy_(result)
-        return results[: len(call.returns)]
+        x |= {name: dense_copy(x[name]) for name in copied}
+        out = x["out"] if call.into else x["qkv"].new_empty(plan.out_shape)
+        operands = [x.get(name, x["slots"]) for name in plan.operands]
+        with torch.cuda.device(out.get_device()):
+            plan.kernel[(plan.programs,)](*operands, out, **plan.constants)
+        return [] if call.into else [out]
 
-    return with_copies
+    return launch
 
 
 @torch.no_grad()
 def _through_dlpack(call: Call, tensors: Sequence[Any], _: list[int]) -> list[torch.Tensor]:
     """JAX sees only the slots in use, so a pool of any size and stride is never copied whole."""
     x = call.adapt(tensors)
-    inputs = {k: x[k] if x[k].is_floating_point() else kernel_input(x[k]) for k in call.inputs}
+    inputs = {k: x[k] if x[k].is_floating_point() else dense_copy(x[k]) for k in call.inputs if k not in call.operation.updates}
     updated = [name for name in call.operation.updates if name in x]
     if updated:
-        slots, count = inputs["slots"], x[updated[0]].shape[0]
+        slots, count = inputs["slots"], len(x[updated[0]])
         live = (slots >= 0) & (slots < count)
         inputs |= {name: x[name][slots.clamp(0, count - 1)] for name in updated}
         rows = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
@@ -132,8 +70,7 @@ def _through_dlpack(call: Call, tensors: Sequence[Any], _: list[int]) -> list[to
     for name in updated:
         x[name][slots[live]] = results[name][live]
     for name in call.into:
-        if name in x:
-            x[name].copy_(results[name])
+        x[name].copy_(results[name])
     return [results[name] for name in call.returns]
 
 

@@ -11,7 +11,7 @@ from jaxgdn._ops.cache import check_rings
 from jaxgdn._ops.decode import DECODE
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn.torch._bridge import RULE, Bridge, Options
-from jaxgdn.torch._routes import Tensors
+from jaxgdn.torch._call import Tensors
 
 LABELS = {
     "qkv": "mixed_qkv",

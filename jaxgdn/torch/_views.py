@@ -13,25 +13,32 @@ from pallas_kernels.launch import Strided
 BOUNDARY = ALIGNMENT["cuda"]
 #: Arrays that kernels access 16 bytes at a time. Others are read one element at a time.
 VECTOR_BYTES = 16
-IN_VECTORS = {"qkv", "q", "k", "v", "pool", "deltas", "keys", "log_decays", "inputs", "x", "gate"}
+IN_VECTORS = {"qkv", "q", "k", "v", "pool", "deltas", "keys", "log_decays"}
+IN_VECTORS |= {"inputs", "x", "gate", "weight", "bias"}
 #: Arrays whose axes may be stored in any order.
 ANY_ORDER = {"conv_state"}
 
 
-def describe(name: str, tensor: torch.Tensor) -> jax.ShapeDtypeStruct | Strided | None:
-    """The type under which a kernel can take the tensor as it lies, or None if there is none."""
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % BOUNDARY == 0
+
+
+def describe(name: str, tensor: torch.Tensor, rows: int) -> jax.ShapeDtypeStruct | Strided | None:
+    """The type under which a kernel can take the tensor as it lies, or None if there is none.
+
+    The type's first axis has `rows`, which may be more than the tensor's.
+    """
     dtype, itemsize = dtype_name(tensor.dtype), tensor.element_size()
-    offset = tensor.data_ptr() % BOUNDARY // itemsize
-    if tensor.dtype == torch.bool:
+    if tensor.dtype in (torch.bool, torch.int64):
         return None
-    if tensor.is_contiguous() and not offset:
-        return jax.ShapeDtypeStruct(tuple(tensor.shape), dtype)
+    if is_plain(tensor):
+        return jax.ShapeDtypeStruct((rows, *tensor.shape[1:]), dtype)
     order = list(range(tensor.ndim))
     if name in ANY_ORDER:
         order[1:] = sorted(order[1:], key=lambda axis: -tensor.stride(axis))
     stored = tensor.permute(order)
-    rows, width = stored.shape[0], math.prod(stored.shape[1:])
-    stride = stored.stride(0) if rows > 1 else width
+    offset, width = tensor.data_ptr() % BOUNDARY // itemsize, math.prod(stored.shape[1:])
+    stride = stored.stride(0) if len(stored) > 1 else width
     if not stored[0].is_contiguous() or stride < width:
         return None
     if name in IN_VECTORS:
@@ -40,4 +47,4 @@ def describe(name: str, tensor: torch.Tensor) -> jax.ShapeDtypeStruct | Strided 
             return None
     parent = jax.ShapeDtypeStruct((offset + rows * stride,), dtype)
     axes = tuple(order.index(axis) for axis in range(tensor.ndim))
-    return Strided(parent, offset, stride, tuple(stored.shape), axes)
+    return Strided(parent, offset, stride, (rows, *stored.shape[1:]), axes)

@@ -109,7 +109,7 @@ class Pipeline:
             pl.when(passed > 0)(lambda: copies.wait(r.drained.at[stage], passed - 1))
             number = first_chunk(run.start, run.sequence, CHUNK) + run.begin + i
             first, count = run.tokens(run.begin + i)
-            staged, copy = problem.staging(count, run.sequence, number)
+            direct, staged, copy = problem.staging(count, run.sequence, number)
             filled = r.filled.at[stage]
 
             def fetch(sources: list[Any], *leading: Any) -> None:
@@ -123,7 +123,7 @@ class Pipeline:
 
             copied = [(r.staged, column) for column in problem.heads.starts(head)]
             pl.when(staged)(lambda: fetch(copied, copy, 0))
-            pl.when(jnp.logical_not(staged))(lambda: fetch(problem.sources(r, head), first))
+            pl.when(direct)(lambda: fetch(problem.sources(r, head), first))
             copies.copy_in(r.mixers, (number, head, 0, 0), r.mixers_smem.at[stage], filled)
             copies.copy_in(r.scales, (number, head, 0, 0), r.scales_smem.at[stage], filled)
 

@@ -41,8 +41,7 @@ def prepare(problem: Problem, x: Mapping[str, Buffer]) -> Results:
         @pl.when((first >= start) & (first < end) & is_live(r.slots[sequence], pool))
         def _chunk() -> None:
             count, head = jnp.minimum(end - first, CHUNK), key_head * heads.group
-            staged, copy = problem.staging(count, sequence, number)
-            direct = jnp.logical_not(staged)
+            direct, staged, copy = problem.staging(count, sequence, number)
 
             @pl.when(direct)
             def _fetch() -> None:

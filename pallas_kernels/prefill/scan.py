@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import copies
 from pallas_kernels.compat import store
-from pallas_kernels.intrinsics import scatter
+from pallas_kernels.intrinsics import store_rows
 from pallas_kernels.launch import SM_COUNT, Buffer, Results, launch, unravel
 from pallas_kernels.layouts import MMA, Tile, full, load, swizzled
 from pallas_kernels.model import is_live
@@ -108,9 +108,7 @@ def _write_output(
 
     @pl.when(count < CHUNK)
     def _partial() -> None:
-        token, offset = OUTPUT.indices(smem.shape)
-        values = load(smem, OUTPUT.layout, smem.dtype)
-        scatter(r.out, [first + token, column + offset], values, token < count, OUTPUT.layout)
+        store_rows(r.out, (first, column), load(smem, OUTPUT.layout, smem.dtype), count, OUTPUT)
 
 
 def _write_state(

@@ -1,0 +1,1 @@
+"""The `triton` backend: decode and replay decode for NVIDIA GPUs from Ampere on."""
