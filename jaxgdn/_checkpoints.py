@@ -12,10 +12,17 @@ from jaxgdn import _contracts as contracts
 from jaxgdn._contracts import Arg
 from pallas_kernels.model import Heads
 
-SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+SIZES = (
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+)
 
 
-def read_layer(folder: str | os.PathLike[str], index: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_layer(
+    folder: str | os.PathLike[str], index: int
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays of a `Layer` by field, and its static fields."""
     folder = pathlib.Path(folder)
     config = _config(folder)
@@ -26,11 +33,15 @@ def read_layer(folder: str | os.PathLike[str], index: int) -> tuple[dict[str, np
         key = prefix + name
         contracts.require(key in files, f"the tensor `{key}` is missing from {folder}")
         if not files[key].exists():
-            raise FileNotFoundError(f"the tensor `{key}` should be in {files[key]}, which is missing")
+            raise FileNotFoundError(
+                f"the tensor `{key}` should be in {files[key]}, which is missing"
+            )
         with safetensors.safe_open(files[key], "numpy") as file:
             stored = file.get_slice(key)
             contracts.shape(Arg(key, tuple(stored.get_shape()), "float32"), shape)
-            message = f"the tensor `{key}` is {stored.get_dtype()}: quantised layers are not supported"
+            message = (
+                f"the tensor `{key}` is {stored.get_dtype()}: quantised layers are not supported"
+            )
             contracts.require(stored.get_dtype() in ("BF16", "F16", "F32"), message)
             return file.get_tensor(key)
 
@@ -38,7 +49,13 @@ def read_layer(folder: str | os.PathLike[str], index: int) -> tuple[dict[str, np
     if prefix + "in_proj_qkvz.weight" in files or config.get("model_type") == "qwen3_next":
         # Qwen3-Next stores its projections key head by key head.
         group = heads.group * heads.V
-        *parts, z = _by_kind(read("in_proj_qkvz.weight", heads.width + values, hidden), heads.K, heads.K, group, group)
+        *parts, z = _by_kind(
+            read("in_proj_qkvz.weight", heads.width + values, hidden),
+            heads.K,
+            heads.K,
+            group,
+            group,
+        )
         qkv = np.concatenate(parts)
         b, a = _by_kind(read("in_proj_ba.weight", 2 * heads.HV, hidden), heads.group, heads.group)
     else:
@@ -49,7 +66,9 @@ def read_layer(folder: str | os.PathLike[str], index: int) -> tuple[dict[str, np
         "z_proj": z.T,
         "a_proj": a.T,
         "b_proj": b.T,
-        "conv_weight": read("conv1d.weight", heads.width, 1, config["linear_conv_kernel_dim"])[:, 0],
+        "conv_weight": read("conv1d.weight", heads.width, 1, config["linear_conv_kernel_dim"])[
+            :, 0
+        ],
         "A_log": read("A_log", heads.HV),
         "dt_bias": read("dt_bias", heads.HV),
         "norm_weight": read("norm.weight", heads.V),
@@ -62,10 +81,14 @@ def _config(folder: pathlib.Path) -> dict[str, Any]:
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     for name in (*SIZES, "hidden_size", "linear_conv_kernel_dim"):
-        message = f"{folder / 'config.json'} has no `{name}`: it is not a Qwen3-Next or Qwen3.5 config"
+        message = (
+            f"{folder / 'config.json'} has no `{name}`: it is not a Qwen3-Next or Qwen3.5 config"
+        )
         contracts.require(name in config, message)
     activation = config.get("hidden_act", "silu")
-    contracts.require(activation in ("silu", "swish"), f"`hidden_act` must be silu, got {activation!r}")
+    contracts.require(
+        activation in ("silu", "swish"), f"`hidden_act` must be silu, got {activation!r}"
+    )
     return config
 
 
@@ -73,7 +96,9 @@ def _locate(folder: pathlib.Path, index: int) -> tuple[dict[str, pathlib.Path], 
     """Each tensor's file, and what the names of this layer's tensors start with."""
     listing, files = folder / "model.safetensors.index.json", {}
     if listing.exists():
-        files = {k: folder / name for k, name in json.loads(listing.read_text())["weight_map"].items()}
+        files = {
+            k: folder / name for k, name in json.loads(listing.read_text())["weight_map"].items()
+        }
     else:
         for path in sorted(folder.glob("*.safetensors")):
             with safetensors.safe_open(path, "numpy") as file:

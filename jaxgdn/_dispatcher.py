@@ -63,7 +63,9 @@ class Dispatcher:
         Given the method's arguments it answers for those; without them, for the usual model
         shapes on the default device.
         """
-        contracts.require(method in METHODS, f"`method` must be one of {list(METHODS)}, got {method!r}")
+        contracts.require(
+            method in METHODS, f"`method` must be one of {list(METHODS)}, got {method!r}"
+        )
         operation, backend = METHODS[method][1], self._backend(method)
         if not args and not kwargs:
             return operation.choose(backend, self._target(), None, self.deterministic)
@@ -75,7 +77,9 @@ class Dispatcher:
         options = {"rule": contracts.rule(None, True, None)} if "qkv" in x else {}
         options |= {k: v for k, v in given.items() if k == "max_draft"}
         operation.check(x, **options)
-        return operation.choose(backend, self._target(arrays["pool"]), x, self.deterministic, **options)
+        return operation.choose(
+            backend, self._target(arrays["pool"]), x, self.deterministic, **options
+        )
 
     def _backend(self, method: str) -> str:
         mode, operation = METHODS[method]

@@ -47,7 +47,9 @@ class LayerState:
 
     def copy_slots(self, sources: jax.Array, destinations: jax.Array) -> "LayerState":
         """As `jaxgdn.copy_slots`, for the conv too."""
-        return jax.tree.map(lambda x: put(x, destinations, take(x, sources), is_live(sources, x)), self)
+        return jax.tree.map(
+            lambda x: put(x, destinations, take(x, sources), is_live(sources, x)), self
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -73,7 +75,9 @@ class Layer:
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], index: int, *, dtype: DTypeLike | None = None) -> "Layer":
+    def load(
+        cls, folder: str | os.PathLike[str], index: int, *, dtype: DTypeLike | None = None
+    ) -> "Layer":
         """Reads layer `index` of a Hugging Face safetensors folder, sharded or not.
 
         Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`.
@@ -97,13 +101,18 @@ class Layer:
     ) -> "Layer":
         """A newly initialised layer, by default with the heads of Qwen3-Next."""
         contracts.head_groups(num_key_heads, num_value_heads, f"`num_key_heads` is {num_key_heads}")
-        heads, keys = Heads(num_key_heads, num_value_heads, key_size, value_size), list(jax.random.split(key, 8))
+        heads, keys = (
+            Heads(num_key_heads, num_value_heads, key_size, value_size),
+            list(jax.random.split(key, 8)),
+        )
 
         def matrix(inputs: int, outputs: int) -> jax.Array:
             return (jax.random.normal(keys.pop(), (inputs, outputs)) * inputs**-0.5).astype(dtype)
 
         def log_uniform(low: float, high: float) -> jax.Array:
-            return jax.random.uniform(keys.pop(), (heads.HV,), jnp.float32, math.log(low), math.log(high))
+            return jax.random.uniform(
+                keys.pop(), (heads.HV,), jnp.float32, math.log(low), math.log(high)
+            )
 
         values = heads.HV * heads.V
         return cls(
@@ -125,21 +134,30 @@ class Layer:
         return Heads((len(self.conv_weight) - HV * V) // (2 * self.key_size), HV, self.key_size, V)
 
     def init_state(
-        self, num_slots: int, *, ring_length: int | None = None, max_draft: int | None = None, dtype: DTypeLike = jnp.float32
+        self,
+        num_slots: int,
+        *,
+        ring_length: int | None = None,
+        max_draft: int | None = None,
+        dtype: DTypeLike = jnp.float32,
     ) -> LayerState:
         """Empty slots. With `ring_length` decode is replay decode; `max_draft` allows `verify` too."""
         contracts.count("num_slots", num_slots)
         heads, (channels, width) = self._heads, self.conv_weight.shape
         recurrent: Any = jnp.zeros((num_slots, heads.HV, heads.V, heads.K), dtype)
         if ring_length is not None:
-            recurrent = ReplayCache.create(recurrent, num_key_heads=heads.H, ring_length=ring_length)
+            recurrent = ReplayCache.create(
+                recurrent, num_key_heads=heads.H, ring_length=ring_length
+            )
         drafts = None
         if max_draft is not None:
             contracts.count("max_draft", max_draft)
             message = f"`max_draft` = {max_draft} needs a `ring_length` of at least that, got {ring_length}"
             contracts.require((ring_length or 0) >= max_draft, message)
             drafts = jnp.zeros((num_slots, max_draft, channels), self.qkv_proj.dtype)
-        return LayerState(jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype), recurrent, drafts)
+        return LayerState(
+            jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype), recurrent, drafts
+        )
 
     def prefill(
         self,
@@ -153,17 +171,33 @@ class Layer:
     ) -> tuple[jax.Array, LayerState]:
         """Packed sequences, as for `jaxgdn.prefill`."""
         (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "prefill")
-        qkv, conv_state = conv.conv_prefill(qkv, self.conv_weight, state.conv, slots, cu_seqlens, fresh, backend=backend)
-        out, recurrent = run.prefill(qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens, fresh)
+        qkv, conv_state = conv.conv_prefill(
+            qkv, self.conv_weight, state.conv, slots, cu_seqlens, fresh, backend=backend
+        )
+        out, recurrent = run.prefill(
+            qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens, fresh
+        )
         return self._finish(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
 
     def decode(
-        self, x: jax.Array, state: LayerState, slots: jax.Array, *, dispatcher: Dispatcher | None = None
+        self,
+        x: jax.Array,
+        state: LayerState,
+        slots: jax.Array,
+        *,
+        dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
-        weights, (run, _) = (self.conv_weight, self.A_log, self.dt_bias, self.norm_weight), _backends(dispatcher, "decode")
-        out, conv_state, recurrent = run.fused_decode(*self._project(x), *weights, state.conv, state.recurrent, slots, eps=self.eps)
-        return _dot(out.reshape(len(x), len(self.out_proj)), self.out_proj), LayerState(conv_state, recurrent, state.conv_drafts)
+        weights, (run, _) = (
+            (self.conv_weight, self.A_log, self.dt_bias, self.norm_weight),
+            _backends(dispatcher, "decode"),
+        )
+        out, conv_state, recurrent = run.fused_decode(
+            *self._project(x), *weights, state.conv, state.recurrent, slots, eps=self.eps
+        )
+        return _dot(out.reshape(len(x), len(self.out_proj)), self.out_proj), LayerState(
+            conv_state, recurrent, state.conv_drafts
+        )
 
     def verify(
         self,
@@ -178,22 +212,40 @@ class Layer:
         """Packed drafts, as for `jaxgdn.verify`. No sequence advances until `commit`."""
         (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "verify")
         drafts = _drafts(state)
-        qkv, drafts = conv.conv_verify(qkv, self.conv_weight, state.conv, drafts, slots, cu_seqlens, parents=parents, backend=backend)
+        qkv, drafts = conv.conv_verify(
+            qkv,
+            self.conv_weight,
+            state.conv,
+            drafts,
+            slots,
+            cu_seqlens,
+            parents=parents,
+            backend=backend,
+        )
         inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(*inputs, max_draft=drafts.shape[1], parents=parents)
         return self._finish(out, z, backend), LayerState(state.conv, recurrent, drafts)
 
     def commit(
-        self, state: LayerState, slots: jax.Array, accepted: jax.Array, *, dispatcher: Dispatcher | None = None
+        self,
+        state: LayerState,
+        slots: jax.Array,
+        accepted: jax.Array,
+        *,
+        dispatcher: Dispatcher | None = None,
     ) -> LayerState:
         """Advances the conv and the recurrence by the accepted drafts, as `jaxgdn.commit` does."""
         (run, backend), drafts = _backends(dispatcher, "verify"), _drafts(state)
-        conv_state = conv.conv_commit(state.conv, drafts, state.recurrent, slots, accepted, backend=backend)
+        conv_state = conv.conv_commit(
+            state.conv, drafts, state.recurrent, slots, accepted, backend=backend
+        )
         return LayerState(conv_state, run.commit(state.recurrent, slots, accepted), drafts)
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
-        contracts.shape(Arg("x", x.shape, x.dtype.name), (None, len(self.qkv_proj)), "[tokens, hidden]")
+        contracts.shape(
+            Arg("x", x.shape, x.dtype.name), (None, len(self.qkv_proj)), "[tokens, hidden]"
+        )
         qkv, z, a, b = (_dot(x, w) for w in (self.qkv_proj, self.z_proj, self.a_proj, self.b_proj))
         return qkv, z.reshape(len(x), self._heads.HV, self._heads.V), a, b
 
@@ -216,5 +268,7 @@ def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, str
 
 def _drafts(state: LayerState) -> jax.Array:
     if state.conv_drafts is None:
-        raise ValueError("`state` has no room for drafts: create it with init_state(..., ring_length=, max_draft=)")
+        raise ValueError(
+            "`state` has no room for drafts: create it with init_state(..., ring_length=, max_draft=)"
+        )
     return state.conv_drafts

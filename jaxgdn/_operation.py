@@ -90,7 +90,12 @@ class Operation:
         choice = self.choose(backend, target, x, deterministic, **options)
         if any(arg.size == 0 for arg in x.values()):
             return "xla"  # There is nothing to launch.
-        if backend == "auto" and choice.backend == "xla" and target.capability and len(self.backends) > 1:
+        if (
+            backend == "auto"
+            and choice.backend == "xla"
+            and target.capability
+            and len(self.backends) > 1
+        ):
             _backends.warn_once(self.name, choice.reason)
         return choice.backend
 

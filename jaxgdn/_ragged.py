@@ -39,7 +39,9 @@ def round_up_grid(total: int, grid: Sequence[int]) -> int:
     return min(tier for tier in grid if tier >= total)
 
 
-def build_capture_verify_lens(*, num_tokens: int, num_slots: int, num_draft_tokens: int) -> list[int]:
+def build_capture_verify_lens(
+    *, num_tokens: int, num_slots: int, num_draft_tokens: int
+) -> list[int]:
     """An even split of a tier over rows, longer rows first, to compile or capture with."""
     require(
         1 <= num_slots <= num_tokens,
@@ -80,8 +82,13 @@ class RaggedVerifyLayout:
         total, tier = self.total_verify_tokens, self.graph_num_tokens
         require(len(lens), "a verify layout needs at least one request")
         require(min(lens) >= 1, f"every request must verify the anchor token, got lengths {lens}")
-        require(self.cap is None or max(lens) <= self.cap, f"lengths {lens} have one exceeding cap {self.cap}")
-        require(total == sum(lens), f"total_verify_tokens {total} != sum(verify_lens_cpu) {sum(lens)}")
+        require(
+            self.cap is None or max(lens) <= self.cap,
+            f"lengths {lens} have one exceeding cap {self.cap}",
+        )
+        require(
+            total == sum(lens), f"total_verify_tokens {total} != sum(verify_lens_cpu) {sum(lens)}"
+        )
         require(sum(lens) <= tier, f"total_verify_tokens {total} exceeds graph_num_tokens {tier}")
 
     @property
@@ -130,7 +137,9 @@ class RaggedVerifyLayout:
         else:
             lens = xp.concat([lens[:-1], lens[-1:] + spare])
         lens = lens if cap is None else lens.clip(max=cap)
-        layout = self.from_verify_lens_device(verify_lens=lens, graph_num_tokens=self.graph_num_tokens)
+        layout = self.from_verify_lens_device(
+            verify_lens=lens, graph_num_tokens=self.graph_num_tokens
+        )
         total = self.graph_num_tokens if cap is None else None
         return dataclasses.replace(layout, total_verify_tokens=total, cap=cap)
 
@@ -142,7 +151,10 @@ class RaggedVerifyLayout:
 
 jax.tree_util.register_pytree_node(
     RaggedVerifyLayout,
-    lambda x: ((x.verify_lens, x.extend_start_loc, x.qo_indptr_device), (x.graph_num_tokens, x.cap)),
+    lambda x: (
+        (x.verify_lens, x.extend_start_loc, x.qo_indptr_device),
+        (x.graph_num_tokens, x.cap),
+    ),
     lambda static, arrays: RaggedVerifyLayout(arrays[0], static[0], *arrays[1:], cap=static[1]),
 )
 
@@ -156,7 +168,9 @@ class RaggedTargetVerifyGeometry(NamedTuple):
     max_seq_len_q: int | None
 
 
-def build_ragged_target_verify_geometry(*, seq_lens: Any, layout: RaggedVerifyLayout) -> RaggedTargetVerifyGeometry:
+def build_ragged_target_verify_geometry(
+    *, seq_lens: Any, layout: RaggedVerifyLayout
+) -> RaggedTargetVerifyGeometry:
     xp, host = layout._library(), layout.verify_lens_cpu
     lens = xp.asarray(seq_lens + layout.verify_lens, dtype=xp.int32)
     longest = None if host is None else max(host)
@@ -184,7 +198,9 @@ class VerifyPlan(NamedTuple):
     max_accepted: Any
 
 
-def plan_verify(mode: RaggedVerifyMode | str, layout: RaggedVerifyLayout, *, num_draft_tokens: int) -> VerifyPlan:
+def plan_verify(
+    mode: RaggedVerifyMode | str, layout: RaggedVerifyLayout, *, num_draft_tokens: int
+) -> VerifyPlan:
     """What a mode runs, and what it may accept. Counts include the anchor token.
 
     static runs and may accept `num_draft_tokens` in every row. cap-accept runs as many, and
@@ -192,4 +208,6 @@ def plan_verify(mode: RaggedVerifyMode | str, layout: RaggedVerifyLayout, *, num
     """
     mode, full = RaggedVerifyMode(mode), layout.verify_lens * 0 + num_draft_tokens
     cu_seqlens = layout.qo_indptr_device if mode == "compact" else layout._offsets(full)
-    return VerifyPlan(cu_seqlens, full if mode == "static" else layout.verify_lens.clip(max=num_draft_tokens))
+    return VerifyPlan(
+        cu_seqlens, full if mode == "static" else layout.verify_lens.clip(max=num_draft_tokens)
+    )

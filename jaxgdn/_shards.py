@@ -16,7 +16,8 @@ from pallas_kernels.launch import Results
 
 
 def _retyped(x: Any, *, axes: frozenset[Any]) -> Any:
-    return x.update(manual_axis_type=x.manual_axis_type.update(varying=axes))
+    sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())  # jax-triton drops it.
+    return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=axes))
 
 
 _retype = Primitive("jaxgdn_retype")

@@ -57,13 +57,17 @@ class Specs:
             drafts: Any = None if tree.conv_drafts is None else P(self.rows, None, self.heads)
             return LayerState(spec, self.of(tree.recurrent), drafts)
         if isinstance(tree, Layer):
-            specs: dict[str, Any] = dict.fromkeys(("qkv_proj", "z_proj", "a_proj", "b_proj"), P(None, self.heads))
+            specs: dict[str, Any] = dict.fromkeys(
+                ("qkv_proj", "z_proj", "a_proj", "b_proj"), P(None, self.heads)
+            )
             specs |= dict.fromkeys(("conv_weight", "A_log", "dt_bias", "out_proj"), self.by_head)
             return dataclasses.replace(tree, **specs | {"norm_weight": P()})
         return spec
 
 
-def channel_order(shards: int, *, num_key_heads: int, num_value_heads: int, key_size: int, value_size: int) -> np.ndarray:
+def channel_order(
+    shards: int, *, num_key_heads: int, num_value_heads: int, key_size: int, value_size: int
+) -> np.ndarray:
     """Indices such that each of `shards` equal parts of `qkv[:, order]` is a packed `qkv` itself.
 
     Whatever else has those channels needs the same order: the conv's weight, bias and state.
@@ -80,6 +84,13 @@ def channel_order(shards: int, *, num_key_heads: int, num_value_heads: int, key_
 def reorder_layer(layer: Layer, shards: int) -> Layer:
     """Puts a layer's channels in `channel_order`. It is then valid only split into `shards`."""
     heads = layer._heads
-    sizes = {"num_key_heads": heads.H, "num_value_heads": heads.HV, "key_size": heads.K, "value_size": heads.V}
+    sizes = {
+        "num_key_heads": heads.H,
+        "num_value_heads": heads.HV,
+        "key_size": heads.K,
+        "value_size": heads.V,
+    }
     order = channel_order(shards, **sizes)
-    return dataclasses.replace(layer, qkv_proj=layer.qkv_proj[:, order], conv_weight=layer.conv_weight[order])
+    return dataclasses.replace(
+        layer, qkv_proj=layer.qkv_proj[:, order], conv_weight=layer.conv_weight[order]
+    )

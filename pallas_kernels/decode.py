@@ -4,13 +4,15 @@
 
 Rows of S are independent, so a block owns a few of one head. They go from global memory to
 registers and back in 16-byte accesses, and each byte of state is read once and written once.
-Eight lanes share a row whatever the block size, so a result does not depend on the batch.
+Nothing depends on the batch, so neither do a row's bits.
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
@@ -18,13 +20,42 @@ from pallas_kernels import gates
 from pallas_kernels.compat import store
 from pallas_kernels.intrinsics import await_inputs, peek, prefetch, sync
 from pallas_kernels.launch import SM_COUNT, Buffer, Results, launch, unravel
-from pallas_kernels.layouts import Tile, floats, full, load
+from pallas_kernels.layouts import F32, Tile, floats, full, load
 from pallas_kernels.model import Heads, Rule, is_live
 
 #: Blocks that can start while the kernel before is still running.
 EARLY_BLOCKS = 8 * SM_COUNT
 #: State for each block. 16 KiB is as fast from batch 64 on, and 4% slower at batch 8.
 BLOCK_BYTES = 8192
+
+
+def state_tile(K: int, dtype: np.dtype) -> Tile:
+    """Rows of a state, in 16-byte accesses."""
+    vector = 16 // dtype.itemsize
+    return Tile.by_rows(lanes=min(16, K // vector), vector=vector)
+
+
+class Step:
+    """One token's update, for any rows of a head's state. q and k are in `tile.per_column`."""
+
+    def __init__(
+        self, tile: Tile, q: jax.Array, k: jax.Array, decay: jax.Array, beta: jax.Array, rule: Rule
+    ) -> None:
+        self.tile, self.q, self.k, self.decay, self.beta = tile, q, k, decay, beta
+        # The norms scale the row sums, which are fewer than the elements of q and k.
+        self.q_scale: Any = rule.query_scale(q.size)
+        self.k_scale: Any = 1.0
+        if rule.l2norm:
+            self.q_scale *= gates.inverse_norm(jnp.sum(q * q))
+            self.k_scale *= gates.inverse_norm(jnp.sum(k * k))
+
+    def __call__(self, state: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The new rows and their outputs."""
+        q, k = (self.tile.columns(x, state.shape) for x in (self.q, self.k))
+        state = state.astype(F32) * self.decay
+        delta = self.beta * (v - self.k_scale * jnp.sum(state * k, axis=1))
+        state += self.tile.rows(delta * self.k_scale, state.shape) * k
+        return state, self.q_scale * jnp.sum(state * q, axis=1)
 
 
 def decode(
@@ -43,7 +74,7 @@ def decode(
     block_rows = max(16, BLOCK_BYTES // (heads.K * pool.dtype.itemsize))
     grid = batch, heads.HV, heads.V // block_rows
     shape = block_rows, heads.K
-    tile = Tile.by_rows(lanes=8, vector=16 // pool.dtype.itemsize)
+    tile = state_tile(heads.K, pool.dtype)
 
     def body(r: SimpleNamespace, block: jax.Array) -> None:
         row, head, part = unravel(block, grid)
@@ -73,17 +104,9 @@ def decode(
                 sync()
                 decay = tile.load_columns(r.decay_smem, shape)
 
-            # The norms scale the row sums, which are fewer than the elements of q and k.
-            q_scale, k_scale = rule.query_scale(heads.K), 1.0
-            if rule.l2norm:
-                q_scale *= gates.inverse_norm(jnp.sum(q * q))
-                k_scale *= gates.inverse_norm(jnp.sum(k * k))
-            q, k = tile.columns(q, shape), tile.columns(k, shape)
-            state *= decay
-            delta = beta * (v - k_scale * jnp.sum(state * k, axis=1))
-            state += tile.rows(delta * k_scale, shape) * k
+            state, output = Step(tile, q, k, decay, beta, rule)(state, v)
             store(r.pool.at[slot, head, rows], state)
-            store(out, q_scale * jnp.sum(state * q, axis=1))
+            store(out, output)
 
         pl.when(~is_live(slot, pool))(lambda: store(out, full(out.shape, 0, tile.per_row)))
 

@@ -1,5 +1,6 @@
 """GPU operations that Pallas does not offer, each with a plain twin for the interpreter."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -77,6 +77,18 @@ def prefetch(*refs: Ref) -> None:
     start(*refs)
 
 
+def prefetch_at(ref: Ref, indices: Sequence[jax.Array | int], layout: Layout) -> None:
+    """`prefetch` for the cache lines of `ref[indices]`, all of which are in bounds."""
+    if interpreting.get():
+        return
+
+    def start(pointer: ir.Value, *_: ir.Value) -> None:
+        run_ptx("prefetch.global.L2 [$0];", [pointer], "l")
+
+    like = next(index for index in indices if jnp.ndim(index))
+    _at_each_register(start, ref, indices, like == like, layout, like)
+
+
 def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) -> jax.Array:
     """`ref[indices]` where `mask` holds, and zero elsewhere without touching memory.
 
@@ -113,7 +125,9 @@ def scatter(
     _at_each_register(store, ref, indices, mask, layout, value)
 
 
-def store_rows(ref: Ref, corner: Sequence[Index], value: jax.Array, count: Index, tile: Tile) -> None:
+def store_rows(
+    ref: Ref, corner: Sequence[Index], value: jax.Array, count: Index, tile: Tile
+) -> None:
     """Stores the first `count` rows of `value` in a matrix, from `corner` on."""
     first, column = corner
     if interpreting.get():  # `scatter` would count as a write of all of `ref`.
@@ -186,6 +200,10 @@ def _at_each_register(
     value: jax.Array | None = None,
 ) -> Any:
     """Calls `access(pointer, live, register)`, or for a load `access(pointer, live, dtype)`."""
+    *earlier, last = getattr(ref, "transforms", None) or [None]
+    if hasattr(last, "permutation"):  # Inline code cannot take a transposed reference.
+        indices = [indices[last.permutation.index(axis)] for axis in range(len(indices))]
+        ref = dataclasses.replace(ref, transforms=tuple(earlier))
     arrays = [jnp.broadcast_to(jnp.asarray(x, I32), mask.shape) for x in indices]
     arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, mask)]
     arrays += [] if value is None else [plgpu.layout_cast(value, layout)]

@@ -73,8 +73,8 @@ def launch(
     *,
     name: str,
     blocks: int,
-    reads: Mapping[str, Buffer | None],
-    updates: Mapping[str, Buffer | None] | None = None,
+    reads: Mapping[str, Buffer],
+    updates: Mapping[str, Buffer] | None = None,
     outputs: Mapping[str, jax.ShapeDtypeStruct] | None = None,
     scratch: Mapping[str, Any] | None = None,
     cluster: int = 1,
@@ -83,20 +83,20 @@ def launch(
 ) -> Results:
     """Runs `body(refs, block)` once for each block, and returns the outputs and the updates.
 
-    `refs` has one attribute for each name in `reads`, `updates`, `outputs` and `scratch`; it is
-    None where the buffer is. The grid is flat because only CUDA's first axis passes 65,535.
+    `refs` has one attribute for each name in `reads`, `updates`, `outputs` and `scratch`.
+    The grid is flat because only CUDA's first axis passes 65,535.
     Consecutive runs of `cluster` blocks are scheduled together and may share a cluster barrier.
 
     No barriers are inserted for the body: it calls `intrinsics.sync` where threads hand over.
     """
     given = {**reads, **(updates or {})}
     dense = {k: x.parent if isinstance(x, Strided) else x for k, x in given.items()}
-    inputs = {k: dense[k] for k in reads if dense[k] is not None}
-    in_place = {k: jax.new_ref(dense[k]) for k in updates or {} if dense[k] is not None}
+    inputs = {k: dense[k] for k in reads}
+    in_place = {k: jax.new_ref(dense[k]) for k in updates or {}}
     outputs = outputs or {}
 
     def kernel(*buffers: Ref, **scratch_refs: Ref) -> None:
-        refs = dict.fromkeys(given) | in_place | scratch_refs
+        refs = in_place | scratch_refs
         refs |= zip([*inputs, *outputs], buffers, strict=True)
         refs |= {k: x.view(refs[k]) for k, x in given.items() if isinstance(x, Strided)}
         block = lax.axis_index("block")
@@ -120,7 +120,7 @@ def launch(
                 approx_math=True,
                 reduction_scratch_bytes=512 if sums_across_warps else 0,
             ),
-            interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreting.get() else None,
+            interpret=plgpu.InterpretGPUParams() if interpreting.get() else None,
             kernel_name=f"jaxgdn_{name}",
             **mesh,
         )(*inputs.values())

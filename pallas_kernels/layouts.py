@@ -32,11 +32,10 @@ class Tile:
 
     @classmethod
     def by_rows(cls, lanes: int, vector: int) -> "Tile":
-        """`lanes` lanes of one warp share a row, so row sums need no shared memory."""
+        """`lanes` lanes of one warp, 16 at most, share a row, so row sums need no shared memory."""
         rows, width = WARP // lanes, lanes * vector
         tiling = plgpu.Tiling(((4 * rows, width), (rows, width), (vector,)))
-        lane_dims = (-3, -2) if rows > 1 else (-2,)
-        return cls(plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=lane_dims, vector_dim=-1))
+        return cls(plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1))
 
     @property
     def per_row(self) -> Layout:

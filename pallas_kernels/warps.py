@@ -35,11 +35,12 @@ def warp_rank(keys: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
 
 
 def warp_cumsum(x: jax.Array) -> jax.Array:
-    """The inclusive running sum, within each warp, of one int32 a thread."""
+    """The inclusive running sum, within each warp, of one int32 or float32 a thread."""
     if interpreting.get():
         return jnp.cumsum(x.reshape(-1, WARP), axis=1).ravel()
+    add = "add.s32" if x.dtype == I32 else "add.f32"
     steps = "".join(
-        f"shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p add.s32 $0, $0, t;" for i in range(5)
+        f"shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p {add} $0, $0, t;" for i in range(5)
     )
     return _lane_ptx(f"mov.b32 $0, $1; {steps}", x, 1)[0]
 
@@ -58,8 +59,7 @@ def warp_sum(x: jax.Array) -> jax.Array:
     steps = "".join(
         f"shfl.sync.bfly.b32 t, $0, {1 << i}, 31, -1; add.f32 $0, $0, t;" for i in range(5)
     )
-    [bits] = _lane_ptx(f"mov.b32 $0, $1; {steps}", lax.bitcast_convert_type(x, I32), 1)
-    return lax.bitcast_convert_type(bits, x.dtype)
+    return _lane_ptx(f"mov.b32 $0, $1; {steps}", x, 1)[0]
 
 
 def sync_warp() -> None:
@@ -69,7 +69,7 @@ def sync_warp() -> None:
 
 
 def _lane_ptx(ptx: str, x: jax.Array, outputs: int) -> list[jax.Array]:
-    """Runs PTX, with scratch `t` and predicate `p`, from one int32 a thread to `outputs` more."""
+    """Runs PTX, with scratch `t` and predicate `p`, from one word a thread to `outputs` more."""
     result = plgpu.ShapeDtypeStruct((THREADS,), I32, layout=per_thread())
 
     @plgpu.inline_mgpu(arg_types=(per_thread(),), return_type=[result] * outputs)
@@ -88,4 +88,4 @@ def _lane_ptx(ptx: str, x: jax.Array, outputs: int) -> list[jax.Array]:
             values = [llvm.extractvalue(types[0], packed, [i]) for i in range(outputs)]
         return [with_registers(array, [vector.broadcast(register.type, v)], True) for v in values]
 
-    return run(x)
+    return [lax.bitcast_convert_type(y, x.dtype) for y in run(lax.bitcast_convert_type(x, I32))]

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import shutil
 
@@ -65,18 +66,27 @@ def interpreter(request):
     if not (backend_of(request.node) or "").startswith("interpret"):
         yield
         return
-    from jax._src.pallas.mosaic_gpu.interpret import race_detection_state
+    from jax._src import source_info_util
+    from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
+    from jax.experimental.pallas import mosaic_gpu as plgpu
 
     races = []
-    detector = race_detection_state.GPURaceDetectionState
-    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
-        # The interpreter forgets its findings at each launch, so note them as they are made.
-        def note(self, name, value):
-            if name == "races_found" and value:
-                races.append(self)
-            object.__setattr__(self, name, value)
 
-        patch.setattr(detector, "__setattr__", note)
+    def watched(check):
+        def run(self, thread, clock, buffer, region, source_info=None):
+            # The twins of these intrinsics access a whole buffer, so they would race with anything.
+            where = source_info_util.summarize(source_info) if source_info else ""
+            if not where.endswith(("(gather)", "(scatter)", "(tally)")):
+                check(self, thread, clock, buffer, region, source_info)
+                races.extend([where] * self.races_found)
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        detecting = functools.partial(plgpu.InterpretGPUParams, detect_races=True)
+        patch.setattr(plgpu, "InterpretGPUParams", detecting)
+        for name in ("check_read", "check_write"):
+            patch.setattr(GPURaceDetectionState, name, watched(getattr(GPURaceDetectionState, name)))
         yield races
         jax.effects_barrier()
     assert not races, "the interpreter found a race; see the captured output"

@@ -145,5 +145,7 @@ def separate(model, tokens):
     qkv, a, b, A_log, dt_bias = tokens
     q, k, v = np.split(qkv, [model.H * model.K, 2 * model.H * model.K], axis=1)
     g = -np.exp(A_log) * np.logaddexp(0, f64(a) + dt_bias)
-    heads = [x.reshape(len(qkv), -1, size) for x, size in ((q, model.K), (k, model.K), (v, model.V))]
+    heads = [
+        x.reshape(len(qkv), -1, size) for x, size in ((q, model.K), (k, model.K), (v, model.V))
+    ]
     return *heads, cast(g, "float32"), cast(1 / (1 + np.exp(-f64(b))), "float32")

@@ -48,12 +48,16 @@ def check_against_one_device(devices):
     x = np.random.default_rng(0).standard_normal((ROWS, 5, HIDDEN), np.float32)
     slots = np.array([[2, 0], [1, 2]], np.int32)
     state = layer.init_state(3, ring_length=4, max_draft=3)
-    want = np.concatenate([jax.jit(serve)(layer, state, *replica)[0] for replica in zip(x, slots, strict=True)])
+    want = np.concatenate(
+        [jax.jit(serve)(layer, state, *replica)[0] for replica in zip(x, slots, strict=True)]
+    )
 
     state = layer.init_state(ROWS * 3, ring_length=4, max_draft=3)
     run, specs = sharded(layer, state, mesh)
     args = jaxgdn.sharding.reorder_layer(layer, HEADS), state, x.reshape(-1, HIDDEN), slots.ravel()
-    args = jax.tree.map(lambda y, spec: jax.device_put(np.asarray(y), jax.NamedSharding(mesh, spec)), args, specs)
+    args = jax.tree.map(
+        lambda y, spec: jax.device_put(np.asarray(y), jax.NamedSharding(mesh, spec)), args, specs
+    )
     for shard in jax.jit(run)(*args)[0].addressable_shards:
         np.testing.assert_allclose(shard.data, want[shard.index], atol=1e-5 * np.abs(want).max())
 
@@ -62,5 +66,11 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_optimization_level", "O0")
     address = f"127.0.0.1:{sys.argv[1]}"
-    jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        address,
+        2,
+        int(sys.argv[2]),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
     check_against_one_device(jax.devices())

@@ -19,10 +19,17 @@ NAMES = "qkv", "a", "b", "A_log", "dt_bias"
 def arguments(operation, **changes):
     model = MODEL.fresh()
     x = dict(zip(NAMES, model.tokens(3), strict=True)) | {"slots": ints(2, 0, -1), "backend": "xla"}
-    x |= {"pool": model.pool(4)} if operation in ("decode", "prefill") else {"cache": cache_for(model, 4, 4, fill=0)}
+    x |= (
+        {"pool": model.pool(4)}
+        if operation in ("decode", "prefill")
+        else {"cache": cache_for(model, 4, 4, fill=0)}
+    )
     x |= {"cu_seqlens": offsets(1, 2, 0)} if operation in ("prefill", "verify") else {}
     x |= {"max_draft": 2} if operation == "verify" else {}
-    return x | {name: change(x.get(name)) if callable(change) else change for name, change in changes.items()}
+    return x | {
+        name: change(x.get(name)) if callable(change) else change
+        for name, change in changes.items()
+    }
 
 
 @pytest.mark.parametrize("operation", ["decode", "replay_decode", "verify", "prefill"])
@@ -32,8 +39,16 @@ def arguments(operation, **changes):
         ({"qkv": lambda x: x[0]}, ValueError, "`qkv` must be a 2D tensor"),
         ({"qkv": lambda x: x[:, 1:]}, ValueError, "Invalid packed `qkv` last dim 55"),
         ({"qkv": lambda x: np.pad(x, ((0, 0), (0, 16)))}, ValueError, "Invalid head config"),
-        ({"qkv": lambda x: x.astype(np.int32)}, TypeError, "`qkv` must be bfloat16, float16 or float32, got int32"),
-        ({"a": lambda x: x[:2]}, ValueError, "`a` must have shape [tokens, HV] = (3, 4), got (2, 4)"),
+        (
+            {"qkv": lambda x: x.astype(np.int32)},
+            TypeError,
+            "`qkv` must be bfloat16, float16 or float32, got int32",
+        ),
+        (
+            {"a": lambda x: x[:2]},
+            ValueError,
+            "`a` must have shape [tokens, HV] = (3, 4), got (2, 4)",
+        ),
         ({"a": np.zeros((3, 4, 8), np.float32)}, ValueError, "`dt_bias` must have shape [HV, K]"),
         ({"b": lambda x: x.T}, ValueError, "`b` must have shape"),
         ({"A_log": lambda x: x[:1]}, ValueError, "`A_log` must have shape"),
@@ -75,7 +90,9 @@ def test_own_rules(operation, changes, error, phrase):
         getattr(jaxgdn, operation)(**arguments(operation, **changes))
 
 
-@pytest.mark.parametrize("changes", [{"num_key_heads": 3}, {"ring_length": 0}, {"ring_dtype": "int8"}])
+@pytest.mark.parametrize(
+    "changes", [{"num_key_heads": 3}, {"ring_length": 0}, {"ring_dtype": "int8"}]
+)
 def test_cache_rules(changes):
     with pytest.raises((ValueError, TypeError), match=f"`{next(iter(changes))}`"):
         jaxgdn.ReplayCache.create(MODEL.pool(1), **{"num_key_heads": 2} | changes)
@@ -105,7 +122,9 @@ def test_debug_mode(operation, changes, phrase):
             function(**x)
 
 
-@pytest.mark.parametrize("accepted", [ints(2, 0, 0), ints(0, -1, 0), np.array([[0, -1], [1, 0], [5, 5]], np.int32)])
+@pytest.mark.parametrize(
+    "accepted", [ints(2, 0, 0), ints(0, -1, 0), np.array([[0, -1], [1, 0], [5, 5]], np.int32)]
+)
 def test_debug_mode_checks_accepted_drafts(accepted):
     x = arguments("verify")
     _, cache = jaxgdn.verify(**x)

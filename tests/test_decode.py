@@ -226,3 +226,12 @@ def test_grids_past_65535(model, batch, backend):
     oracle = Oracle(pool)
     assert_close(out, oracle.decode(tokens, slots))
     assert_close(new, oracle.pool)
+
+
+@backends("interpret")
+def test_the_race_detector_is_on(backend, interpreter, capsys):
+    """Two rows that share a slot are a race."""
+    model = Model(HV=1)
+    jax.block_until_ready(jaxgdn.decode(*model.tokens(2), model.pool(1), ints(0, 0), backend=backend))
+    assert interpreter and "RACE DETECTED" in capsys.readouterr().out
+    interpreter.clear()

@@ -8,13 +8,17 @@ import jaxgdn
 from jaxgdn import _backends
 from jaxgdn._backends import Target
 
-needs_mosaic = pytest.mark.skipif(bool(_backends.software_obstacle("mosaic")), reason="this JAX is too old")
+needs_mosaic = pytest.mark.skipif(
+    bool(_backends.software_obstacle("mosaic")), reason="this JAX is too old"
+)
 
 
 @pytest.fixture
 def on_gpu(monkeypatch):
     """Makes the choice of backend see a GPU of some compute capability."""
-    return lambda capability: monkeypatch.setattr(Target, "of", lambda array=None: Target("a GPU", capability))
+    return lambda capability: monkeypatch.setattr(
+        Target, "of", lambda array=None: Target("a GPU", capability)
+    )
 
 
 def long_prompt(model):
@@ -38,7 +42,11 @@ def test_auto_on_other_gpus(on_gpu):
     on_gpu((8, 9))
     dispatcher = jaxgdn.Dispatcher()
     portable = "xla" if _backends.software_obstacle("triton") else "triton"
-    assert [dispatcher.explain(m).backend for m in ("decode", "replay_decode", "verify")] == [portable, portable, "xla"]
+    assert [dispatcher.explain(m).backend for m in ("decode", "replay_decode", "verify")] == [
+        portable,
+        portable,
+        "xla",
+    ]
     assert "Hopper" in dispatcher.explain("verify").reason
 
 
@@ -54,7 +62,10 @@ def test_falling_back_on_a_gpu_warns_once(on_gpu, recwarn):
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
-        ({"prefill": "mosaic-split", "deterministic": True}, "not supported with deterministic inference.*prefill='mosaic'"),
+        (
+            {"prefill": "mosaic-split", "deterministic": True},
+            "not supported with deterministic inference.*prefill='mosaic'",
+        ),
         ({"decode": "cuda"}, "Unsupported `backend` 'cuda' for decode"),
         ({"verify": "triton"}, "Unsupported `backend` 'triton' for verify"),
     ],
@@ -79,7 +90,7 @@ def test_naming_triton_says_what_is_missing(on_gpu, monkeypatch):
 def test_a_sequence_has_the_same_bits_in_any_batch(method, backend):
     other = "auto" if backend == "triton" else backend
     dispatcher = jaxgdn.Dispatcher(backend, other, other, deterministic=True)
-    model = qwen(H=2, HV=4) if backend != "xla" else Model(K=32, V=16)
+    model = qwen(H=8, HV=16) if backend != "xla" else Model(K=32, V=16)
     length = {"verify": 3, "prefill": 150}.get(method, 1)
     start, rounds = cache_for(model, 256, 4), [model.tokens(length) for _ in range(5)]
 
@@ -89,17 +100,24 @@ def test_a_sequence_has_the_same_bits_in_any_batch(method, backend):
         slots = np.roll(np.arange(batch, dtype=np.int32), row)
         lengths = model.rng.integers(1, length + 1, batch)
         lengths[row] = length
-        cu, state = offsets(*lengths), cache if method in ("replay_decode", "verify") else cache.pool
+        cu, state = (
+            offsets(*lengths),
+            cache if method in ("replay_decode", "verify") else cache.pool,
+        )
         for own in rounds:
             tokens = model.tokens(cu[-1])
             for x, mine in zip(tokens[:3], own, strict=False):
                 x[cu[row] : cu[row + 1]] = mine
             options = {"verify": {"cu_seqlens": cu, "max_draft": 3}, "prefill": {"cu_seqlens": cu}}
-            out, state = getattr(dispatcher, method)(*tokens, state, slots, **options.get(method, {}))
+            out, state = getattr(dispatcher, method)(
+                *tokens, state, slots, **options.get(method, {})
+            )
             if method == "verify":
                 state = dispatcher.commit(state, slots, 0 * slots + 2)
             outputs.append(out[cu[row] : cu[row + 1]])
-        return outputs, (dispatcher.flush(state, slots).pool if hasattr(state, "pool") else state)[0]
+        return outputs, (dispatcher.flush(state, slots).pool if hasattr(state, "pool") else state)[
+            0
+        ]
 
     alone = serve(1)
     for batch in (1, 7, 40 if method == "prefill" else 256):

@@ -14,6 +14,8 @@ from test_dispatcher import needs_mosaic
 from test_prefill import qwen
 
 import jaxgdn
+from jaxgdn._ops.conv import CONV_DECODE
+from jaxgdn._ops.fused import FUSED
 from pallas_kernels.launch import Strided
 
 pytestmark = pytest.mark.portability
@@ -31,7 +33,12 @@ def recurrent(model):
         f"flush-{model}": (jaxgdn.flush, (cache, SLOTS), {}, 1),
         f"verify-{model}": (jaxgdn.verify, (*model.tokens(3), cache, SLOTS, CU), tree, 1),
         f"commit-{model}": (jaxgdn.commit, (cache, SLOTS, tree["parents"]), {}, 1),
-        f"fused-{model}": (jaxgdn.fused_decode, (*fused, model.normal(2, model.width, 3), cache, SLOTS), {}, 1),
+        f"fused-{model}": (
+            jaxgdn.fused_decode,
+            (*fused, model.normal(2, model.width, 3), cache, SLOTS),
+            {},
+            1,
+        ),
     }
 
 
@@ -42,14 +49,24 @@ def others():
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 2),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
-        "route-few": (lambda x, **o: jaxgdn.route(x, 4, **o), (logits[:2],), {"scoring": "sigmoid"}, 1),
+        "route-few": (
+            lambda x, **o: jaxgdn.route(x, 4, **o),
+            (logits[:2],),
+            {"scoring": "sigmoid"},
+            1,
+        ),
         "route-many": (lambda x, **o: jaxgdn.route(x, 8, **o), (logits,), {}, 3),
         "permute": (lambda *x, **o: jaxgdn.moe_permute(*x, 5, **o), (x, ids), {}, 2),
         "unpermute": (jaxgdn.moe_unpermute, (logits[:6], ids.ravel(), ids, x[:, :2]), {}, 1),
         "conv-decode": (jaxgdn.conv_decode, (x[:2], weight, state, SLOTS), {}, 1),
         "conv-prefill": (jaxgdn.conv_prefill, (x, weight, state, SLOTS, CU), {}, 1),
         "conv-verify": (jaxgdn.conv_verify, (x, weight, state, drafts, SLOTS, CU), {}, 1),
-        "conv-commit": (jaxgdn.conv_commit, (state, drafts, cache_for(Model(), 4, 2), SLOTS, SLOTS), {}, 1),
+        "conv-commit": (
+            jaxgdn.conv_commit,
+            (state, drafts, cache_for(Model(), 4, 2), SLOTS, SLOTS),
+            {},
+            1,
+        ),
         "norm": (jaxgdn.gated_rms_norm, (x, x, x[0]), {}, 1),
     }
 
@@ -66,7 +83,9 @@ def test_mosaic_lowers_for_cuda(name):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")])
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")]
+)
 def test_mosaic_lowers_in_x64_mode(name):
     with jax.enable_x64():
         test_mosaic_lowers_for_cuda(name)
@@ -84,9 +103,29 @@ def test_a_direct_launch_updates_a_strided_pool_where_it_lies():
     stride = 2 * 128 * 128 + 4
     parent = jax.ShapeDtypeStruct((8 + 70_000 * stride,), "float32")
     types["pool"] = Strided(parent, 8, stride, (70_000, 2, 128, 128), (0, 1, 2, 3))
-    plan = direct.schedule(lambda x: PREFILL.backends["mosaic"](**x, rule=Rule(), chunk_states=False), types)
+    plan = direct.schedule(
+        lambda x: PREFILL.backends["mosaic"](**x, rule=Rule(), chunk_states=False), types
+    )
     assert len(plan.kernels) == 2 and plan.results["pool"][0] == plan.inputs.index("pool")
     assert max(np.prod(shape) for shape, _ in plan.allocations) < 10**6
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", ["conv-decode", f"fused-{qwen(state='bfloat16')}"])
+def test_a_conv_state_may_be_stored_taps_first(name, monkeypatch):
+    def transposed(run):
+        def with_view(*, conv_state, **x):
+            slots, channels, taps = conv_state.shape
+            view = Strided(conv_state.ravel(), 0, channels * taps, (slots, taps, channels), (0, 2, 1))
+            return run(conv_state=view, **x) | {"conv_state": conv_state}
+
+        return with_view
+
+    backends = (FUSED if "fused" in name else CONV_DECODE).backends
+    monkeypatch.setitem(backends, "mosaic", transposed(backends["mosaic"]))
+    jax.clear_caches()
+    test_mosaic_lowers_for_cuda(name)
+    jax.clear_caches()
 
 
 COMPILE_TRITON = """
@@ -113,4 +152,6 @@ for channel, ring in [((), False), ((), True), ((128,), False), ((128,), True)]:
 def test_triton_compiles_for_ampere_and_ada(architecture):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, "-c", COMPILE_TRITON, architecture], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", COMPILE_TRITON, architecture], env=environment, check=True
+    )

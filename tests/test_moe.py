@@ -20,7 +20,9 @@ def check_sort(ids, experts, is_ep, backend):
 
 @every_backend
 def test_sglangs_example(backend):
-    prepare = functools.partial(jaxgdn.moe_permute_prepare, ints(2, -1, 0, 2, -1, 1), 3, backend=backend)
+    prepare = functools.partial(
+        jaxgdn.moe_permute_prepare, ints(2, -1, 0, 2, -1, 1), 3, backend=backend
+    )
     assert [x.tolist() for x in prepare(is_ep=True)] == [[0, 1, 2, 4], [2, -2, 0, 3, -1, 1]]
     assert [x.tolist() for x in prepare()] == [[2, 3, 4, 6], [4, 0, 2, 5, 1, 3]]
 
@@ -52,7 +54,9 @@ def test_any_size_and_skew(backend, experts, count, is_ep, skew):
 
 
 @compiled_backends
-@pytest.mark.parametrize(("count", "experts"), [(1025, 1), (81_920, 512), (300_001, 255), (2**22, 1024)])
+@pytest.mark.parametrize(
+    ("count", "experts"), [(1025, 1), (81_920, 512), (300_001, 255), (2**22, 1024)]
+)
 def test_large_inputs(count, experts, backend):
     ids = np.random.default_rng(0).integers(-1, experts + 1, count, dtype=np.int32)
     check_sort(ids, experts, True, backend)

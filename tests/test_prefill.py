@@ -46,7 +46,14 @@ def check(model, lengths, slots, backend, fresh=None, spare=0, tolerance=TOLERAN
 
 @backends("xla", "interpret", "interpret-split", "mosaic", "mosaic-split")
 def test_matches_the_float64_loop(backend):
-    check(qwen(log_rate=-5), [67, 5, 140], ints(3, -1, 0), backend, np.array([True, False, False]), spare=3)
+    check(
+        qwen(log_rate=-5),
+        [67, 5, 140],
+        ints(3, -1, 0),
+        backend,
+        np.array([True, False, False]),
+        spare=3,
+    )
 
 
 @all_backends
@@ -69,7 +76,14 @@ def test_more_heads_than_sms(backend):
 @backends("xla")
 @settings(max_examples=6)
 @given(
-    st.builds(Model, H=st.just(2), HV=st.sampled_from([2, 6]), K=st.integers(2, 24), V=st.integers(1, 24), kda=st.booleans()),
+    st.builds(
+        Model,
+        H=st.just(2),
+        HV=st.sampled_from([2, 6]),
+        K=st.integers(2, 24),
+        V=st.integers(1, 24),
+        kda=st.booleans(),
+    ),
     st.lists(st.integers(0, 150), max_size=4),
 )
 def test_any_shape_in_float32(backend, model, lengths):
@@ -78,8 +92,13 @@ def test_any_shape_in_float32(backend, model, lengths):
 
 def one_head(backend, tokens, lengths, state=0.0, **options):
     """Outputs [tokens, V] and states [sequences, V, K] in float64."""
-    pool, slots = np.full((len(lengths), 1, 128, 128), state, np.float32), ints(*range(len(lengths)))
-    out, pool = jaxgdn.prefill(*tokens, pool, slots, offsets(*lengths), backend=backend, **RAW | options)
+    pool, slots = (
+        np.full((len(lengths), 1, 128, 128), state, np.float32),
+        ints(*range(len(lengths))),
+    )
+    out, pool = jaxgdn.prefill(
+        *tokens, pool, slots, offsets(*lengths), backend=backend, **RAW | options
+    )
     return f64(out)[:, 0], f64(pool)[:, 0]
 
 
@@ -130,7 +149,9 @@ def test_fresh_and_empty_sequences_with_chunk_states(backend):
     model, slots, lengths = qwen(HV=1), ints(0, 1, 2, -1, 3, 4), [0, 1, 0, 3, 70, 0]
     tokens, pool, fresh = model.tokens(74), model.pool(5), ints(0, 1, 0, 0, 1, 1)
     pool[[1, 3, 4]] = np.nan
-    out, new, states = jaxgdn.prefill(*tokens, pool, slots, offsets(*lengths), fresh, chunk_states=True, backend=backend)
+    out, new, states = jaxgdn.prefill(
+        *tokens, pool, slots, offsets(*lengths), fresh, chunk_states=True, backend=backend
+    )
     oracle = Oracle(pool)
     assert_close(out, oracle.prefill(tokens, slots, offsets(*lengths), fresh), TOLERANCE)
     assert_close(new, oracle.pool, TOLERANCE)
@@ -154,7 +175,9 @@ def test_no_tokens(tokens, backend):
 def test_wild_offsets_stay_in_bounds(backend):
     model, cu = qwen(HV=1), ints(-9, 70, 3, 2**31 - 1)
     pool = model.pool(5)
-    _, new, _ = jaxgdn.prefill(*model.tokens(80), pool, ints(1, 2, 3), cu, chunk_states=True, backend=backend)
+    _, new, _ = jaxgdn.prefill(
+        *model.tokens(80), pool, ints(1, 2, 3), cu, chunk_states=True, backend=backend
+    )
     assert_same_bits(new[::4], pool[::4])
 
 
@@ -179,9 +202,18 @@ def test_continues_from_and_into_the_ring(backend):
 @compiled
 def test_new_lengths_do_not_recompile(backend):
     model = qwen()
-    run, tokens, pool = jax.jit(functools.partial(jaxgdn.prefill, backend=backend)), model.tokens(200), model.pool(3)
+    run, tokens, pool = (
+        jax.jit(functools.partial(jaxgdn.prefill, backend=backend)),
+        model.tokens(200),
+        model.pool(3),
+    )
     for _ in range(20):
-        run(*tokens, pool, ints(*model.rng.permutation(3)), ints(0, *np.sort(model.rng.integers(200, size=3))))
+        run(
+            *tokens,
+            pool,
+            ints(*model.rng.permutation(3)),
+            ints(0, *np.sort(model.rng.integers(200, size=3))),
+        )
     assert run._cache_size() == 1
 
 
@@ -191,7 +223,9 @@ def test_temporary_memory_is_linear_in_tokens(backend):
         model = qwen()
         types = [jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in model.tokens(1)[:3]]
         run = jax.jit(functools.partial(jaxgdn.prefill, backend=backend), donate_argnums=5)
-        lowered = run.lower(*types, model.A_log, model.dt_bias, model.pool(1), ints(0), offsets(count))
+        lowered = run.lower(
+            *types, model.A_log, model.dt_bias, model.pool(1), ints(0), offsets(count)
+        )
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary(327_680) <= 10 * temporary(32_768)
@@ -201,10 +235,16 @@ def test_temporary_memory_is_linear_in_tokens(backend):
 @pytest.mark.parametrize("packed", [False, True])
 def test_flas_signature_has_k_by_v_states(packed, backend):
     model = qwen(H=2, HV=4) if backend == "mosaic" else Model(K=8, V=16, dtype="bfloat16")
-    tokens, pool, cu = model.tokens(140), model.pool(2), offsets(*((40, 100) if packed else (70, 70)))
+    tokens, pool, cu = (
+        model.tokens(140),
+        model.pool(2),
+        offsets(*((40, 100) if packed else (70, 70))),
+    )
     inputs = [x.reshape(2 - packed, -1, *x.shape[1:]) for x in separate(model, tokens)]
     oracle, options = Oracle(pool), {"cu_seqlens": cu if packed else None, "backend": backend}
-    out, final = jaxgdn.fla_chunk_gated_delta_rule(*inputs, None, pool.swapaxes(2, 3), True, True, **options)
+    out, final = jaxgdn.fla_chunk_gated_delta_rule(
+        *inputs, None, pool.swapaxes(2, 3), True, True, **options
+    )
     assert_close(out, oracle.prefill(tokens, [0, 1], cu).reshape(inputs[2].shape), TOLERANCE)
     assert_close(final, oracle.pool.swapaxes(2, 3), TOLERANCE)
     assert jaxgdn.fla_chunk_gated_delta_rule(*inputs, **options)[1] is None

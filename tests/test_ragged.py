@@ -19,11 +19,18 @@ def api(request):
 
 
 def layout_of(api, lens=(4, 3, 2), **options):
-    return api.RaggedVerifyLayout.from_verify_lens(verify_lens_cpu=lens, device=None, grid=[8, 16, 32], **options)
+    return api.RaggedVerifyLayout.from_verify_lens(
+        verify_lens_cpu=lens, device=None, grid=[8, 16, 32], **options
+    )
 
 
 def test_capture_lengths_and_tiers(api):
-    assert api.build_capture_verify_lens(num_tokens=10, num_slots=4, num_draft_tokens=4) == [3, 3, 2, 2]
+    assert api.build_capture_verify_lens(num_tokens=10, num_slots=4, num_draft_tokens=4) == [
+        3,
+        3,
+        2,
+        2,
+    ]
     assert [api.round_up_grid(n, [8, 16, 32]) for n in (8, 9)] == [8, 16]
     assert layout_of(api, graph_num_tokens_floor=17).graph_num_tokens == 32
 
@@ -51,15 +58,27 @@ def test_geometry_and_graph_key(api):
     layout = layout_of(api)
     seq_lens = layout_of(api, (1, 2, 3)).verify_lens * 10
     *arrays, longest = api.build_ragged_target_verify_geometry(seq_lens=seq_lens, layout=layout)
-    assert [x.tolist() for x in arrays] == [[14, 23, 32], [0, 4, 7, 9], [0, 14, 37, 69]] and longest == 4
-    assert api.compute_target_verify_graph_key(bs=4, num_draft_tokens=4, ragged_layout=layout) == (16, 16)
-    assert api.compute_target_verify_graph_key(bs=3, num_draft_tokens=4, ragged_layout=None) == (3, 12)
+    assert [x.tolist() for x in arrays] == [
+        [14, 23, 32],
+        [0, 4, 7, 9],
+        [0, 14, 37, 69],
+    ] and longest == 4
+    assert api.compute_target_verify_graph_key(bs=4, num_draft_tokens=4, ragged_layout=layout) == (
+        16,
+        16,
+    )
+    assert api.compute_target_verify_graph_key(bs=3, num_draft_tokens=4, ragged_layout=None) == (
+        3,
+        12,
+    )
 
 
 def test_modes(api, monkeypatch):
     monkeypatch.delenv("SGLANG_RAGGED_VERIFY_MODE", raising=False)
     assert api.read_ragged_verify_mode() is api.RaggedVerifyMode.STATIC
-    plans = [api.plan_verify(mode, layout_of(api), num_draft_tokens=4) for mode in api.RaggedVerifyMode]
+    plans = [
+        api.plan_verify(mode, layout_of(api), num_draft_tokens=4) for mode in api.RaggedVerifyMode
+    ]
     assert [[x.tolist() for x in plan] for plan in plans] == [
         [[0, 4, 8, 12], [4, 4, 4]],
         [[0, 4, 8, 12], [4, 3, 2]],
@@ -71,7 +90,9 @@ def test_modes(api, monkeypatch):
 
 
 def capture_lens(tokens, slots):
-    return lambda api: api.build_capture_verify_lens(num_tokens=tokens, num_slots=slots, num_draft_tokens=4)
+    return lambda api: api.build_capture_verify_lens(
+        num_tokens=tokens, num_slots=slots, num_draft_tokens=4
+    )
 
 
 def changed(**fields):
@@ -81,7 +102,11 @@ def changed(**fields):
 @pytest.mark.parametrize(
     ("call", "error", "phrase"),
     [
-        (capture_lens(32, 4), ValueError, "capture layout cannot pack num_tokens=32 into 4 rows of at most 4 tokens"),
+        (
+            capture_lens(32, 4),
+            ValueError,
+            "capture layout cannot pack num_tokens=32 into 4 rows of at most 4 tokens",
+        ),
         (capture_lens(3, 4), ValueError, "capture layout needs"),
         (lambda api: api.round_up_grid(1, []), ValueError, "non-empty grid"),
         (lambda api: api.round_up_grid(9, [8]), ValueError, "exceeds max grid tier"),
@@ -92,7 +117,9 @@ def changed(**fields):
         (changed(graph_num_tokens=8), ValueError, "exceeds graph_num_tokens"),
         (lambda api: layout_of(api).padded_to_bucket(padded_bs=2), AssertionError, "cannot hold"),
         (
-            lambda api: api.compute_target_verify_graph_key(bs=3, num_draft_tokens=4, ragged_layout=layout_of(api)),
+            lambda api: api.compute_target_verify_graph_key(
+                bs=3, num_draft_tokens=4, ragged_layout=layout_of(api)
+            ),
             AssertionError,
             "exceeds full block",
         ),
@@ -113,7 +140,9 @@ def test_one_program_for_each_tier_serves_every_split(backend):
     def one_round(tokens, cache, layout):
         padded = layout.padded_to_bucket(padded_bs=4, cap=drafts)
         plan = jaxgdn.plan_verify("compact", padded, num_draft_tokens=drafts)
-        out, cache = jaxgdn.verify(*tokens, cache, slots, plan.cu_seqlens, max_draft=drafts, backend=backend)
+        out, cache = jaxgdn.verify(
+            *tokens, cache, slots, plan.cu_seqlens, max_draft=drafts, backend=backend
+        )
         return out, jaxgdn.commit(cache, slots, jnp.minimum(plan.max_accepted, 3), backend=backend)
 
     tiers = set()

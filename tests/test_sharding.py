@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 import socket
@@ -9,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sharded_model
-from helpers import Model, assert_close, backends, cache_for, ints, lower_for_cuda, offsets, true_pool
+from helpers import (
+    Model,
+    assert_close,
+    backends,
+    cache_for,
+    ints,
+    lower_for_cuda,
+    offsets,
+    true_pool,
+)
 from oracle import Oracle
 from test_dispatcher import needs_mosaic
 
@@ -30,11 +40,21 @@ def mesh():
 @pytest.mark.parametrize("kda", [False, True])
 @pytest.mark.parametrize("name", ["decode", "replay_decode", "verify", "prefill"])
 def test_the_recurrence_is_local_and_in_place(name, kda, mesh):
-    model, packed, per_replica = Model(H=2, HV=6, K=8, V=16, kda=kda), name in ("verify", "prefill"), 1024
+    model, packed, per_replica = (
+        Model(H=2, HV=6, K=8, V=16, kda=kda),
+        name in ("verify", "prefill"),
+        1024,
+    )
     tokens, slots, cu = model.tokens(8 if packed else 4), ints(3, -1, 0, 3), offsets(3, 1)
-    state = cache_for(model, 2 * per_replica, 4) if name in ("replay_decode", "verify") else model.pool(2 * per_replica)
+    state = (
+        cache_for(model, 2 * per_replica, 4)
+        if name in ("replay_decode", "verify")
+        else model.pool(2 * per_replica)
+    )
     oracle = Oracle(getattr(state, "pool", state))
-    want = oracle.prefill(tokens, [3, -1, per_replica, per_replica + 3], offsets(3, 1, 3, 1) if packed else range(5))
+    want = oracle.prefill(
+        tokens, [3, -1, per_replica, per_replica + 3], offsets(3, 1, 3, 1) if packed else range(5)
+    )
 
     output = SPECS.by_row_and_head if packed else SPECS.decode_output
     in_specs = SPECS.of(state), SPECS.tokens, SPECS.by_row
@@ -48,11 +68,15 @@ def test_the_recurrence_is_local_and_in_place(name, kda, mesh):
 
     order = channel_order(2, num_key_heads=2, num_value_heads=6, key_size=8, value_size=16)
     args = state, (tokens[0][:, order], *tokens[1:]), slots
-    args = jax.tree.map(lambda x, spec: jax.device_put(x, jax.NamedSharding(mesh, spec)), args, in_specs)
+    args = jax.tree.map(
+        lambda x, spec: jax.device_put(x, jax.NamedSharding(mesh, spec)), args, in_specs
+    )
     compiled = step.lower(*args).compile()
     assert not COLLECTIVES.search(compiled.as_text())
     pool = f"f32[{per_replica},3,16,8]"
-    assert pool in compiled.as_text() and not re.search(rf"= {re.escape(pool)}\S* copy\(", compiled.as_text())
+    assert pool in compiled.as_text() and not re.search(
+        rf"= {re.escape(pool)}\S* copy\(", compiled.as_text()
+    )
     assert compiled.memory_analysis().alias_size_in_bytes >= oracle.pool.size
     out, state = jax.device_get(compiled(*args))
     assert_close(out.reshape(want.shape), want)
@@ -67,7 +91,9 @@ def test_moe_by_rows(mesh):
         rows, src2dst, _ = jaxgdn.moe_permute(x, ids, 5)
         return jaxgdn.moe_unpermute(rows, src2dst, ids, weights)
 
-    assert_close(jax.shard_map(block, mesh=mesh, in_specs=SPECS.by_row, out_specs=SPECS.by_row)(logits, x), x)
+    assert_close(
+        jax.shard_map(block, mesh=mesh, in_specs=SPECS.by_row, out_specs=SPECS.by_row)(logits, x), x
+    )
 
 
 def test_a_layer_on_four_devices(mesh):
@@ -93,8 +119,12 @@ def test_a_layer_on_two_processes():
 def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
     layer = sharded_model.make_layer(128, jnp.bfloat16)
     state = layer.init_state(6, ring_length=4, max_draft=3)
-    run, _ = sharded_model.sharded(layer, state, mesh, jaxgdn.Dispatcher("mosaic", "mosaic", "mosaic"))
-    text = lower_for_cuda(run, layer, state, np.zeros((10, sharded_model.HIDDEN), np.float32), ints(0, 1, 0, 1))
+    run, _ = sharded_model.sharded(
+        layer, state, mesh, jaxgdn.Dispatcher("mosaic", "mosaic", "mosaic")
+    )
+    text = lower_for_cuda(
+        run, layer, state, np.zeros((10, sharded_model.HIDDEN), np.float32), ints(0, 1, 0, 1)
+    )
     assert text.count("@mosaic_gpu") >= 10 and text.count("all_reduce") == 1
 
 
@@ -102,9 +132,26 @@ def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
 def test_kernels_run_under_shard_map(backend):
     model, mesh = Model(), jax.sharding.Mesh(np.array(jax.devices()[:1])[None], ("dp", "tp"))
     tokens, pool = model.tokens(2), model.pool(3)
-    in_specs, out_specs = (*SPECS.tokens, SPECS.of(pool), SPECS.by_row), (SPECS.decode_output, SPECS.of(pool))
-    step = jax.shard_map(lambda *x: jaxgdn.decode(*x, backend=backend), mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    in_specs, out_specs = (
+        (*SPECS.tokens, SPECS.of(pool), SPECS.by_row),
+        (SPECS.decode_output, SPECS.of(pool)),
+    )
+    step = jax.shard_map(
+        lambda *x: jaxgdn.decode(*x, backend=backend),
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+    )
     assert_close(jax.jit(step)(*tokens, pool, ints(2, 0))[0], Oracle(pool).decode(tokens, [2, 0]))
+
+
+@backends("triton")
+def test_the_triton_backend_traces_under_shard_map(backend, mesh, monkeypatch):
+    model = Model(H=2)
+    monkeypatch.setattr("jax_triton.triton_call", importlib.import_module("jax_triton.triton_lib").triton_call)
+    in_specs = *SPECS.tokens, SPECS.by_row_and_head, SPECS.by_row
+    step = jax.shard_map(lambda *x: jaxgdn.decode(*x, backend=backend)[0], mesh=mesh, in_specs=in_specs, out_specs=SPECS.decode_output)
+    assert jax.eval_shape(step, *model.tokens(2), model.pool(2), ints(0, 0)).shape == (2, 1, 2, 64)
 
 
 def test_heads_that_do_not_divide():

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from helpers import ROUNDING, Model, assert_close, assert_same_bits, backends, cast, compiled_backends, ints, offsets, separate
+from helpers import (
+    ROUNDING,
+    Model,
+    assert_close,
+    assert_same_bits,
+    backends,
+    compiled_backends,
+    ints,
+    offsets,
+    separate,
+)
 from oracle import Oracle, f64
 from test_conv_and_norm import conv_inputs, conv_sequences
 from test_prefill import TOLERANCE, qwen
@@ -63,20 +73,30 @@ def test_one_graph_serves_every_split_of_a_tier(backend):
     model, slots, drafts, tier = Model(), ints(0, 1, 2), 4, 8
     cache = gdn.ReplayCache.create(*tensors(backend, model.pool(3)), num_key_heads=1, ring_length=6)
     lengths = gdn.build_capture_verify_lens(num_tokens=tier, num_slots=3, num_draft_tokens=drafts)
-    *inputs, rows, lens, accepted = tensors(backend, *model.tokens(tier), slots, ints(*lengths), 0 * slots)
+    *inputs, rows, lens, accepted = tensors(
+        backend, *model.tokens(tier), slots, ints(*lengths), 0 * slots
+    )
     reference = Oracle(cache.pool)
 
     def one_round():
-        layout = gdn.RaggedVerifyLayout.from_verify_lens_device(verify_lens=lens, graph_num_tokens=tier)
+        layout = gdn.RaggedVerifyLayout.from_verify_lens_device(
+            verify_lens=lens, graph_num_tokens=tier
+        )
         plan = gdn.plan_verify("compact", layout, num_draft_tokens=drafts)
-        out, _ = gdn.verify(*inputs, cache, rows, plan.cu_seqlens, max_draft=drafts, backend=backend)
+        out, _ = gdn.verify(
+            *inputs, cache, rows, plan.cu_seqlens, max_draft=drafts, backend=backend
+        )
         gdn.commit(cache, rows, torch.minimum(accepted, plan.max_accepted), backend=backend)
         return out
 
     graph, out = capture(one_round)
     for lengths in ([4, 3, 1], [1, 1, 1], [2, 2, 4], [4, 4, 0]):
         tokens = model.tokens(tier)
-        for held, new in zip([*inputs, lens, accepted], tensors(backend, *tokens, ints(*lengths), ints(3, 3, 3)), strict=True):
+        for held, new in zip(
+            [*inputs, lens, accepted],
+            tensors(backend, *tokens, ints(*lengths), ints(3, 3, 3)),
+            strict=True,
+        ):
             held.copy_(new)
         graph.replay()
         assert_close(out, reference.verify(tokens, slots, offsets(*lengths)))
@@ -99,7 +119,9 @@ def test_sglangs_prefill_on_a_strided_pool(lengths, backend):
     (pool, buffer), reference = within(start, gap=256), Oracle(start)
 
     def call():
-        return gdn.chunk_gated_delta_rule(*inputs, None, pool.copy_(start), *indices, False, True, backend=backend)
+        return gdn.chunk_gated_delta_rule(
+            *inputs, None, pool.copy_(start), *indices, False, True, backend=backend
+        )
 
     out, nothing, h = run(call, backend)
     assert nothing is None and (buffer == 7).sum() == 3 * 256
@@ -107,7 +129,9 @@ def test_sglangs_prefill_on_a_strided_pool(lengths, backend):
     assert_close(pool, reference.pool, TOLERANCE)
     reference = Oracle(start)
     reference.prefill(tokens, [2], [0, 128])
-    assert h.shape == (1, (sum(lengths) + 63 * len(lengths)) // 64, 4, 128, 128) and not h[0, 4:].any()
+    assert (
+        h.shape == (1, (sum(lengths) + 63 * len(lengths)) // 64, 4, 128, 128) and not h[0, 4:].any()
+    )
     assert_close(h[0, [0, 2]], [f64(start[2]), reference.pool[2]], TOLERANCE)
 
 
@@ -119,7 +143,11 @@ def test_prompt_lengths_share_a_compiled_kernel(backend, monkeypatch):
     for count in (300, 311, 450):
         tokens, pool = model.tokens(count), model.pool(1)
         x = tensors(backend, *tokens, pool, ints(0), ints(0, 512))  # The offset is past the tokens.
-        assert_close(gdn.prefill(*x, backend=backend)[0], Oracle(pool).prefill(tokens, [0], [0, count]), TOLERANCE)
+        assert_close(
+            gdn.prefill(*x, backend=backend)[0],
+            Oracle(pool).prefill(tokens, [0], [0, count]),
+            TOLERANCE,
+        )
     assert len(compiled) == 1
 
 
@@ -131,7 +159,11 @@ def test_prompt_lengths_share_a_compiled_kernel(backend, monkeypatch):
         (lambda x: {"beta": x["beta"][0]}, AssertionError, "beta must be of shape"),
         (lambda x: {"k": x["k"].repeat(1, 1, 1, 5)}, AssertionError, "larger than 256"),
         (lambda x: {"head_first": True}, DeprecationWarning, "head_first is deprecated"),
-        (lambda x: {n: torch.cat([x[n]] * 2) for n in ("q", "k", "v", "g", "beta")}, ValueError, "expected to be 1"),
+        (
+            lambda x: {n: torch.cat([x[n]] * 2) for n in ("q", "k", "v", "g", "beta")},
+            ValueError,
+            "expected to be 1",
+        ),
         (lambda x: {"cu_seqlens": torch.tensor([0, 2, 4])}, ValueError, "number of initial states"),
     ],
 )
@@ -148,7 +180,10 @@ def test_sglangs_prefill_errors(change, error, phrase):
 def test_flas_prefill(backend):
     model = qwen() if backend == "mosaic" else Model(K=8, V=16, dtype="bfloat16")
     (inputs, tokens), pool = chunk_arguments(model, 140, backend), model.pool(2)
-    inputs, [start] = [x[0].unflatten(0, (2, 70)) for x in inputs], tensors(backend, pool.swapaxes(2, 3))
+    inputs, [start] = (
+        [x[0].unflatten(0, (2, 70)) for x in inputs],
+        tensors(backend, pool.swapaxes(2, 3)),
+    )
     out, final = gdn.fla_chunk_gated_delta_rule(*inputs, None, start, True, True, backend=backend)
     reference = Oracle(pool)
     assert_close(out.flatten(0, 1), reference.prefill(tokens, [0, 1], [0, 70, 140]), TOLERANCE)
@@ -166,7 +201,9 @@ def test_moe_from_logits_and_back(count, backend):
     assert torch.equal(ids, logits.topk(4).indices.int()) and torch.equal(ids, routing.topk_ids)
     assert_close(weights, logits.topk(4).values.softmax(1))
     starts, src2dst = oracle.sorted_routes(ids.cpu(), 40, False)
-    wide = run(lambda: gdn.moe_permute_prepare(ids.T.contiguous().T, 40, True, backend=backend), backend)
+    wide = run(
+        lambda: gdn.moe_permute_prepare(ids.T.contiguous().T, 40, True, backend=backend), backend
+    )
     assert wide[0].dtype == torch.int64
     for got in (wide, routing[2:]):
         assert [x.tolist() for x in got] == [starts.tolist(), src2dst.tolist()]
@@ -199,10 +236,14 @@ def test_sglangs_conv(taps_first, backend):
     tx, tweight, tstate, tbias, tslots, tcu = tensors(backend, x, weight, state, bias, slots, cu)
     if taps_first:  # As KDA models store it, and with a stride between slots.
         tstate = within(tstate.mT, gap=6)[0].mT
-    out = gdn.causal_conv1d_fn(tx.T, tweight, tbias, tstate, tcu, None, tslots, tslots != 1, pad_slot_id=0, backend=backend)
+    out = gdn.causal_conv1d_fn(
+        tx.T, tweight, tbias, tstate, tcu, None, tslots, tslots != 1, pad_slot_id=0, backend=backend
+    )
     want, state = conv_sequences(x, weight, state, bias, [3, 1, -1], cu, slots == 1)
     assert_close(out.T, want)
-    out = gdn.causal_conv1d_update(tx[:3], tstate, tweight, tbias, "silu", None, tslots, backend=backend)
+    out = gdn.causal_conv1d_update(
+        tx[:3], tstate, tweight, tbias, "silu", None, tslots, backend=backend
+    )
     want, state = conv_sequences(x[:3], weight, state, bias, slots, range(4))
     assert_close(out, want)
     out = gdn.causal_conv1d_update(tx.view(4, 3, -1).mT, tstate, tweight, backend=backend)
@@ -214,7 +255,9 @@ def test_sglangs_conv(taps_first, backend):
 @compiled_backends
 def test_conv_verify_and_commit(backend):
     model, (x, weight, state, bias) = Model(HV=1), conv_inputs(3)
-    *held, slots, cu, accepted = tensors(backend, x, weight, state, np.zeros((4, 3, 130), np.float32), ints(1), ints(0, 3), ints(2))
+    *held, slots, cu, accepted = tensors(
+        backend, x, weight, state, np.zeros((4, 3, 130), np.float32), ints(1), ints(0, 3), ints(2)
+    )
     cache = gdn.ReplayCache.create(*tensors(backend, model.pool(4)), num_key_heads=1)
     out, _ = gdn.conv_verify(*held, slots, cu, backend=backend)
     gdn.verify(*tensors(backend, *model.tokens(3)), cache, slots, cu, max_draft=3, backend=backend)
@@ -226,10 +269,19 @@ def test_conv_verify_and_commit(backend):
 @compiled_backends
 def test_sglangs_norm(backend):
     normal, functional = Model().normal, torch.nn.functional
-    x, z, weight, bias = tensors(backend, normal(3, 7, 128), normal(3, 7, 128), normal(128), normal(128))
-    out = run(lambda: gdn.rms_norm_gated(x=x, weight=weight, bias=None, z=z, is_rms_norm=True, backend=backend), backend)
+    x, z, weight, bias = tensors(
+        backend, normal(3, 7, 128), normal(3, 7, 128), normal(128), normal(128)
+    )
+    out = run(
+        lambda: gdn.rms_norm_gated(
+            x=x, weight=weight, bias=None, z=z, is_rms_norm=True, backend=backend
+        ),
+        backend,
+    )
     assert_close(out, oracle.gated_norm(x, z, weight))
-    out = gdn.rms_norm_gated(x=x, weight=weight, bias=bias, z=z, group_size=32, norm_before_gate=False, backend=backend)
+    out = gdn.rms_norm_gated(
+        x=x, weight=weight, bias=bias, z=z, group_size=32, norm_before_gate=False, backend=backend
+    )
     groups = (x * functional.silu(z)).double().unflatten(-1, (4, 32))
     assert_close(out, functional.layer_norm(groups, (32,), eps=1e-6).flatten(2) * weight + bias)
     with pytest.raises(AssertionError, match="`weight`"):
@@ -249,7 +301,9 @@ def test_operations_that_return_tensors_compile(backend):
 
     eager, compiled = tensors(backend, *arrays), tensors(backend, *arrays)
     compiler = "aot_eager" if backend == "xla" else "inductor"
-    assert_same_bits(torch.compile(block, fullgraph=True, backend=compiler)(*compiled), block(*eager))
+    assert_same_bits(
+        torch.compile(block, fullgraph=True, backend=compiler)(*compiled), block(*eager)
+    )
     assert_same_bits(compiled, eager)
     assert not np.array_equal(f64(eager[-2]), arrays[-2])
 
@@ -257,7 +311,13 @@ def test_operations_that_return_tensors_compile(backend):
 @compiled_backends
 def test_dlpack(backend):
     base = torch.arange(25.0, device=on_backend(backend))
-    for x in (base[1:], base.view(5, 5).T, base.view(25, 1).T, base.bfloat16(), base.clone().requires_grad_()):
+    for x in (
+        base[1:],
+        base.view(5, 5).T,
+        base.view(25, 1).T,
+        base.bfloat16(),
+        base.clone().requires_grad_(),
+    ):
         assert torch.equal(gdn.to_torch(gdn.to_jax(x)), x)
     assert gdn.to_jax(base).unsafe_buffer_pointer() == base.data_ptr()
     with pytest.raises(ValueError, match="aligned"):
@@ -288,5 +348,7 @@ gdn.moe_permute_prepare(torch.zeros(4, dtype=torch.int32, device="cuda"), 4)
 print(jax.devices()[0].memory_stats()["pool_bytes"])
 """
     environment = {k: v for k, v in os.environ.items() if "PREALLOCATE" not in k}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, check=True
+    )
     assert int(result.stdout) < 64 * 2**20

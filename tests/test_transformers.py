@@ -49,11 +49,20 @@ def build(family, size=16, H=2):
     if family == "qwen3_5":
         model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**options))
     else:
-        experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
-        config = transformers.Qwen3NextConfig(**options, **experts, mlp_only_layers=[0, 1, 2] if family == "qwen3_next" else [])
+        experts = {
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 8,
+            "shared_expert_intermediate_size": 8,
+        }
+        config = transformers.Qwen3NextConfig(
+            **options, **experts, mlp_only_layers=[0, 1, 2] if family == "qwen3_next" else []
+        )
         model = transformers.Qwen3NextForCausalLM(config)
     for name, parameter in model.named_parameters():
-        if name.endswith(("A_log", "linear_attn.norm.weight")):  # A long memory, and a weight that matters.
+        if name.endswith(
+            ("A_log", "linear_attn.norm.weight")
+        ):  # A long memory, and a weight that matters.
             parameter.normal_(-3 if name.endswith("A_log") else 1, 0.5)
     return model.eval()
 
@@ -68,13 +77,17 @@ def test_64_decode_steps_on_a_qwen35_layers_activations(backend):
     g = -layer.A_log.exp() * torch.nn.functional.softplus(a + layer.dt_bias)
     recurrent = inspect.getmodule(layer).torch_recurrent_gated_delta_rule
     inputs = q.repeat(1, 1, 2, 1), k.repeat(1, 1, 2, 1), v
-    want, state = recurrent(*inputs, g=g, beta=b.sigmoid(), output_final_state=True, use_qk_l2norm_in_kernel=True)
+    want, state = recurrent(
+        *inputs, g=g, beta=b.sigmoid(), output_final_state=True, use_qk_l2norm_in_kernel=True
+    )
 
     def step(pool, token):
         gates = layer.A_log.numpy(), layer.dt_bias.numpy()
         return jaxgdn.decode(*token, *gates, pool, ints(0), backend=backend)[::-1]
 
-    pool, out = jax.lax.scan(step, jnp.zeros((1, 2, 64, 64)), [x.transpose(0, 1).numpy() for x in (qkv, a, b)])
+    pool, out = jax.lax.scan(
+        step, jnp.zeros((1, 2, 64, 64)), [x.transpose(0, 1).numpy() for x in (qkv, a, b)]
+    )
     assert_close(out[:, 0, 0], want[0])
     assert_close(pool, state.mT)
 
@@ -88,7 +101,9 @@ def test_a_whole_moe_block(backend):
 
     weights, ids, starts, _ = jaxgdn.route(x @ router.T, 2, backend=backend)
     rows, src2dst, _ = jaxgdn.moe_permute(x, ids, 6, backend=backend)
-    gate, up = jnp.split(jax.lax.ragged_dot(rows, gate_up, jnp.diff(starts), precision="highest"), 2, axis=1)
+    gate, up = jnp.split(
+        jax.lax.ragged_dot(rows, gate_up, jnp.diff(starts), precision="highest"), 2, axis=1
+    )
     rows = jax.lax.ragged_dot(jax.nn.silu(gate) * up, down, jnp.diff(starts), precision="highest")
     out = jaxgdn.moe_unpermute(rows, src2dst, ids, weights, backend=backend)
     assert_close(out + shared[0].numpy(), block(hidden)[0])
@@ -98,7 +113,9 @@ def logits_of(model, ids, mask, between=lambda: None):
     """For a left-padded prompt, then single cached steps, then three tokens at once."""
     cache, parts = None, []
     for start, end in ((0, 70), (70, 71), (71, 72), (72, 75), (75, 76)):
-        result = model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache, use_cache=True)
+        result = model(
+            ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache, use_cache=True
+        )
         cache = result.past_key_values
         parts.append(result.logits)
         if end == 72:
@@ -122,7 +139,9 @@ def test_patched_logits(dtype, family, backend):
             assert len(patch.layers) == 2 and torch.equal(logits_of(exact, ids, mask), want)
             patched = logits_of(model, ids, mask)
             undone_midway = logits_of(model, ids, mask, patch.undo)
-        assert torch.equal(logits_of(model, ids, mask), unpatched) and not torch.equal(patched, unpatched)
+        assert torch.equal(logits_of(model, ids, mask), unpatched) and not torch.equal(
+            patched, unpatched
+        )
     allowed = max(1e-4, 1.5 * relative_error(unpatched, want))
     assert relative_error(patched, want) < allowed and relative_error(undone_midway, want) < allowed
 
@@ -168,9 +187,15 @@ def test_loading_names_the_faulty_tensor(tmp_path):
         jaxgdn.Layer.load(tmp_path, 1)
     file, config = tmp_path / "model.safetensors", tmp_path / "config.json"
     config.write_text(json.dumps({"text_config": json.loads(config.read_text())}))
-    tensors = {k: v.clone() for k, v in load_file(file).items() if not k.endswith("0.linear_attn.A_log")}
-    save_file({k: v[1:] if k.endswith("2.linear_attn.dt_bias") else v for k, v in tensors.items()}, file)
+    tensors = {
+        k: v.clone() for k, v in load_file(file).items() if not k.endswith("0.linear_attn.A_log")
+    }
+    save_file(
+        {k: v[1:] if k.endswith("2.linear_attn.dt_bias") else v for k, v in tensors.items()}, file
+    )
     with pytest.raises(ValueError, match=r"layers\.0\.linear_attn\.A_log` is missing"):
         jaxgdn.Layer.load(tmp_path, 0)
-    with pytest.raises(ValueError, match=r"layers\.2\.linear_attn\.dt_bias` must have shape \(4,\), got \(3,\)"):
+    with pytest.raises(
+        ValueError, match=r"layers\.2\.linear_attn\.dt_bias` must have shape \(4,\), got \(3,\)"
+    ):
         jaxgdn.Layer.load(tmp_path, 2)

@@ -36,7 +36,10 @@ def interpret_triton_call(*args, kernel, out_type, grid, **constants):
     def run(*arrays):
         # That interpreter cuts to bfloat16 where a GPU rounds, so it is given float32 to store.
         out = np.full(out_type.shape, np.nan, np.float32)
-        wide = [np.asarray(x, np.float32) if ref and x.dtype.itemsize == 2 else x for x, ref in zip(arrays, is_ref, strict=True)]
+        wide = [
+            np.asarray(x, np.float32) if ref and x.dtype.itemsize == 2 else x
+            for x, ref in zip(arrays, is_ref, strict=True)
+        ]
         *inputs, out = tensors("xla", *wide, out)
         kernel[grid](*inputs, out, **constants)
         results = out, *(x for x, ref in zip(inputs, is_ref, strict=True) if ref)

@@ -84,7 +84,9 @@ def jitted_loop(work: Workload, samples: int) -> list[float]:
             return (state, jax.lax.optimization_barrier((inputs, out))[0]), None
 
         def one_round(_: Any, carry: Any) -> Any:
-            state, inputs = jax.lax.scan(layer, carry, slots, length=len(work.slots))[0]
+            state, inputs = jax.lax.scan(layer, carry, slots, length=len(work.slots), unroll=CALLS)[
+                0
+            ]
             return work.end_round(state), inputs
 
         return jax.lax.fori_loop(0, rounds, one_round, (state, inputs))

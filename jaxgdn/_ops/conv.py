@@ -18,9 +18,13 @@ from pallas_kernels import conv as kernels
 def check_state(state: Arg, weight: Arg, bias: Arg | None, channels: int) -> None:
     contracts.shape(weight, (channels, None), "[C, W]")
     width = weight.shape[1]
-    contracts.require(width >= 2, f"`{weight.name}` must have W >= 2 taps, got shape {weight.shape}")
+    contracts.require(
+        width >= 2, f"`{weight.name}` must have W >= 2 taps, got shape {weight.shape}"
+    )
     contracts.shape(state, (None, channels, width - 1), "[slots, C, W - 1]")
-    contracts.require(state.size, f"`{state.name}` must have no empty axis, got shape {state.shape}")
+    contracts.require(
+        state.size, f"`{state.name}` must have no empty axis, got shape {state.shape}"
+    )
     if bias:
         contracts.shape(bias, (channels,), "[C]")
     for arg in filter(None, (state, weight, bias)):
@@ -28,7 +32,9 @@ def check_state(state: Arg, weight: Arg, bias: Arg | None, channels: int) -> Non
 
 
 def _check_inputs(x: Args, activation: str | None) -> None:
-    contracts.require(activation in (None, "silu"), f"`activation` must be 'silu' or None, got {activation!r}")
+    contracts.require(
+        activation in (None, "silu"), f"`activation` must be 'silu' or None, got {activation!r}"
+    )
     contracts.rank(x["x"], 2, "[tokens, C]")
     contracts.floats(x, "x")
     check_state(x["conv_state"], x["weight"], x.get("bias"), x["x"].shape[1])
@@ -76,7 +82,10 @@ def _operation(mode: str, check: Any) -> Operation:
     return Operation(f"conv_{mode}", check, backends, updates=kernels.UPDATED, faults=_faults)
 
 
-CONV_DECODE, CONV_PREFILL = _operation("decode", _check_decode), _operation("prefill", _check_prefill)
+CONV_DECODE, CONV_PREFILL = (
+    _operation("decode", _check_decode),
+    _operation("prefill", _check_prefill),
+)
 CONV_VERIFY, CONV_COMMIT = _operation("verify", _check_verify), _operation("commit", _check_commit)
 
 
@@ -120,7 +129,9 @@ def conv_prefill(
 ) -> tuple[jax.Array, jax.Array]:
     """`conv_decode` for sequences packed as for `prefill`."""
     arrays = dict(x=x, weight=weight, conv_state=conv_state, slots=slots, bias=bias)
-    results = CONV_PREFILL(arrays | {"cu_seqlens": cu_seqlens, "fresh": fresh}, backend, activation=activation)
+    results = CONV_PREFILL(
+        arrays | {"cu_seqlens": cu_seqlens, "fresh": fresh}, backend, activation=activation
+    )
     return results["out"], results["conv_state"]
 
 

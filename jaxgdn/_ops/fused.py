@@ -15,9 +15,10 @@ from jaxgdn._ops.conv import check_state
 from jaxgdn._ops.norm import make_norm
 from jaxgdn._xla import layer as xla
 from jaxgdn._xla.rowwise import rowwise
+from pallas_kernels.fused_decode import fused_decode as kernel
+from pallas_kernels.head_blocks import UPDATED, group_obstacle
 from pallas_kernels.model import Heads, head_size_obstacle
-from pallas_kernels.ring import replay as kernel
-from pallas_kernels.ring.block import group_obstacle, ring_obstacle
+from pallas_kernels.ring.block import ring_obstacle
 
 
 def _check(x: Args, **_: Any) -> None:
@@ -26,7 +27,9 @@ def _check(x: Args, **_: Any) -> None:
         replay.check(x)
     contracts.require("cursors" in x or "force_flush" not in x, "`force_flush` needs a ReplayCache")
     check_state(x["conv_state"], x["conv_weight"], x.get("conv_bias"), heads.width)
-    contracts.shape(x["conv_state"], (x["pool"].shape[0], None, None), "[the pool's slots, C, W - 1]")
+    contracts.shape(
+        x["conv_state"], (x["pool"].shape[0], None, None), "[the pool's slots, C, W - 1]"
+    )
     contracts.shape(x["z"], (x["qkv"].shape[0], heads.HV, heads.V), "[B, HV, V]")
     contracts.shape(x["norm_weight"], (heads.V,), "[V]")
     contracts.floats(x, "z", "norm_weight")
@@ -44,11 +47,11 @@ def _faults(x: Mapping[str, Any], **_: Any) -> None:
 FUSED = Operation(
     "fused_decode",
     _check,
-    {"mosaic": kernel.replay_decode, "xla": xla.fused_decode},
+    {"mosaic": kernel, "xla": xla.fused_decode},
     obstacle=_obstacle,
-    updates=kernel.UPDATED,
+    updates=UPDATED,
     faults=_faults,
-    invariant_xla=rowwise(xla.fused_decode, kernel.UPDATED),
+    invariant_xla=rowwise(xla.fused_decode, UPDATED),
 )
 
 

@@ -33,7 +33,9 @@ def make_gating(top_k: int, scoring: str, renormalize: bool, scale: float) -> Ga
 
 def check_ids(x: Args, num_experts: int, **_: Any) -> None:
     ids = x["topk_ids"]
-    message = f"topk_ids must be int32, got {ids.dtype_name}; cast it with {contracts.cast(ids, 'int32')}"
+    message = (
+        f"topk_ids must be int32, got {ids.dtype_name}; cast it with {contracts.cast(ids, 'int32')}"
+    )
     contracts.require(ids.dtype_name == "int32", message, TypeError)
     contracts.count("num_experts", num_experts)
 
@@ -42,7 +44,9 @@ def _check_gating(x: Args, gating: Gating) -> None:
     contracts.rank(x["logits"], 2, "[tokens, experts]")
     contracts.floats(x, "logits", "bias")
     experts = x["logits"].shape[1]
-    contracts.require(gating.top_k <= experts, f"`top_k` = {gating.top_k} exceeds the {experts} experts")
+    contracts.require(
+        gating.top_k <= experts, f"`top_k` = {gating.top_k} exceeds the {experts} experts"
+    )
     if "bias" in x:
         contracts.require(gating.scoring == "sigmoid", "`bias` needs scoring='sigmoid'")
         contracts.shape(x["bias"], (experts,), "[experts]")
@@ -79,11 +83,19 @@ def _operation(name: str, check: Any, mosaic: Any, xla: Any, obstacle: Any) -> O
     return Operation(name, check, {"mosaic": mosaic, "xla": xla}, obstacle)
 
 
-PREPARE = _operation("moe_permute_prepare", check_ids, sort.permute_prepare, xla.permute_prepare, _sort_obstacle)
-GATING = _operation("topk_gating", _check_gating, gating_kernel.topk_gating, xla.topk_gating, _gating_obstacle)
+PREPARE = _operation(
+    "moe_permute_prepare", check_ids, sort.permute_prepare, xla.permute_prepare, _sort_obstacle
+)
+GATING = _operation(
+    "topk_gating", _check_gating, gating_kernel.topk_gating, xla.topk_gating, _gating_obstacle
+)
 ROUTE = _operation("route", _check_gating, gating_kernel.route, xla.route, _route_obstacle)
-PERMUTE = _operation("moe_permute", _check_permute, permute_kernel.permute, xla.permute, _sort_obstacle)
-UNPERMUTE = _operation("moe_unpermute", _check_unpermute, permute_kernel.unpermute, xla.unpermute, lambda x, **_: None)
+PERMUTE = _operation(
+    "moe_permute", _check_permute, permute_kernel.permute, xla.permute, _sort_obstacle
+)
+UNPERMUTE = _operation(
+    "moe_unpermute", _check_unpermute, permute_kernel.unpermute, xla.unpermute, lambda x, **_: None
+)
 
 
 def moe_permute_prepare(
@@ -105,7 +117,9 @@ def moe_permute_prepare(
       `expert_offsets` [num_experts + 1], where each expert's rows begin; and `src2dst` [n], each
       route's row, negative if it was dropped.
     """
-    results = _sorted(PREPARE, {"topk_ids": topk_ids}, num_experts, is_ep, use_int64_offset, backend)
+    results = _sorted(
+        PREPARE, {"topk_ids": topk_ids}, num_experts, is_ep, use_int64_offset, backend
+    )
     return results["expert_offsets"], results["src2dst"]
 
 
@@ -185,18 +199,26 @@ def moe_unpermute(
     Dropped routes add nothing. `topk_ids` is only checked against the shape of `topk_weights`.
     """
     x = {"inputs": inputs, "src2dst": src2dst, "topk_weights": topk_weights}
-    return UNPERMUTE(x, backend, scale=unpermute_scale(topk_ids, topk_weights, routed_scaling_factor))["outputs"]
+    return UNPERMUTE(
+        x, backend, scale=unpermute_scale(topk_ids, topk_weights, routed_scaling_factor)
+    )["outputs"]
 
 
 def unpermute_scale(topk_ids: Any, topk_weights: Any, factor: float | None) -> float:
     shapes = tuple(topk_ids.shape), tuple(topk_weights.shape)
-    contracts.require(shapes[0] == shapes[1], f"`topk_ids` and `topk_weights` must have one shape, got {shapes}")
+    contracts.require(
+        shapes[0] == shapes[1], f"`topk_ids` and `topk_weights` must have one shape, got {shapes}"
+    )
     return 1.0 if factor is None else contracts.number("routed_scaling_factor", factor)
 
 
-def _sorted(operation: Operation, x: Any, num_experts: int, is_ep: bool, int64: bool, backend: str) -> Any:
+def _sorted(
+    operation: Operation, x: Any, num_experts: int, is_ep: bool, int64: bool, backend: str
+) -> Any:
     contracts.count("num_experts", num_experts)
     message = "`use_int64_offset` needs JAX's x64 mode: set jax_enable_x64, or keep int32 offsets"
     contracts.require(not int64 or jax.config.jax_enable_x64, message)
     results = operation(x, backend, num_experts=num_experts, is_ep=bool(is_ep), wide=False)
-    return results | {"expert_offsets": results["expert_offsets"].astype(jnp.int64 if int64 else jnp.int32)}
+    return results | {
+        "expert_offsets": results["expert_offsets"].astype(jnp.int64 if int64 else jnp.int32)
+    }

@@ -23,7 +23,11 @@ def make_norm(eps: float, activation: str) -> GatedNorm:
 def check_shapes(x: Args, error: type[Exception] = ValueError) -> None:
     """On the caller's shapes, before they become [tokens, groups, size]."""
     contracts.require(x["x"].ndim, "`x` must have a last axis to normalise, got a scalar", error)
-    for name, expected in (("gate", x["x"].shape), ("weight", x["x"].shape[-1:]), ("bias", x["x"].shape[-1:])):
+    for name, expected in (
+        ("gate", x["x"].shape),
+        ("weight", x["x"].shape[-1:]),
+        ("bias", x["x"].shape[-1:]),
+    ):
         if name in x:
             contracts.shape(x[name], expected, error=error)
 
@@ -60,5 +64,7 @@ def gated_rms_norm(
     check_shapes({k: Arg(name, y.shape, y.dtype.name) for k, (name, y) in given.items()})
     shape = math.prod(x.shape[:-1]), 1, x.shape[-1]
     arrays = {"x": x.reshape(shape), "gate": z.reshape(shape), "weight": weight[None]}
-    results = NORM(arrays, backend, norm=make_norm(eps, activation), centered=False, gate_first=False)
+    results = NORM(
+        arrays, backend, norm=make_norm(eps, activation), centered=False, gate_first=False
+    )
     return results["out"].reshape(x.shape)

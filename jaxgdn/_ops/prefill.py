@@ -37,7 +37,9 @@ def check_batched(x: Args) -> None:
     contracts.shape(x["v"], (B, T, None, None), "[B, T, HV, V]")
     HV = x["v"].shape[2]
     contracts.head_groups(H, HV, f"`q` has H = {H} heads")
-    contracts.shape(x["g"], (B, T, HV, K) if x["g"].ndim == 4 else (B, T, HV), "[B, T, HV] or [B, T, HV, K]")
+    contracts.shape(
+        x["g"], (B, T, HV, K) if x["g"].ndim == 4 else (B, T, HV), "[B, T, HV] or [B, T, HV, K]"
+    )
     contracts.shape(x["beta"], (B, T, HV), "[B, T, HV]")
     for name in "kv":
         contracts.dtype(x[name], (x["q"].dtype_name,))
@@ -122,7 +124,9 @@ def prefill(
         cache = flush(pool, slots, backend=flush_backend(backend), deterministic=deterministic)
         cursors = cache.cursors.at[targets(cache.cursors, jnp.asarray(slots))].set(0, mode="drop")
         cache, pool = updated(cache, {"cursors": cursors}), cache.pool
-    x: dict[str, Any] = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, pool=pool, slots=slots)
+    x: dict[str, Any] = dict(
+        qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, pool=pool, slots=slots
+    )
     x |= {"cu_seqlens": cu_seqlens, "fresh": fresh}
     results = PREFILL(x, backend, deterministic, rule=rule, chunk_states=bool(chunk_states))
     new = results["pool"] if cache is None else updated(cache, results)
@@ -162,7 +166,11 @@ def fla_chunk_gated_delta_rule(
         return state if state_v_first else state.swapaxes(2, 3)
 
     x = {name: y.reshape(B * T, *y.shape[2:]) for name, y in x.items()}
-    x["pool"] = jnp.zeros(shape, "float32") if initial_state is None else layout(initial_state).astype("float32")
+    x["pool"] = (
+        jnp.zeros(shape, "float32")
+        if initial_state is None
+        else layout(initial_state).astype("float32")
+    )
     x["slots"] = jnp.arange(shape[0], dtype=jnp.int32)
     x["cu_seqlens"] = jnp.arange(B + 1, dtype=jnp.int32) * T if cu_seqlens is None else cu_seqlens
     rule = contracts.rule(scale, use_qk_l2norm_in_kernel, None)

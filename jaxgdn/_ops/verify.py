@@ -14,10 +14,11 @@ from jaxgdn._ops.cache import FIELDS, ReplayCache, cache_faults, check_rings, fi
 from jaxgdn._xla import ring
 from jaxgdn._xla.recurrence import take
 from jaxgdn._xla.rowwise import rowwise
+from pallas_kernels.head_blocks import group_obstacle
 from pallas_kernels.model import DRAFTS, Heads, head_size_obstacle, is_live
 from pallas_kernels.ring import commit as commit_kernel
 from pallas_kernels.ring import verify as verify_kernel
-from pallas_kernels.ring.block import group_obstacle, ring_obstacle
+from pallas_kernels.ring.block import ring_obstacle
 
 RECORDS = FIELDS[1:]
 

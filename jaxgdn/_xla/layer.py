@@ -17,7 +17,9 @@ def _activate(x: jax.Array, activation: str | None) -> jax.Array:
     return {None: lambda x: x, "silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}[activation](x)
 
 
-def _convolve(windows: jax.Array, live: jax.Array, x: Mapping[str, jax.Array], activation: str | None) -> jax.Array:
+def _convolve(
+    windows: jax.Array, live: jax.Array, x: Mapping[str, jax.Array], activation: str | None
+) -> jax.Array:
     """From windows [..., C, W], oldest input first."""
     y = jnp.sum(windows * x["weight"].astype(F32), axis=-1) + x.get("bias", 0)
     return where_rows(live, _activate(y, activation)).astype(x["x"].dtype)
@@ -64,14 +66,21 @@ def conv_verify(*, activation: str | None, **x: jax.Array) -> Results:
     values, history = take_tokens(x["x"], places), take(state, slots).astype(F32)
     windows: list[jax.Array] = []
     for t in range(drafts.shape[1]):
-        before, parent = history, x["parents"][:, t] if "parents" in x else jnp.full_like(slots, t - 1)
+        before, parent = (
+            history,
+            x["parents"][:, t] if "parents" in x else jnp.full_like(slots, t - 1),
+        )
         for s in range(t):
             before = where_rows(parent == s, windows[s][..., 1:], before)
         windows.append(_extend(before, values[:, t]))
     out = _convolve(jnp.stack(windows, axis=1), present, x, activation)
     index = targets(drafts, slots[:, None], present), jnp.arange(drafts.shape[1])
     drafts = drafts.at[index].set(values.astype(drafts.dtype), mode="drop")
-    return {"out": put_tokens(out, places, present, tokens), "conv_state": state, "conv_drafts": drafts}
+    return {
+        "out": put_tokens(out, places, present, tokens),
+        "conv_state": state,
+        "conv_drafts": drafts,
+    }
 
 
 def conv_commit(**x: jax.Array) -> Results:
@@ -81,7 +90,11 @@ def conv_commit(**x: jax.Array) -> Results:
     kept = drafts.at[slots[:, None], path].get(mode="clip").swapaxes(1, 2).astype(state.dtype)
     taps = keep.sum(axis=1)[:, None, None] + jnp.arange(state.shape[2])
     shifted = jnp.take_along_axis(jnp.concatenate([take(state, slots), kept], axis=2), taps, axis=2)
-    return {"conv_state": put(state, slots, shifted), "conv_drafts": drafts, "cursors": x["cursors"]}
+    return {
+        "conv_state": put(state, slots, shifted),
+        "conv_drafts": drafts,
+        "cursors": x["cursors"],
+    }
 
 
 def gated_norm(*, norm: GatedNorm, centered: bool, gate_first: bool, **x: jax.Array) -> Results:
@@ -101,4 +114,8 @@ def fused_decode(*, rule: Rule, norm: GatedNorm, **x: jax.Array) -> Results:
     step = recur(rule=rule, out_dtype=F32, **x | {"qkv": conv["out"]})
     inputs = {"x": step["out"], "gate": x["z"][:, None], "weight": x["norm_weight"]}
     out = gated_norm(norm=norm, centered=False, gate_first=False, **inputs)["out"]
-    return conv | step | {"out": where_rows(is_live(x["slots"], x["pool"]), out).astype(x["qkv"].dtype)}
+    return (
+        conv
+        | step
+        | {"out": where_rows(is_live(x["slots"], x["pool"]), out).astype(x["qkv"].dtype)}
+    )

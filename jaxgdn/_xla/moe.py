@@ -44,10 +44,14 @@ def topk_gating(*, gating: Gating, logits: jax.Array, bias: jax.Array | None = N
 
 def route(*, gating: Gating, **x: jax.Array) -> Results:
     gated, experts = topk_gating(gating=gating, **x), x["logits"].shape[1]
-    return gated | permute_prepare(topk_ids=gated["topk_ids"], num_experts=experts, is_ep=False, wide=False)
+    return gated | permute_prepare(
+        topk_ids=gated["topk_ids"], num_experts=experts, is_ep=False, wide=False
+    )
 
 
-def permute(*, inputs: jax.Array, topk_ids: jax.Array, num_experts: int, is_ep: bool, wide: bool) -> Results:
+def permute(
+    *, inputs: jax.Array, topk_ids: jax.Array, num_experts: int, is_ep: bool, wide: bool
+) -> Results:
     order = permute_prepare(topk_ids=topk_ids, num_experts=num_experts, is_ep=is_ep, wide=wide)
     tokens = jnp.repeat(jnp.arange(len(inputs), dtype=I32), topk_ids.shape[1])
     sources = jnp.full_like(order["src2dst"], len(inputs))
@@ -55,7 +59,9 @@ def permute(*, inputs: jax.Array, topk_ids: jax.Array, num_experts: int, is_ep: 
     return order | {"outputs": take_tokens(inputs, sources)}
 
 
-def unpermute(*, inputs: jax.Array, src2dst: jax.Array, topk_weights: jax.Array, scale: float) -> Results:
+def unpermute(
+    *, inputs: jax.Array, src2dst: jax.Array, topk_weights: jax.Array, scale: float
+) -> Results:
     rows = src2dst.reshape(topk_weights.shape)
     weighted = take_tokens(inputs, rows).astype(F32) * topk_weights.astype(F32)[..., None]
     total = where_rows((rows >= 0) & (rows < len(inputs)), weighted).sum(axis=1)

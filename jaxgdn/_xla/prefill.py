@@ -106,7 +106,9 @@ def _prepare(tokens: Tokens) -> Chunk:
         unit_diagonal=True,
     )
     since, last = jnp.exp(G), G[:, -1:]
-    return Chunk(q * since, k * since, k * jnp.exp(last - G), v, jnp.exp(last), mixer, jnp.tril(pairs(q)))
+    return Chunk(
+        q * since, k * since, k * jnp.exp(last - G), v, jnp.exp(last), mixer, jnp.tril(pairs(q))
+    )
 
 
 def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:

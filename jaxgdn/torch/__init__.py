@@ -13,8 +13,22 @@ from jaxgdn._ragged import (
 )
 from jaxgdn.torch._cache import ReplayCache, copy_slots, flush, reset
 from jaxgdn.torch._dispatcher import Dispatcher, RaggedVerifyLayout
-from jaxgdn.torch._layer import causal_conv1d_fn, causal_conv1d_update, conv_commit, conv_verify, fused_decode, rms_norm_gated
-from jaxgdn.torch._moe import fused_topk, moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
+from jaxgdn.torch._layer import (
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    conv_commit,
+    conv_verify,
+    fused_decode,
+    rms_norm_gated,
+)
+from jaxgdn.torch._moe import (
+    fused_topk,
+    moe_permute,
+    moe_permute_prepare,
+    moe_unpermute,
+    route,
+    topk_gating,
+)
 from jaxgdn.torch._prefill import chunk_gated_delta_rule, fla_chunk_gated_delta_rule, prefill
 from jaxgdn.torch._recurrent import commit, decode, replay_decode, verify
 from jaxgdn.torch._sglang_decode import (
@@ -25,4 +39,46 @@ from jaxgdn.torch._sglang_decode import (
 )
 from jaxgdn.torch._transformers import patch_transformers
 
-__all__ = ["Dispatcher", "RaggedVerifyLayout", "RaggedVerifyMode", "ReplayCache", "build_capture_verify_lens", "build_ragged_target_verify_geometry", "causal_conv1d_fn", "causal_conv1d_update", "chunk_gated_delta_rule", "commit", "compute_target_verify_graph_key", "conv_commit", "conv_verify", "copy_slots", "debug", "decode", "fla_chunk_gated_delta_rule", "flush", "fused_decode", "fused_recurrent_gated_delta_rule_packed_decode", "fused_recurrent_gdn_replayssm_decode", "fused_recurrent_kda_packed_decode", "fused_recurrent_linear_replayssm_decode", "fused_topk", "moe_permute", "moe_permute_prepare", "moe_unpermute", "patch_transformers", "plan_verify", "prefill", "read_ragged_verify_mode", "replay_decode", "reset", "rms_norm_gated", "round_up_grid", "route", "to_jax", "to_torch", "topk_gating", "verify", "wrap"]
+__all__ = [
+    "Dispatcher",
+    "RaggedVerifyLayout",
+    "RaggedVerifyMode",
+    "ReplayCache",
+    "build_capture_verify_lens",
+    "build_ragged_target_verify_geometry",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "commit",
+    "compute_target_verify_graph_key",
+    "conv_commit",
+    "conv_verify",
+    "copy_slots",
+    "debug",
+    "decode",
+    "fla_chunk_gated_delta_rule",
+    "flush",
+    "fused_decode",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_recurrent_gdn_replayssm_decode",
+    "fused_recurrent_kda_packed_decode",
+    "fused_recurrent_linear_replayssm_decode",
+    "fused_topk",
+    "moe_permute",
+    "moe_permute_prepare",
+    "moe_unpermute",
+    "patch_transformers",
+    "plan_verify",
+    "prefill",
+    "read_ragged_verify_mode",
+    "replay_decode",
+    "reset",
+    "rms_norm_gated",
+    "round_up_grid",
+    "route",
+    "to_jax",
+    "to_torch",
+    "topk_gating",
+    "verify",
+    "wrap",
+]

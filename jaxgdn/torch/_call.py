@@ -56,7 +56,9 @@ class Call:
 
     def function(self, backend: str) -> Callable[[Any], Any]:
         options = tuple(self.options.items())
-        return functools.partial(_operation.run, self.operation, backend, self.deterministic, options)
+        return functools.partial(
+            _operation.run, self.operation, backend, self.deterministic, options
+        )
 
     def outputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
         """New tensors of the types that the call returns."""

@@ -47,7 +47,9 @@ def route(call: Call, tensors: Tensors) -> Route:
     return with_extras
 
 
-def _types(call: Call, tensors: Tensors, tokens: int, capacity: int) -> tuple[dict[str, Any], list[str]]:
+def _types(
+    call: Call, tensors: Tensors, tokens: int, capacity: int
+) -> tuple[dict[str, Any], list[str]]:
     """The type under which the kernels see each input, and the inputs that must be copied."""
     types, copied = {}, []
     for name, arg in call.inputs.items():

@@ -48,9 +48,15 @@ _CONV_PREFILL = Bridge(
     buckets=Buckets(("x",), least=256),
 )
 _CONV_VERIFY = Bridge(
-    "conv_verify", conv.CONV_VERIFY, f"{CONV} conv_drafts cu_seqlens parents?", ACTIVATION, returns=["out"]
+    "conv_verify",
+    conv.CONV_VERIFY,
+    f"{CONV} conv_drafts cu_seqlens parents?",
+    ACTIVATION,
+    returns=["out"],
 )
-_CONV_COMMIT = Bridge("conv_commit", conv.CONV_COMMIT, "conv_state conv_drafts cursors slots accepted")
+_CONV_COMMIT = Bridge(
+    "conv_commit", conv.CONV_COMMIT, "conv_state conv_drafts cursors slots accepted"
+)
 _NORM = Bridge(
     "rms_norm_gated",
     norm.NORM,
@@ -109,7 +115,9 @@ def causal_conv1d_update(
         return _CONV_DECODE(x, *held, _activation(activation), backend, False)
     B, _, T = x.shape
     offsets = torch.arange(B + 1, dtype=torch.int32, device=x.device) * T
-    out = _CONV_PREFILL(x.mT.flatten(0, 1), *held, offsets, None, _activation(activation), backend, False)
+    out = _CONV_PREFILL(
+        x.mT.flatten(0, 1), *held, offsets, None, _activation(activation), backend, False
+    )
     return out.unflatten(0, (B, T)).mT
 
 
@@ -131,7 +139,11 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """SGLang's prefill conv, on packed x [C, T]. History is zero unless `has_initial_state`."""
     slots = _slots(cache_indices, len(query_start_loc) - 1, pad_slot_id, x)
-    fresh = torch.ones_like(slots, dtype=torch.bool) if has_initial_state is None else has_initial_state == 0
+    fresh = (
+        torch.ones_like(slots, dtype=torch.bool)
+        if has_initial_state is None
+        else has_initial_state == 0
+    )
     tensors = x.T, weight, bias, conv_states, slots, query_start_loc, fresh
     return _CONV_PREFILL(*tensors, _activation(activation), backend, False).T
 
@@ -222,7 +234,9 @@ def fused_decode(
 
 def _activation(activation: bool | str | None) -> str | None:
     if activation not in (None, False, True, "silu", "swish"):
-        raise AssertionError(f"`activation` must be None, a bool, 'silu' or 'swish', got {activation!r}")
+        raise AssertionError(
+            f"`activation` must be None, a bool, 'silu' or 'swish', got {activation!r}"
+        )
     return "silu" if activation else None
 
 

@@ -24,11 +24,20 @@ def _gating(x: Tensors, options: Options) -> tuple[Tensors, Options]:
     return x, {"gating": ops.make_gating(**options)}
 
 
-def _moving(operation: Any, names: tuple[str, ...], options: Options, returns: list[str]) -> list[Bridge]:
+def _moving(
+    operation: Any, names: tuple[str, ...], options: Options, returns: list[str]
+) -> list[Bridge]:
     """One that returns new `outputs`, and one that fills the caller's."""
     tensors, buckets = " ".join(names), _buckets(*names)
     return [
-        Bridge(operation.name, operation, tensors, options, returns=["outputs", *returns], buckets=buckets),
+        Bridge(
+            operation.name,
+            operation,
+            tensors,
+            options,
+            returns=["outputs", *returns],
+            buckets=buckets,
+        ),
         Bridge(
             f"{operation.name}_into",
             operation,
@@ -41,9 +50,24 @@ def _moving(operation: Any, names: tuple[str, ...], options: Options, returns: l
     ]
 
 
-_PREPARE = Bridge("moe_permute_prepare", ops.PREPARE, "topk_ids", SORT, returns=ORDER, buckets=_buckets("topk_ids"))
+_PREPARE = Bridge(
+    "moe_permute_prepare",
+    ops.PREPARE,
+    "topk_ids",
+    SORT,
+    returns=ORDER,
+    buckets=_buckets("topk_ids"),
+)
 _GATING, _ROUTE = (
-    Bridge(op.name, op, "logits bias?", GATING, returns=returns, adapt=_gating, buckets=_buckets("logits"))
+    Bridge(
+        op.name,
+        op,
+        "logits bias?",
+        GATING,
+        returns=returns,
+        adapt=_gating,
+        buckets=_buckets("logits"),
+    )
     for op, returns in ((ops.GATING, Routing._fields[:2]), (ops.ROUTE, Routing._fields))
 )
 _PERMUTE = _moving(ops.PERMUTE, ("inputs", "topk_ids"), SORT, ORDER)
@@ -111,7 +135,10 @@ def fused_topk(
         )
     bias, scale = None, None
     if scoring_func == "sigmoid":
-        bias, scale = correction_bias, routed_scaling_factor if apply_routed_scaling_factor_on_output else None
+        bias, scale = (
+            correction_bias,
+            routed_scaling_factor if apply_routed_scaling_factor_on_output else None,
+        )
     scale = 1.0 if scale is None else scale
     return _GATING(gating_output, bias, topk, scoring_func, renormalize, scale, backend, False)
 
@@ -127,7 +154,10 @@ def moe_permute(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`jaxgdn.moe_permute`, into `outputs` if that is given."""
-    tensors, options = (inputs, topk_ids.contiguous()), (num_experts, is_ep, use_int64_offset, backend, False)
+    tensors, options = (
+        (inputs, topk_ids.contiguous()),
+        (num_experts, is_ep, use_int64_offset, backend, False),
+    )
     if outputs is None:
         outputs, offsets, src2dst = _PERMUTE[0](*tensors, *options)
     else:
@@ -158,7 +188,10 @@ def moe_unpermute(
 
 
 def _check_outputs(outputs: Tensor, inputs: Tensor, rows: int) -> None:
-    got, needs = (tuple(outputs.shape), outputs.dtype, outputs.device), ((rows, inputs.shape[-1]), inputs.dtype, inputs.device)
+    got, needs = (
+        (tuple(outputs.shape), outputs.dtype, outputs.device),
+        ((rows, inputs.shape[-1]), inputs.dtype, inputs.device),
+    )
     if got != needs:
         raise AssertionError(f"`outputs` must have the shape, dtype and device {needs}, got {got}")
 

@@ -47,7 +47,9 @@ def _unbatch(x: Tensors, options: Options) -> tuple[Tensors, Options]:
     return x | {name: x[name][0] for name in SEPARATE}, options
 
 
-_PACKED = _bridges("prefill", "qkv a b A_log dt_bias pool slots cu_seqlens fresh?", ("qkv", "a", "b"))
+_PACKED = _bridges(
+    "prefill", "qkv a b A_log dt_bias pool slots cu_seqlens fresh?", ("qkv", "a", "b")
+)
 _SEPARATE = _bridges(
     "chunk_gated_delta_rule",
     "q k v g beta pool slots cu_seqlens",
@@ -114,9 +116,13 @@ def chunk_gated_delta_rule(
       rows past SGLang's are zeros. `chunk_states=False` saves the time of writing h, and gives None.
     """
     if not q.dtype == k.dtype == v.dtype:
-        raise AssertionError(f"`q`, `k` and `v` must have one dtype, got {q.dtype}, {k.dtype}, {v.dtype}")
+        raise AssertionError(
+            f"`q`, `k` and `v` must have one dtype, got {q.dtype}, {k.dtype}, {v.dtype}"
+        )
     if q.dtype == torch.float32:
-        raise AssertionError("chunk_gated_delta_rule does not support float32 `q`: use bfloat16, or jaxgdn.torch.prefill")
+        raise AssertionError(
+            "chunk_gated_delta_rule does not support float32 `q`: use bfloat16, or jaxgdn.torch.prefill"
+        )
     if beta.ndim != 3:
         raise AssertionError(f"beta must be of shape [B, T, HV], got {tuple(beta.shape)}")
     if k.shape[-1] > 256:
@@ -157,8 +163,13 @@ def fla_chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument, and needs no `cu_seqlens_cpu`."""
     if not torch.compiler.is_compiling():
-        given = dict(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens)
-        fla_state_shape({n: describe(n, x, narrow=True) for n, x in given.items() if x is not None}, state_v_first)
+        given = dict(
+            q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens
+        )
+        fla_state_shape(
+            {n: describe(n, x, narrow=True) for n, x in given.items() if x is not None},
+            state_v_first,
+        )
     tensors, cu_seqlens = _packed([q, k, v, g, beta], cu_seqlens)
     pool = v.new_zeros((len(cu_seqlens) - 1, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
     state = pool if state_v_first else pool.mT

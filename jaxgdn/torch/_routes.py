@@ -58,7 +58,11 @@ def _triton(call: Call, tensors: Tensors) -> Route:
 def _through_dlpack(call: Call, tensors: Sequence[Any], _: list[int]) -> list[torch.Tensor]:
     """JAX sees only the slots in use, so a pool of any size and stride is never copied whole."""
     x = call.adapt(tensors)
-    inputs = {k: x[k] if x[k].is_floating_point() else dense_copy(x[k]) for k in call.inputs if k not in call.operation.updates}
+    inputs = {
+        k: x[k] if x[k].is_floating_point() else dense_copy(x[k])
+        for k in call.inputs
+        if k not in call.operation.updates
+    }
     updated = [name for name in call.operation.updates if name in x]
     if updated:
         slots, count = inputs["slots"], len(x[updated[0]])

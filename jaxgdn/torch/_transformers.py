@@ -67,7 +67,9 @@ def _obstacle(layer: Any) -> str | None:
     if missing := [name for name in SHARED + projections if not hasattr(layer, name)]:
         return f"has no {missing[0]!r} {unknown}"
     parameters = list(inspect.signature(layer.forward).parameters)[:3]
-    if parameters not in [["hidden_states", c, "attention_mask"] for c in ("cache", "cache_params")]:
+    if parameters not in [
+        ["hidden_states", c, "attention_mask"] for c in ("cache", "cache_params")
+    ]:
         return f"takes {parameters} {unknown}"
     if not hasattr(transformers.Cache, "update_recurrent_state"):
         return f"has a cache without `update_recurrent_state` {unknown}"
@@ -87,7 +89,9 @@ def _forward(
 ) -> Tensor:
     cache = cache_params if cache is None else cache
     if layer.training and torch.is_grad_enabled():
-        raise RuntimeError("jaxgdn's kernels have no gradients: call model.eval(), or undo the patch")
+        raise RuntimeError(
+            "jaxgdn's kernels have no gradients: call model.eval(), or undo the patch"
+        )
     held = None if cache is None else cache.layers[layer.layer_idx]
     if getattr(held, "record_past", False):
         return type(layer).forward(layer, hidden_states, cache, attention_mask, **kwargs)
@@ -104,7 +108,9 @@ def _forward(
     slots = torch.arange(rows, dtype=torch.int32, device=qkv.device)
     continues = held is not None and cache.has_previous_state(layer.layer_idx, state_idx=0)
     if held is not None:
-        inputs = cache.update_conv_state(qkv.unflatten(0, (B, T)).mT, layer.layer_idx, conv_kernel_size=width)
+        inputs = cache.update_conv_state(
+            qkv.unflatten(0, (B, T)).mT, layer.layer_idx, conv_kernel_size=width
+        )
     if held is not None and continues:
         conv_state = inputs[..., -T - width + 1 : -T].contiguous()
         # The cache holds [K, V] states. Ours are their transposed views, so this is no copy.
@@ -120,7 +126,9 @@ def _forward(
         if cu_seqlens is None:
             cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=qkv.device) * T
         history = torch.ones_like(slots)
-        qkv = causal_conv1d_fn(qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend).T
+        qkv = causal_conv1d_fn(
+            qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend
+        ).T
         out, _ = prefill(qkv, a, b, *gates, pool, slots, cu_seqlens, backend=backend)
         norm = {"eps": eps, "activation": activation, "is_rms_norm": True, "backend": backend}
         out = rms_norm_gated(x=out, weight=layer.norm.weight, bias=None, z=z, **norm)
@@ -138,4 +146,9 @@ def _project(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor,
     else:
         qkv, z, a, b = (getattr(layer, name)(hidden_states) for name in SEPARATE)
     tokens = len(qkv) * qkv.shape[1]
-    return qkv.flatten(0, 1), z.reshape(tokens, -1, layer.head_v_dim), a.flatten(0, 1), b.flatten(0, 1)
+    return (
+        qkv.flatten(0, 1),
+        z.reshape(tokens, -1, layer.head_v_dim),
+        a.flatten(0, 1),
+        b.flatten(0, 1),
+    )

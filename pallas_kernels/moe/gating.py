@@ -13,12 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import gates
 from pallas_kernels.compat import Ref
 from pallas_kernels.intrinsics import await_inputs, gather, scatter, sync
-from pallas_kernels.warps import warp_max, warp_sum
 from pallas_kernels.launch import Buffer, Results, ceil_div, launch, round_up
 from pallas_kernels.layouts import F32, I32, THREADS, WARP, full, iota, per_thread
 from pallas_kernels.moe import sort as sorting
 from pallas_kernels.moe.sort import WARPS, Sort
 from pallas_kernels.sequences import Count, rows_in_use
+from pallas_kernels.warps import warp_max, warp_sum
 
 #: A NaN score ranks as this.
 NAN_SCORE = -1e30

@@ -22,19 +22,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.compat import Ref, store
 from pallas_kernels.intrinsics import await_inputs, gather, scatter, sync, tally
-from pallas_kernels.warps import sync_warp, warp_cumsum, warp_rank
 from pallas_kernels.launch import Buffer, Results, ceil_div, launch, round_up
 from pallas_kernels.layouts import I32, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.sequences import Count, rows_in_use
+from pallas_kernels.warps import sync_warp, warp_cumsum, warp_rank
 
 MAX_EXPERTS, MAX_IDS = 1024, 2**22
 WARPS = THREADS // WARP
 #: Loads that a thread has in flight.
 BATCH = 8
-#: Up to here a second launch costs more than it saves.
-ONE_BLOCK_IDS = 1024
-#: Every block reads every block's counts, which bounds how many blocks are of use.
-MAX_BLOCKS = 64
+#: The most blocks for up to so many ids. Every block reads every block's counts, and a second
+#: block costs a second launch.
+BLOCKS = ((1024, 1), (2**19, 64), (math.inf, 128))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Sort:
     @property
     def steps(self) -> int:
         """How many times each warp takes 32 ids."""
-        blocks = 1 if self.ids <= ONE_BLOCK_IDS else MAX_BLOCKS
+        blocks = next(blocks for most, blocks in BLOCKS if self.ids <= most)
         steps = ceil_div(self.ids, blocks * THREADS)
         return max(steps, 4 * (blocks > 1)) if steps <= BATCH else round_up(steps, BATCH)
 

@@ -90,24 +90,27 @@ def replay_decode(
     QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr, SLOTS: constexpr,
     DELTAS_ROW: constexpr, KEYS_ROW: constexpr, LOG_DECAYS_ROW: constexpr,
     H: constexpr, HV: constexpr, K: constexpr, V: constexpr, PADDED_K: constexpr, ROWS: constexpr,
-    L: constexpr, PADDED_L: constexpr, OWNS_CURSORS: constexpr, FORCED: constexpr,
+    PARTS: constexpr, L: constexpr, PADDED_L: constexpr, OWNS_CURSORS: constexpr, FORCED: constexpr,
     KDA: constexpr, SCALE: constexpr, L2NORM: constexpr, BOUNDED: constexpr, LOWER_BOUND: constexpr,
 ) -> None:  # fmt: skip
-    """A program owns a whole head, and so its cursor, and takes the state `ROWS` rows at a time."""
-    row, head = (tl.program_id(0) // HV).to(tl.int64), tl.program_id(0) % HV
+    """`PARTS` programs share a head, and take its state in turns of `ROWS` rows."""
+    row, head = (tl.program_id(0) // PARTS // HV).to(tl.int64), tl.program_id(0) // PARTS % HV
+    first = tl.program_id(0) % PARTS * ROWS
     channel, entry = tl.arange(0, PADDED_K), tl.arange(0, PADDED_L)
     slot = tl.load(slots + row).to(tl.int64)
     live = (slot >= 0) & (slot < SLOTS)
     if OWNS_CURSORS:
         cursors += (slot * HV + head) * 3
-        count = tl.minimum(tl.maximum(tl.load(cursors, live, 0), 0), L)
+        # Reading the cursor also counts its readers, in its high bits. The last one advances it.
+        word = tl.atomic_add(cursors, 1 << 16, live, sem="relaxed")
+        count = tl.minimum(word & 0xFFFF, L)
     else:
         count = tl.load(write_pos + row)
         live &= (count >= 0) & (count < L)
     out += (row * HV + head) * V
     if not live:
-        for start in range(0, V, ROWS):
-            rows = start + tl.arange(0, ROWS)
+        for start in range(0, V, ROWS * PARTS):
+            rows = first + start + tl.arange(0, ROWS)
             tl.store(out + rows, tl.zeros([ROWS], tl.float32), rows < V)
         return
     flushes = count >= L - 1
@@ -124,18 +127,22 @@ def replay_decode(
     log_decays += slot * LOG_DECAYS_ROW + head * L * (K if KDA else 1)
 
     if flushes:
-        for start in range(0, V, ROWS):
-            rows = start + tl.arange(0, ROWS)
+        for start in range(0, V, ROWS * PARTS):
+            rows = first + start + tl.arange(0, ROWS)
             tile, inside = pool + rows[:, None] * K + channel, (rows[:, None] < V) & (channel < K)
             state = tl.load(tile, inside, 0).to(tl.float32)
             # Newest first, so that each term and the checkpoint are scaled, and rounded, once.
-            added, age = tl.zeros_like(state), g * 0
-            for i in range(count):
-                j = count - 1 - i
+            added, age, j = tl.zeros_like(state), g * 0, count
+            while j > 0:
+                j -= 1
                 delta = tl.load(deltas + j * V + rows[:, None], rows[:, None] < V, 0).to(tl.float32)
                 key = tl.load(keys + j * K + channel, channel < K, 0).to(tl.float32)
                 added += delta * (key * tl.exp(age))
-                age += tl.load(log_decays + j * K + channel, channel < K, 0) if KDA else tl.load(log_decays + j)
+                age += (
+                    tl.load(log_decays + j * K + channel, channel < K, 0)
+                    if KDA
+                    else tl.load(log_decays + j)
+                )
             v = tl.load(values + rows, rows < V, 0).to(tl.float32)
             state, result = _step(state * _decay(age) + added, q, k, v, g, beta)
             tl.store(tile, state, inside)
@@ -146,18 +153,22 @@ def replay_decode(
         if KDA:
             logs = tl.load(log_decays + entry[:, None] * K + channel, held, 0)
             later = (entry[:, None] + 1 < count) & (channel < K)
-            ages = tl.cumsum(tl.load(log_decays + (entry[:, None] + 1) * K + channel, later, 0), 0, reverse=True)
+            ages = tl.cumsum(
+                tl.load(log_decays + (entry[:, None] + 1) * K + channel, later, 0), 0, reverse=True
+            )
         else:
             logs = tl.load(log_decays + entry, entry < count, 0)
             ages = tl.sum(tl.where(entry > entry[:, None], logs, 0), 1)[:, None]
         old_keys *= tl.exp(ages + g)
         with_k, with_q, own = tl.sum(old_keys * k, 1), tl.sum(old_keys * q, 1), tl.sum(k * q)
         kept = _decay(tl.sum(logs, 0) + g)
-        for start in range(0, V, ROWS):
-            rows = start + tl.arange(0, ROWS)
+        for start in tl.range(0, V, ROWS * PARTS, num_stages=3):
+            rows = first + start + tl.arange(0, ROWS)
             inside = (rows[:, None] < V) & (channel < K)
             state = tl.load(pool + rows[:, None] * K + channel, inside, 0).to(tl.float32)
-            old = tl.load(deltas + entry * V + rows[:, None], (rows[:, None] < V) & (entry < count), 0).to(tl.float32)
+            old = tl.load(
+                deltas + entry * V + rows[:, None], (rows[:, None] < V) & (entry < count), 0
+            ).to(tl.float32)
             v = tl.load(values + rows, rows < V, 0).to(tl.float32)
             new = beta * (v - tl.sum(state * (k * kept), 1) - tl.sum(old * with_k, 1))
             result = tl.sum(state * (q * kept), 1) + tl.sum(old * with_q, 1) + new * own
@@ -169,6 +180,5 @@ def replay_decode(
         else:
             tl.store(log_decays + count, g)
     if OWNS_CURSORS:
-        tl.debug_barrier()  # Every warp has read the cursor.
-        tl.store(cursors, tl.where(flushes, 0, count + 1))
+        tl.store(cursors, tl.where(flushes, 0, count + 1), word >> 16 == PARTS - 1)
         tl.store(cursors + 1, 0)

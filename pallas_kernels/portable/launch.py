@@ -16,8 +16,10 @@ TOKENS = ("qkv", "a", "b", "A_log", "dt_bias", "slots")
 UPDATED = ("pool", "deltas", "keys", "log_decays", "cursors")
 #: The arrays that may have a stride of their own along the first axis.
 STRIDED = ("qkv", "a", "b", "pool", "deltas", "keys", "log_decays")
-#: Warps of a program, and the elements of state that it holds at once.
-DECODE_SHAPE, REPLAY_SHAPE = (2, 2048), (2, 2048)
+#: Elements of state that a program, which is one warp, holds at once.
+TILE = 1024
+#: With fewer heads than this in a batch, one program for each would leave the GPU waiting.
+MANY_HEADS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +36,7 @@ def plan(x: Mapping[str, Any], strides: Mapping[str, int], rule: Rule) -> Plan:
     """Replay decode if `x` has rings, else plain decode."""
     kernels = importlib.import_module("pallas_kernels.portable.kernels")  # Needs the extra.
     heads, batch, replays = Heads.of(x["qkv"], x["pool"]), x["qkv"].shape[0], "deltas" in x
-    warps, elements = REPLAY_SHAPE if replays else DECODE_SHAPE
-    rows = min(_padded(heads.V), max(elements // _padded(heads.K), 1))
+    rows = min(_padded(heads.V), max(TILE // _padded(heads.K), 1))
     constants = dataclasses.asdict(heads) | {
         **{f"{name.upper()}_ROW": strides[name] for name in STRIDED if name in x},
         "SLOTS": x["pool"].shape[0],
@@ -46,15 +47,27 @@ def plan(x: Mapping[str, Any], strides: Mapping[str, int], rule: Rule) -> Plan:
         "L2NORM": rule.l2norm,
         "BOUNDED": rule.lower_bound is not None,
         "LOWER_BOUND": rule.lower_bound or 0.0,
-        "num_warps": warps,
+        "num_warps": 1,
     }
     programs, out_shape = batch * heads.HV, (batch, 1, heads.HV, heads.V)
     if not replays:
-        return Plan(kernels.decode, programs * ceil_div(heads.V, rows), (*TOKENS, "pool"), constants, out_shape)
-    L = x["deltas"].shape[2]
-    constants |= {"L": L, "PADDED_L": _padded(L), "OWNS_CURSORS": "cursors" in x, "FORCED": "force_flush" in x}
+        return Plan(
+            kernels.decode,
+            programs * ceil_div(heads.V, rows),
+            (*TOKENS, "pool"),
+            constants,
+            out_shape,
+        )
+    L, parts = x["deltas"].shape[2], 2 if programs < MANY_HEADS else 1
+    constants |= {
+        "PARTS": parts,
+        "L": L,
+        "PADDED_L": _padded(L),
+        "OWNS_CURSORS": "cursors" in x,
+        "FORCED": "force_flush" in x,
+    }
     operands = *TOKENS, "write_pos", "force_flush", *UPDATED
-    return Plan(kernels.replay_decode, programs, operands, constants, out_shape)
+    return Plan(kernels.replay_decode, programs * parts, operands, constants, out_shape)
 
 
 def decode(*, rule: Rule, out_dtype: DTypeLike | None = None, **x: jax.Array) -> Results:

@@ -1,5 +1,6 @@
 """The part of each chunk that does not depend on the state. A block owns one key head of a chunk."""
 
+import math
 from collections.abc import Mapping
 from types import SimpleNamespace
 
@@ -11,15 +12,31 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import copies, gates
 from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import await_inputs, gather, select_vectors, sync
+from pallas_kernels.intrinsics import await_inputs, gather, scatter, sync
 from pallas_kernels.launch import Buffer, Results, launch, unravel
-from pallas_kernels.layouts import BF16, F32, MMA, Tile, floats, full, iota, load, swizzled
+from pallas_kernels.layouts import (
+    BF16,
+    F32,
+    MMA,
+    THREADS,
+    WARP,
+    Tile,
+    floats,
+    full,
+    iota,
+    load,
+    per_thread,
+    swizzled,
+)
 from pallas_kernels.model import is_live
+from pallas_kernels.prefill.inverse import invert
 from pallas_kernels.prefill.problem import CHUNK, KEY_SCALE, QUERY_SCALE, SIZE, STATE_SCALE, Problem
 from pallas_kernels.sequences import find_chunk, rows_in_use
 from pallas_kernels.tensor_cores import matmul
+from pallas_kernels.warps import warp_cumsum, warp_sum
 
 SQUARE = CHUNK, CHUNK
+LOG2_E = math.log2(math.e)
 #: Everything that enters the inverse is at most about 1, so it can have float16's extra bits.
 F16 = jnp.float16
 TOKENS = Tile.by_rows(lanes=16, vector=8)
@@ -32,7 +49,8 @@ def prepare(problem: Problem, x: Mapping[str, Buffer]) -> Results:
     pool = x["pool"]
 
     def body(r: SimpleNamespace, block: jax.Array) -> None:
-        number, key_head = unravel(block, grid)
+        # Last chunk first, which leaves in the L2 cache what the scan starts with.
+        number, key_head = unravel(grid[0] * grid[1] - 1 - block, grid)
         LOADED.initialize(r.loaded)
         await_inputs()
         tokens = rows_in_use(r, problem.tokens)
@@ -71,7 +89,7 @@ def prepare(problem: Problem, x: Mapping[str, Buffer]) -> Results:
             "lower_smem": swizzled(SQUARE, F16),
             "scores_smem": swizzled(SQUARE, F16),
             "inverse_smem": swizzled((2, *SQUARE), F16),
-            "gates_smem": floats(heads.group, 3, CHUNK),
+            "gates_smem": floats(heads.group, 2, CHUNK),
             "norms_smem": floats(CHUNK),
             "loaded": LOADED.scratch(),
         },
@@ -111,26 +129,40 @@ def _stage(
 def _share_gates(
     problem: Problem, r: SimpleNamespace, head: jax.Array, first: jax.Array, count: jax.Array
 ) -> None:
-    """Fills `gates_smem` with each value head's g, G and beta. Padding has g = beta = 0."""
-    token, group = iota(CHUNK, MMA.per_row), range(problem.heads.group)
+    """Fills `gates_smem` with each value head's G and beta. Padding has g = beta = 0.
+
+    A warp takes a head, and each of its lanes two tokens.
+    """
+    lane, layout, group = iota(THREADS) & 31, per_thread(), problem.heads.group
     refs = (r.a, r.b) if hasattr(r, "a") else (r.g, r.beta)
-    inputs = [
-        [gather(ref, [first + token, head + i], token < count, MMA.per_row) for ref in refs]
-        for i in group
-    ]
-    for i, pair in enumerate(inputs):
-        g, beta = (x.astype(F32) for x in pair)
+    for member in (i + (iota(THREADS) >> 5) for i in range(0, group, THREADS // WARP)):
+        tokens, exists, before = (lane, lane + WARP), member < group, 0.0
+        inputs = [
+            [gather(ref, [first + t, head + member], exists & (t < count), layout) for ref in refs]
+            for t in tokens
+        ]
         if hasattr(r, "a"):
-            parameters = load(r.A_log.at[head + i]), load(r.dt_bias.at[head + i])
-            g, beta = gates.log_decay(g, *parameters, problem.rule.lower_bound), gates.sigmoid(beta)
-        g = jnp.maximum(g, gates.NEGLIGIBLE)
-        store(r.gates_smem.at[i, 0], jnp.where(token < count, g, 0.0))
-        store(r.gates_smem.at[i, 2], jnp.where(token < count, beta, 0.0))
-    sync()
-    row, column = MMA.indices(SQUARE)
-    for i in group:
-        earlier = jnp.where(column <= row, MMA.load_columns(r.gates_smem.at[i, 0], SQUARE), 0.0)
-        store(r.gates_smem.at[i, 1], jnp.sum(earlier, axis=1))
+            A_log, dt_bias = (
+                gather(ref, [head + member], exists, layout).astype(F32)
+                for ref in (r.A_log, r.dt_bias)
+            )
+        for token, pair in zip(tokens, inputs, strict=True):
+            g, beta = (x.astype(F32) for x in pair)
+            if hasattr(r, "a"):
+                g, beta = (
+                    gates.log_decay(g, A_log, dt_bias, problem.rule.lower_bound),
+                    gates.sigmoid(beta),
+                )
+            g = jnp.where(token < count, jnp.maximum(g, gates.NEGLIGIBLE), 0.0)
+            scatter(r.gates_smem, [member, 0, token], before + warp_cumsum(g), exists, layout)
+            scatter(
+                r.gates_smem,
+                [member, 1, token],
+                jnp.where(token < count, beta, 0.0),
+                exists,
+                layout,
+            )
+            before = warp_sum(g)
 
 
 def _mix(problem: Problem, r: SimpleNamespace, number: jax.Array, first_head: jax.Array) -> None:
@@ -153,17 +185,18 @@ def _mix(problem: Problem, r: SimpleNamespace, number: jax.Array, first_head: ja
 
     @pl.loop(0, problem.heads.group)
     def _value_head(i: jax.Array) -> None:
-        head, G_smem, beta_smem = first_head + i, r.gates_smem.at[i, 1], r.gates_smem.at[i, 2]
+        head, G_smem, beta_smem = first_head + i, r.gates_smem.at[i, 0], r.gates_smem.at[i, 1]
         G, last = load(G_smem, MMA.per_row), G_smem[CHUNK - 1]
         scales = r.scales.at[number, head]
         store(scales.at[KEY_SCALE], jnp.exp(G) * k_scale)
         store(scales.at[QUERY_SCALE], jnp.exp(G) * q_unit * q_rest)
         store(scales.at[STATE_SCALE], full((CHUNK,), gates.decay(last)))
 
-        D = jnp.exp(jnp.minimum(MMA.rows(G, SQUARE) - MMA.load_columns(G_smem, SQUARE), 0.0))
+        between = MMA.rows(G * LOG2_E, SQUARE) - MMA.load_columns(G_smem, SQUARE) * LOG2_E
+        D = jnp.exp2(jnp.minimum(between, 0.0))
         lower = kk * (D * -MMA.load_rows(beta_smem, SQUARE)).astype(F16)
         store(r.scores_smem, qk * D.astype(F16))
-        inverse, inverse_smem = _invert(lower, r.lower_smem, r.inverse_smem)
+        inverse, inverse_smem = invert(lower, r.lower_smem, r.inverse_smem)
 
         beta = MMA.load_columns(beta_smem, SQUARE)
         to_state = inverse.astype(F32) * beta * MMA.rows(jnp.exp(last - G) * k_scale, SQUARE)
@@ -178,36 +211,6 @@ def _mix(problem: Problem, r: SimpleNamespace, number: jax.Array, first_head: ja
         copies.copy_out(r.q_smem, r.mixers, (number, head, 0, 0))
 
     copies.await_copies_out()
-
-
-def _invert(lower: jax.Array, lower_smem: Ref, inverse_smem: Ref) -> tuple[jax.Array, Ref]:
-    """(I - lower)^-1 for a strictly lower triangular matrix, in registers and in shared memory.
-
-    Block substitution: if X inverts the diagonal blocks of some size, the block that joins two of
-    them is that block of X lower X. No intermediate outgrows the inverse, as powers would.
-    """
-    # The barrier keeps the masks from being held in registers across the loop over heads.
-    row = MMA.rows(lax.optimization_barrier(iota(CHUNK, MMA.per_row)), SQUARE)
-    distance = (
-        row ^ MMA.indices(SQUARE)[1]
-    )  # Below 2 n exactly within the diagonal blocks of size 2 n.
-    identity = _narrow(jnp.where(distance == 0, 1.0, 0.0))
-    store(lower_smem, lower)
-
-    def double(level: jax.Array, inverse: jax.Array) -> jax.Array:
-        # Two buffers, since a slower warp may still be multiplying by the last inverse.
-        smem, size = inverse_smem.at[level & 1], 2 << level
-        store(smem, inverse)
-        plgpu.commit_smem()
-        half = matmul([(inverse, lower_smem)]).astype(F16)
-        joins = matmul([(half, smem)]).astype(F16)
-        return select_vectors((distance & -size) == size, joins, inverse, MMA.layout)
-
-    pairs = select_vectors(distance < 2, lower + identity, identity, MMA.layout)
-    inverse = lax.fori_loop(0, 5, double, pairs)
-    store(inverse_smem.at[1], inverse)
-    plgpu.commit_smem()
-    return inverse, inverse_smem.at[1]
 
 
 def _narrow(x: jax.Array) -> jax.Array:

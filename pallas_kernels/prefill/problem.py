@@ -47,13 +47,19 @@ class Problem:
     def staged_chunks(self) -> int:
         return self.sequences if self.dtype == jnp.bfloat16 else self.chunks
 
-    def staging(self, count: jax.Array, sequence: jax.Array, number: jax.Array) -> tuple[Any, Any, Any]:
+    def staging(
+        self, count: jax.Array, sequence: jax.Array, number: jax.Array
+    ) -> tuple[Any, Any, Any]:
         """Whether a chunk of `count` tokens is read directly, or from a bfloat16 copy; and which.
 
         A partial chunk's copy is padded with zeros, so no neighbour's NaN can reach it. float16
         is always copied, because it cannot hold the state that it would be multiplied with.
         """
-        return (count == CHUNK, count < CHUNK, sequence) if self.dtype == jnp.bfloat16 else (False, True, number)
+        return (
+            (count == CHUNK, count < CHUNK, sequence)
+            if self.dtype == jnp.bfloat16
+            else (False, True, number)
+        )
 
     def sources(self, r: SimpleNamespace, head: jax.Array) -> list[tuple[Ref, jax.Array]]:
         """For a value head's q, k and v: a matrix with a row for each token, and the first column."""

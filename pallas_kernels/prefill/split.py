@@ -84,7 +84,7 @@ def chain(x: Mapping[str, Buffer], maps: jax.Array) -> Results:
             store(r.starts.at[sequence, piece, head, rows], state)
             offset = load(r.maps.at[sequence, piece, head, OFFSET, rows], MMA.layout)
             plgpu.commit_smem()
-            return matmul(significant_pairs(split(state, 2), terms), offset)
+            return matmul(significant_pairs(split(state, 3), terms), offset)
 
         @pl.when(is_live(r.slots[sequence], r.pool))
         def _live() -> None:

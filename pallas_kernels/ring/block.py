@@ -1,43 +1,23 @@
-"""The frame of every ring kernel: one block for each value head of each row."""
+"""What the ring kernels share: their limits, their launch and their first copies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.intrinsics import await_inputs, peek, prefetch, sync
-from pallas_kernels.launch import (
-    SM_COUNT,
-    SMEM_BYTES,
-    Buffer,
-    Results,
-    ceil_div,
-    launch,
-    round_up,
-    unravel,
-)
+from pallas_kernels.fusion import prefetch_conv_state
+from pallas_kernels.head_blocks import RESIDENT_BLOCKS, Body, launch_heads
+from pallas_kernels.intrinsics import prefetch, sync
+from pallas_kernels.launch import SMEM_BYTES, Results, ceil_div, round_up
 from pallas_kernels.model import Heads, head_size_obstacle, is_live
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.records import ARRIVED, Ring
 
-#: Blocks that can start while the kernel before is still running.
-RESIDENT_BLOCKS = 4 * SM_COUNT
-#: The largest cluster that every Hopper GPU can schedule.
-MAX_GROUP = 8
-AHEAD = RING_FIRST = 1
-RING_BLOCKS = 4 * SM_COUNT
 MAX_RING, MAX_DRAFT = 32, 16
-
-
-def group_obstacle(heads: Heads) -> str | None:
-    if heads.group <= MAX_GROUP:
-        return None
-    return f"this kernel serves up to {MAX_GROUP} value heads for each key head, not {heads.group}"
 
 
 def ring_obstacle(x: Mapping[str, Any], max_draft: int = 1) -> str | None:
@@ -60,88 +40,43 @@ def ring_obstacle(x: Mapping[str, Any], max_draft: int = 1) -> str | None:
     return None
 
 
-def launch_heads(
-    body: Callable[[SimpleNamespace, jax.Array, jax.Array], None],
-    *,
-    name: str,
-    heads: Heads,
-    reads: Mapping[str, Buffer | None],
-    updates: Mapping[str, Buffer | None],
-    outputs: Mapping[str, jax.ShapeDtypeStruct] | None = None,
-    meet: bool = False,
+def launch_ring(
+    body: Body, x: Mapping[str, Any], *, heads: Heads, latency_bound: bool = False, **options: Any
 ) -> Results:
-    """Runs `body(refs, row, head)`, with what a `Checkpoint` and a `Ring` need among the refs.
+    """`launch_heads`, with what a `Checkpoint` and a `Ring` need among the refs.
 
-    With `meet`, the blocks of a key head form a cluster, so that one of them can overwrite what
-    all of them read: see `done_reading` and `await_group`.
+    A small batch of a `latency_bound` kernel prefetches whole rings, dead entries included.
     """
-    slots, pool = reads["slots"], updates["pool"]
-    assert slots is not None and pool is not None
-    grid = slots.shape[0], heads.HV
-    cluster = heads.group if meet else 1
-    scratch = Checkpoint.scratch(pool) | {"arrived": ARRIVED.scratch()}
-    if updates["deltas"] is not None:
-        scratch |= Ring.scratch(updates)
-    if cluster > 1:
-        scratch["group"] = plgpu.ClusterBarrier(collective_axes=("cluster",))
+    rows, owns_cursors = x["slots"].shape[0], "cursors" in x
 
-    def frame(r: SimpleNamespace, block: jax.Array) -> None:
-        row, head = unravel(block, grid)
+    def head_start(r: SimpleNamespace, slot: jax.Array, head: jax.Array) -> None:
+        if "conv_state" in x:
+            prefetch_conv_state(r, heads, slot, head)
+        wanted = [r.cursors.at[slot, head]] if owns_cursors else []
+        if latency_bound and rows * heads.HV <= RESIDENT_BLOCKS:
+            wanted += Ring(r, heads, slot, head).entries
+        prefetch(*wanted, r.pool.at[slot, head])
 
-        @pl.when(block < RESIDENT_BLOCKS)
-        def _head_start() -> None:
-            slot = peek(r.slots.at[row])
-
-            @pl.when(is_live(slot, pool))
-            def _live() -> None:
-                wanted = [] if r.cursors is None else [r.cursors.at[slot, head]]
-                if r.deltas is not None and grid[0] * grid[1] <= RING_BLOCKS:
-                    wanted += Ring(r, heads, slot, head).entries
-                prefetch(*wanted, r.pool.at[slot, head])
-
-        ARRIVED.initialize(r.arrived)
-        await_inputs()
-        later = r.slots[jnp.minimum(row + ceil_div(2 * RESIDENT_BLOCKS, heads.HV), grid[0] - 1)]
+    def with_lookahead(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
+        # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
+        later = r.slots[jnp.minimum(row + ceil_div(2 * RESIDENT_BLOCKS, heads.HV), rows - 1)]
         body(r, row, head)
-        if r.cursors is not None and AHEAD:
-            # A block can fetch nothing of its ring until it has its cursor.
-            small = [
-                ref.at[later, head] for ref in (r.cursors, r.log_decays) if len(ref.shape) == 3
-            ]
-            pl.when(is_live(later, pool))(lambda: prefetch(*small))
+        small = [ref.at[later, head] for ref in (r.cursors, r.log_decays) if len(ref.shape) == 3]
+        pl.when(is_live(later, r.pool))(lambda: prefetch(*small))
 
-    return launch(
-        frame,
-        name=name,
-        blocks=grid[0] * grid[1],
-        reads=reads,
-        updates=updates,
-        outputs=outputs,
-        scratch=scratch,
-        cluster=cluster,
-        sums_across_warps=reads.get("norm_weight") is not None,
+    return launch_heads(
+        with_lookahead if owns_cursors else body,
+        x,
+        heads=heads,
+        head_start=head_start,
+        set_up=lambda r: ARRIVED.initialize(r.arrived),
+        scratch=Checkpoint.scratch(x["pool"]) | Ring.scratch(x) | {"arrived": ARRIVED.scratch()},
+        **options,
     )
 
 
-def fetch(checkpoint: Checkpoint, ring: Ring | None, count: jax.Array) -> None:
+def fetch(checkpoint: Checkpoint, ring: Ring, count: jax.Array) -> None:
     """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer."""
-    if not RING_FIRST:
-        checkpoint.fetch()
-        sync()
-    if ring:
-        ring.fetch(count)
-    if RING_FIRST:
-        checkpoint.fetch()
-        sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.
-
-
-def done_reading(r: SimpleNamespace) -> None:
-    """Says that this block has read all that it shares with its group."""
-    if hasattr(r, "group"):
-        plgpu.barrier_arrive(r.group)
-
-
-def await_group(r: SimpleNamespace) -> None:
-    """Waits for `done_reading` from the whole group. A block that calls one must call both."""
-    if hasattr(r, "group"):
-        plgpu.barrier_wait(r.group)
+    ring.fetch(count)
+    checkpoint.fetch()
+    sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.

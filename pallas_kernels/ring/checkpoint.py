@@ -79,11 +79,11 @@ class Checkpoint:
                 store(products_smem.at[_side(i, first_row), :count], sum(rest, last))
 
     def fold(
-        self, history: History | None, update: Update | None = None, *, multiplied: bool = True
+        self, history: History, update: Update | None = None, *, multiplied: bool = True
     ) -> None:
         """Stores the state that `history` and then `update` lead to as the new checkpoint."""
         r, (_, _, V, K) = self.refs, self.refs.pool.shape
-        kept = (history.decay if history else 1.0) * (update.decay if update else 1.0)
+        kept = history.decay * update.decay if update else history.decay
 
         def stage(x: jax.Array, terms_smem: list[Ref]) -> None:
             for ref, part in zip(terms_smem, split(x, len(terms_smem)), strict=True):
@@ -95,11 +95,10 @@ class Checkpoint:
                 if vector.ndim:
                     store(vectors_smem.at[i, : vector.size], vector)
             sync()
-            if history:
-                keys, since = history.keys(), update.decay if update else jnp.float32(1)
-                if since.ndim:
-                    since = ROWS.load_columns(vectors_smem.at[3, :K], keys.shape)
-                stage(keys * since, keys_smem)
+            keys, since = history.keys(), update.decay if update else jnp.float32(1)
+            if since.ndim:
+                since = ROWS.load_columns(vectors_smem.at[3, :K], keys.shape)
+            stage(keys * since, keys_smem)
 
         def rewrite(first_row: int, vectors_smem: Ref, keys_smem: Any, deltas_smem: Any) -> None:
             shape = SQUARE, SQUARE
@@ -107,16 +106,15 @@ class Checkpoint:
             @pl.loop(0, r.state_smem.shape[0] // SQUARE)
             def _rows(i: jax.Array) -> None:
                 rows = _side(i, first_row)
-                if history:
-                    stage(history.deltas(rows), deltas_smem)
-                    plgpu.commit_smem()
+                stage(history.deltas(rows), deltas_smem)
+                plgpu.commit_smem()
 
                 @pl.loop(0, K // SQUARE)
                 def _square(j: jax.Array) -> None:
                     columns = _side(j)
                     left = [ref.T for ref in deltas_smem]
                     right = [ref.at[:, columns] for ref in keys_smem]
-                    added = matmul(significant_pairs(left, right)) if history else 0.0
+                    added = matmul(significant_pairs(left, right))
                     if update:
                         delta = MMA.load_rows(vectors_smem.at[2, rows], shape)
                         added += delta * MMA.load_columns(vectors_smem.at[1, columns], shape)
@@ -143,11 +141,9 @@ class Checkpoint:
                 rewrite(first_row, *scratch)
                 copies.await_copies_out()
 
-        deltas, keys = [], []
-        if history:
-            delta_terms = min(self.terms, exact_terms(r.deltas.dtype))
-            deltas = [swizzled((history.depth, SQUARE), BF16, RECORD_SWIZZLE)] * delta_terms
-            keys = [swizzled((history.depth, K), BF16, RECORD_SWIZZLE)] * self.terms
+        delta_terms = min(self.terms, exact_terms(r.deltas.dtype))
+        deltas = [swizzled((history.depth, SQUARE), BF16, RECORD_SWIZZLE)] * delta_terms
+        keys = [swizzled((history.depth, K), BF16, RECORD_SWIZZLE)] * self.terms
         pl.run_scoped(run, floats(4, max(K, V)), keys, deltas)
 
 
@@ -165,8 +161,7 @@ def _times(rows_smem: Ref, terms_smem: Ref) -> jax.Array:
         parts = split(load(rows_smem.at[:, columns], MMA.layout), exact_terms(rows_smem.dtype))
         return [(part, terms_smem.at[:, columns].T) for part in reversed(parts)], None
 
-    starts = range(0, rows_smem.shape[1], SQUARE)
-    first, *rest = (
-        y for i in starts[::2] for y in matmuls(*map(square, starts[i // SQUARE :][:2]))
-    )
-    return sum(rest, first)
+    starts, parts = range(0, rows_smem.shape[1], SQUARE), []
+    for i in range(0, len(starts), 2):  # The registers hold the terms of two squares.
+        parts += matmuls(*map(square, starts[i : i + 2]))
+    return sum(parts[1:], parts[0])

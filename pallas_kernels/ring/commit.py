@@ -8,9 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import await_inputs, sync
-from pallas_kernels.launch import Buffer, Results, launch, unravel
-from pallas_kernels.layouts import load
+from pallas_kernels.intrinsics import await_inputs, scatter, sync
+from pallas_kernels.launch import Buffer, Results, launch, round_up, unravel
+from pallas_kernels.layouts import I32, THREADS, full, iota, load, per_thread
 from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, is_live
 
 
@@ -32,27 +32,31 @@ def accepted_draft(accepted: Ref, row: jax.Array, i: jax.Array) -> jax.Array:
 
 
 def commit(*, slots: Buffer, accepted: Buffer, **ring: Buffer) -> Results:
-    """A block owns the records of one key head, and so of all the value heads that share it."""
+    """A block owns a row of chains. Paths have records to move, so there it owns one key head."""
     (_, HV, ring_length, _), H = ring["deltas"].shape, ring["keys"].shape[1]
-    grid, group = (slots.shape[0], H), HV // H
+    grid, group = (slots.shape[0], 1 if accepted.ndim == 1 else H), HV // H
+    key_heads = H // grid[1]
 
     def body(r: SimpleNamespace, block: jax.Array) -> None:
-        row, key_head = unravel(block, grid)
+        row, part = unravel(block, grid)
+        first_head = part * key_heads * group
         await_inputs()
         slot = r.slots[row]
 
         @pl.when(is_live(slot, r.cursors))
         def _live() -> None:
-            cursor = r.cursors.at[slot, key_head * group]
+            cursor = r.cursors.at[slot, first_head]
             start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
             length = jnp.clip(cursor[LENGTH], 0, ring_length)
             drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
             count = accepted_count(r.accepted, row, drafts)
-            in_place = (start == length) & (len(accepted.shape) == 1)
-            heads = [key_head * group + i for i in range(group)]
+            in_place = (start == length) & (accepted.ndim == 1)
 
-            @pl.loop(0, jnp.where(in_place, 0, count))
-            def _move(i: jax.Array) -> None:
+            @pl.loop(0, jnp.where(in_place, 0, count * key_heads))
+            def _move(index: jax.Array) -> None:
+                i, offset = unravel(index, (ring_length, key_heads))
+                key_head = part * key_heads + offset
+                heads = [key_head * group + j for j in range(group)]
                 source = start + accepted_draft(r.accepted, row, i)
                 rings = [r.keys.at[slot, key_head]]
                 rings += [ref.at[slot, head] for ref in (r.deltas, r.log_decays) for head in heads]
@@ -62,9 +66,10 @@ def commit(*, slots: Buffer, accepted: Buffer, **ring: Buffer) -> Results:
                 sync()  # Threads that hold copies of an element must move it in step.
 
             sync()  # Every thread has read the cursor.
-            for head in heads:
-                r.cursors[slot, head, LENGTH] = length + count
-                r.cursors[slot, head, DRAFTS] = jnp.int32(0)
+            head = iota(round_up(key_heads * group, THREADS))
+            for field, value in ((LENGTH, length + count), (DRAFTS, 0)):
+                values, exists = full(head.shape, value, dtype=I32), head < key_heads * group
+                scatter(r.cursors, [slot, first_head + head, field], values, exists, per_thread())
 
     reads = {"slots": slots, "accepted": accepted}
-    return launch(body, name="commit", blocks=grid[0] * H, reads=reads, updates=ring)
+    return launch(body, name="commit", blocks=grid[0] * grid[1], reads=reads, updates=ring)

@@ -30,21 +30,10 @@ from pallas_kernels.model import Heads, Rule
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.records import ROWS, History, factor
 from pallas_kernels.tensor_cores import split
+from pallas_kernels.tokens import Token
 
 #: Spare columns that spread a column of the products over the shared-memory banks.
 SKEW = 2
-UNROLL = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Token:
-    """One head's inputs: q and k not yet normalised, and the gates."""
-
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
-    log_decay: jax.Array
-    beta: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +48,7 @@ class Solution:
 
 def solve(
     checkpoint: Checkpoint,
-    history: History | None,
+    history: History,
     tokens: Sequence[Token],
     parents: Sequence[jax.Array] | None,
     heads: Heads,
@@ -72,7 +61,7 @@ def solve(
     """
     # Probe 2 t is the k of token t, and probe 2 t + 1 its q.
     probe_count = 2 * len(tokens)
-    count, depth = round_up(probe_count, 8), history.depth if history else 0
+    count, depth = round_up(probe_count, 8), history.depth
     shape, kda = (count, heads.K), tokens[0].log_decay.ndim == 1
     paths, ancestors = _paths(tokens, parents)
 
@@ -82,7 +71,7 @@ def solve(
             for p, x in ((2 * t, token.k), (2 * t + 1, token.q)):
                 store(probes_smem.at[p], x)
                 store(paths_smem.at[p], paths[t])
-        decay = history.decay if history else jnp.float32(1)
+        decay = history.decay
         if decay.ndim:
             store(paths_smem.at[count], decay)
         sync()
@@ -99,9 +88,9 @@ def solve(
         probes: Any, path: Any, probes_smem: Ref, paths_smem: Ref, dots_smem: Ref
     ) -> None:
         """Column p of `dots_smem` gets probe p's dots with the history's keys, then the probes."""
-        keys = history.keys() if history else None
+        keys = history.keys()
 
-        @pl.loop(0, len(tokens), unroll=math.gcd(len(tokens), UNROLL))
+        @pl.loop(0, len(tokens), unroll=math.gcd(len(tokens), 2))
         def _token(t: jax.Array) -> None:
             here = load(paths_smem.at[2 * t], ROWS.per_column)
             since = (ROWS.columns(here, shape) if kda else here) - path
@@ -110,8 +99,7 @@ def solve(
             for p in (2 * t, 2 * t + 1):
                 x = load(probes_smem.at[p], ROWS.per_column)
                 store(dots_smem.at[depth : depth + count, p], _dots(earlier, x))
-                if keys is not None:
-                    store(dots_smem.at[:depth, p], _dots(keys, x * jnp.exp(here)))
+                store(dots_smem.at[:depth, p], _dots(keys, x * jnp.exp(here)))
 
         sync()
 
@@ -128,9 +116,8 @@ def solve(
         await_history()
         take_dots(probes, path, probes_smem, paths_smem, dots_smem)
         totals = [full((heads.V,), 0)] * probe_count
-        if history:
-            add = functools.partial(add_record, dots_smem=dots_smem)
-            totals = lax.fori_loop(0, history.count, add, totals)
+        add = functools.partial(add_record, dots_smem=dots_smem)
+        totals = lax.fori_loop(0, history.count, add, totals)
         checkpoint.multiply(terms_smem, products_smem)
         sync()
 

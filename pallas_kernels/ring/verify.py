@@ -9,17 +9,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.compat import store
+from pallas_kernels.head_blocks import await_group, done_reading
 from pallas_kernels.launch import Buffer, Results
 from pallas_kernels.layouts import full
 from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Heads, Rule, is_live
-from pallas_kernels.ring.block import await_group, done_reading, fetch, launch_heads
+from pallas_kernels.ring.block import fetch, launch_ring
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.records import Ring
 from pallas_kernels.ring.solve import solve
-from pallas_kernels.ring.tokens import load_token
 from pallas_kernels.sequences import span, zero_uncovered
-
-UPDATED = ("pool", "deltas", "keys", "log_decays", "cursors")
+from pallas_kernels.tokens import load_token
 
 
 def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
@@ -58,7 +57,7 @@ def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
         # Places past the row's end repeat its last token, and their results are dropped.
         indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
         inputs = [load_token(r, index, head, heads, rule) for index in indices]
-        parents = None if r.parents is None else [r.parents[row, t] for t in range(max_draft)]
+        parents = [r.parents[row, t] for t in range(max_draft)] if "parents" in x else None
         history = ring.history(count)
 
         def await_history() -> None:
@@ -81,12 +80,5 @@ def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
             pl.when(t < drafts)(functools.partial(keep, t))
         pl.when(folds)(lambda: checkpoint.fold(history))
 
-    return launch_heads(
-        body,
-        name="verify",
-        heads=heads,
-        reads={"parents": None} | {k: v for k, v in x.items() if k not in UPDATED},
-        updates={k: x[k] for k in UPDATED},
-        outputs={"out": jax.ShapeDtypeStruct((tokens, heads.HV, heads.V), x["qkv"].dtype)},
-        meet=True,
-    )
+    out = jax.ShapeDtypeStruct((tokens, heads.HV, heads.V), x["qkv"].dtype)
+    return launch_ring(body, x, name="verify", heads=heads, outputs={"out": out}, meet=True)

@@ -1,5 +1,6 @@
-"""Loads one head's share of a packed token."""
+"""Loads one head's share of a packed token, one channel a thread."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import jax
@@ -8,7 +9,17 @@ from jax.experimental import pallas as pl
 from pallas_kernels import gates
 from pallas_kernels.layouts import load
 from pallas_kernels.model import Heads, Rule
-from pallas_kernels.ring.solve import Token
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    """One head's inputs: q and k not yet normalised, and the gates."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    log_decay: jax.Array
+    beta: jax.Array
 
 
 def channels(heads: Heads, head: jax.Array) -> list[pl.Slice]:

@@ -1,0 +1,110 @@
+"""(I - L)^-1 for a strictly lower triangular 64 x 64 matrix L, by block substitution.
+
+If X inverts the diagonal blocks of some size, the block that joins two of them is that block of
+X L X. No intermediate outgrows the inverse, as the powers in repeated squaring would. Each warp
+has 16 rows, so it gets to blocks of 16 alone; two steps of the whole warpgroup finish.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels.compat import Ref, store
+from pallas_kernels.intrinsics import select_vectors, with_registers
+from pallas_kernels.launch import interpreting
+from pallas_kernels.layouts import F32, MMA
+from pallas_kernels.tensor_cores import matmul
+
+
+def invert(lower: jax.Array, lower_smem: Ref, inverse_smem: Ref) -> tuple[jax.Array, Ref]:
+    """The inverse in registers and in shared memory. `lower` is float16.
+
+    `inverse_smem` holds two matrices, since a slower warp may still be multiplying by the last.
+    """
+    row, column = MMA.indices(lower.shape)
+    store(lower_smem, lower)
+    inverse = _invert_blocks_of_16(lower)
+    for i, size in enumerate((16, 32)):
+        store(inverse_smem.at[i], inverse)
+        plgpu.commit_smem()
+        half = matmul([(inverse, lower_smem)]).astype(lower.dtype)
+        joins = matmul([(half, inverse_smem.at[i])]).astype(lower.dtype)
+        inverse = select_vectors(((row ^ column) & -size) == size, joins, inverse, MMA.layout)
+    store(inverse_smem.at[0], inverse)
+    plgpu.commit_smem()
+    return inverse, inverse_smem.at[0]
+
+
+def _invert_blocks_of_16(lower: jax.Array) -> jax.Array:
+    if interpreting.get():
+        block = jnp.arange(len(lower)) // 16
+        blocks = jnp.where(block[:, None] == block, lower, 0).astype(F32)
+        eye = jnp.eye(len(lower), dtype=F32)
+        return jax.scipy.linalg.solve_triangular(eye - blocks, eye, lower=True).astype(lower.dtype)
+
+    result = plgpu.ShapeDtypeStruct(lower.shape, lower.dtype, layout=MMA.layout)
+
+    @plgpu.inline_mgpu(arg_types=(MMA.layout,), return_type=result)
+    def run(_: Any, array: Any) -> Any:
+        i32, pair = ir.IntegerType.get_signless(32), array.registers.flat[0].type
+        words = llvm.inline_asm(
+            llvm.StructType.get_literal([i32] * 16),
+            [mgpu.utils.bitcast(register, i32) for register in array.registers.flat],
+            _warp_ptx(),
+            ",".join(["=r"] * 16 + ["r"] * 16),
+            has_side_effects=True,
+        )
+        pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
+        return with_registers(array, pairs, None)
+
+    return run(lower)
+
+
+def _warp_ptx() -> str:
+    """From the registers $16 to $31 to $0 to $15.
+
+    A register holds a warp's 8 x 8 tile: number 2 c + h has columns from 8 c and the half h of
+    its rows. Lane 4 r + p has row r and the columns 2 p and 2 p + 1. A warp's diagonal block is
+    [[la, 0], [lb, lc]], and its inverse [[xa, 0], [xb, xc]].
+    """
+
+    def products(results: tuple[str, str], left: tuple[str, str], right: tuple[str, str]) -> str:
+        """Two 8 x 8 products, as one of a block-diagonal matrix."""
+        return f"""
+            movmatrix.sync.aligned.m8n8.trans.b16 b0, {right[0]};
+            movmatrix.sync.aligned.m8n8.trans.b16 b1, {right[1]};
+            mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {{{results[0]}, {results[1]}}},
+                {{{left[0]}, zero, zero, {left[1]}}}, {{b0, b1}}, {{zero, zero}};"""
+
+    ptx = """
+        .reg .b32 la, lb, lc, xa, xb, xc, b0, b1, h0, h1, j0, j1, zero, warp, row, distance, t;
+        .reg .pred p, is<4>;
+        mov.b32 zero, 0; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 row, t, 2, 3;
+        and.b32 t, t, 3; shl.b32 t, t, 1; xor.b32 distance, row, t;"""
+    for warp in range(4):
+        ptx += f"setp.eq.u32 is{warp}, warp, {warp};"
+        for name, tile in (("la", 0), ("lb", 1), ("lc", 3)):
+            ptx += (
+                f"selp.b32 {name}, ${16 + 4 * warp + tile}, {name if warp else 'zero'}, is{warp};"
+            )
+    # Blocks of 2 are I + L. 0x3C00 is 1 in float16, in the lane's second column on odd rows.
+    ptx += """
+        and.b32 t, row, 1; shl.b32 t, t, 4; shl.b32 t, 0x3C00, t; setp.lt.u32 p, distance, 2;
+        add.f16x2 xa, la, t; add.f16x2 xc, lc, t;
+        selp.b32 xa, xa, zero, p; selp.b32 xc, xc, zero, p;"""
+    for size in (2, 4):
+        ptx += products(("h0", "h1"), ("xa", "xc"), ("la", "lc"))
+        ptx += products(("j0", "j1"), ("h0", "h1"), ("xa", "xc"))
+        ptx += f"and.b32 t, distance, {8 - size}; setp.eq.u32 p, t, {size};"
+        ptx += "selp.b32 xa, j0, xa, p; selp.b32 xc, j1, xc, p;"
+    ptx += products(("h0", "h1"), ("xc", "xc"), ("lb", "lb"))
+    ptx += products(("xb", "j1"), ("h0", "h0"), ("xa", "xa"))
+    for warp in range(4):
+        for tile, name in enumerate(("xa", "xb", "zero", "xc")):
+            ptx += f"selp.b32 ${4 * warp + tile}, {name}, zero, is{warp};"
+    return f"{{ {ptx} }}"
