@@ -18,7 +18,7 @@ def version_obstacle() -> str | None:
     if OLDEST <= jax.__version_info__ < FIRST_UNKNOWN:
         return None
     return (
-        "the Mosaic kernels need JAX 0.11.2 to 0.12.x, on Python 3.12 or newer; "
+        "the Mosaic kernels need JAX 0.11.2 to 0.12.x, on Python 3.12 or newer, and "
         f"this is JAX {jax.__version__}"
     )
 

@@ -22,7 +22,7 @@ from pallas_kernels.ring.replay import replay_decode
 from pallas_kernels.tokens import load_token
 
 #: Elements of state in each of the two tiles that are in registers at a time.
-TILE = 4096
+TILE = 8192
 
 
 def fused_decode(*, rule: Rule, norm: GatedNorm, **x: Buffer) -> Results:

@@ -21,7 +21,9 @@ def prefetch_conv_state(r: SimpleNamespace, heads: Heads, slot: jax.Array, head:
     """Or its loads would queue behind the states that the next kernel is prefetching."""
     for part in channels(heads, head):
         for tap in range(r.conv_state.shape[2]):
-            prefetch_at(r.conv_state, [slot, part.start + iota(part.size), tap], per_thread(part.size))
+            prefetch_at(
+                r.conv_state, [slot, part.start + iota(part.size), tap], per_thread(part.size)
+            )
 
 
 class Fusion:

@@ -86,7 +86,9 @@ def interpreter(request):
         detecting = functools.partial(plgpu.InterpretGPUParams, detect_races=True)
         patch.setattr(plgpu, "InterpretGPUParams", detecting)
         for name in ("check_read", "check_write"):
-            patch.setattr(GPURaceDetectionState, name, watched(getattr(GPURaceDetectionState, name)))
+            patch.setattr(
+                GPURaceDetectionState, name, watched(getattr(GPURaceDetectionState, name))
+            )
         yield races
         jax.effects_barrier()
     assert not races, "the interpreter found a race; see the captured output"

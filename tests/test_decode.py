@@ -232,6 +232,8 @@ def test_grids_past_65535(model, batch, backend):
 def test_the_race_detector_is_on(backend, interpreter, capsys):
     """Two rows that share a slot are a race."""
     model = Model(HV=1)
-    jax.block_until_ready(jaxgdn.decode(*model.tokens(2), model.pool(1), ints(0, 0), backend=backend))
+    jax.block_until_ready(
+        jaxgdn.decode(*model.tokens(2), model.pool(1), ints(0, 0), backend=backend)
+    )
     assert interpreter and "RACE DETECTED" in capsys.readouterr().out
     interpreter.clear()

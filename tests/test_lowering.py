@@ -116,7 +116,9 @@ def test_a_conv_state_may_be_stored_taps_first(name, monkeypatch):
     def transposed(run):
         def with_view(*, conv_state, **x):
             slots, channels, taps = conv_state.shape
-            view = Strided(conv_state.ravel(), 0, channels * taps, (slots, taps, channels), (0, 2, 1))
+            view = Strided(
+                conv_state.ravel(), 0, channels * taps, (slots, taps, channels), (0, 2, 1)
+            )
             return run(conv_state=view, **x) | {"conv_state": conv_state}
 
         return with_view

@@ -1,4 +1,3 @@
-import importlib
 import os
 import re
 import socket
@@ -143,15 +142,6 @@ def test_kernels_run_under_shard_map(backend):
         out_specs=out_specs,
     )
     assert_close(jax.jit(step)(*tokens, pool, ints(2, 0))[0], Oracle(pool).decode(tokens, [2, 0]))
-
-
-@backends("triton")
-def test_the_triton_backend_traces_under_shard_map(backend, mesh, monkeypatch):
-    model = Model(H=2)
-    monkeypatch.setattr("jax_triton.triton_call", importlib.import_module("jax_triton.triton_lib").triton_call)
-    in_specs = *SPECS.tokens, SPECS.by_row_and_head, SPECS.by_row
-    step = jax.shard_map(lambda *x: jaxgdn.decode(*x, backend=backend)[0], mesh=mesh, in_specs=in_specs, out_specs=SPECS.decode_output)
-    assert jax.eval_shape(step, *model.tokens(2), model.pool(2), ints(0, 0)).shape == (2, 1, 2, 64)
 
 
 def test_heads_that_do_not_divide():

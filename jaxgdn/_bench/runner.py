@@ -54,7 +54,8 @@ class Job:
         except peers.NotInstalled:
             return None
         except Exception as error:  # A failure is a result too, and must not cost the other rows.
-            return row | {"error": f"{type(error).__name__}: {error}"[:300]}
+            cause = error.__context__ or error  # Ending a capture raises again, and says less.
+            return row | {"error": f"{type(cause).__name__}: {cause}"[:300]}
         if not times:
             return None
         spread = {"us": statistics.median(times), "us_min": min(times), "us_max": max(times)}

@@ -1,0 +1,66 @@
+"""Parses the command line."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+import jaxgdn
+from jaxgdn._bench.cases import SUITES
+from jaxgdn._cli import bench, demo, info
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    parser = argparse.ArgumentParser(prog="jaxgdn", description=jaxgdn.__doc__)
+    parser.add_argument("--version", action="version", version=jaxgdn.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    command = commands.add_parser(
+        "info", help="say which backend each operation gets here, and why"
+    )
+    command.set_defaults(run=info.run)
+
+    command = commands.add_parser(
+        "demo", help="serve requests through Qwen3-Next layers, and check them"
+    )
+    command.set_defaults(run=demo.run)
+    command.add_argument("--requests", type=_positive, default=6, help="how many (default: 6)")
+    command.add_argument("--layers", type=_positive, default=2, help="how many (default: 2)")
+
+    command = commands.add_parser(
+        "bench", help="time the kernels beside XLA and any peer that can be imported"
+    )
+    command.set_defaults(run=bench.run)
+    command.add_argument(
+        "suites", nargs="*", metavar="suite", help=f"from {', '.join(SUITES)} (default: all)"
+    )
+    command.add_argument(
+        "--json",
+        default="jaxgdn-bench.json",
+        help="where to write the results (default: %(default)s)",
+    )
+    command.add_argument(
+        "--max-batch", type=_positive, help="leave out cases with more rows (default: 8 on a CPU)"
+    )
+    command.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="LIBRARY[-VERSION]=PATH",
+        help="import sglang, flashinfer or fla from PATH, a list like PYTHONPATH; may be repeated",
+    )
+    command.add_argument(
+        "--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile at once"
+    )
+
+    options = vars(parser.parse_args(argv))
+    try:
+        return options.pop("run")(**options)
+    except bench.UsageError as error:
+        parser.error(str(error))

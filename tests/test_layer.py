@@ -1,0 +1,55 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same_bits, compiled_backends, ints, offsets
+
+import jaxgdn
+from jaxgdn._cli.reference import run_sequence
+
+HIDDEN = 24
+
+
+def small_layer(size=8, dtype=jnp.float32):
+    sizes = {"num_key_heads": 1, "num_value_heads": 2, "key_size": size, "value_size": size}
+    return jaxgdn.Layer.random(jax.random.key(0), HIDDEN, dtype=dtype, **sizes)
+
+
+@compiled_backends
+def test_a_sequence_served_in_pieces_is_the_whole_sequence(backend):
+    layer = small_layer() if backend == "xla" else small_layer(128, jnp.bfloat16)
+    use = {"dispatcher": jaxgdn.Dispatcher(backend, backend, backend)}
+    x, noise = np.random.default_rng(0).standard_normal((2, 75, HIDDEN), np.float32)
+    state = layer.init_state(3, ring_length=4, max_draft=3)
+    _, state = layer.decode(noise[:1], state, ints(1), **use)  # The slot is reused.
+
+    prompt, state = layer.prefill(x[:70], state, ints(1), offsets(70), ints(1), **use)
+    step, state = layer.decode(x[70:71], state, ints(1), **use)
+    tree, parents = np.stack([x[71], noise[0], x[72]]), np.array([[-1, 0, 0]], np.int32)
+    drafts, state = layer.verify(tree, state, ints(1), offsets(3), parents=parents, **use)
+    state = layer.commit(state, ints(1), ints(0, 2)[None], **use)
+    state = state.copy_slots(ints(1), ints(2)).reset(ints(1))
+    rest, state = layer.prefill(x[73:], state, ints(2), offsets(2), **use)
+    again, _ = layer.decode(x[:1], state, ints(1), **use)
+
+    want, got = run_sequence([layer], x), jnp.concatenate([prompt, step, drafts[::2], rest, again])
+    assert_close(got, np.concatenate([want, want[:1]]), 1e-4 if backend == "xla" else 2e-2)
+
+
+def test_errors():
+    layer = small_layer()
+    with pytest.raises(ValueError, match="`x` must have shape"):
+        layer.decode(np.zeros((1, 5), np.float32), layer.init_state(1), ints(0))
+    with pytest.raises(ValueError, match="no room for drafts"):
+        layer.commit(layer.init_state(1), ints(0), ints(0))
+    with pytest.raises(ValueError, match="`ring_length`"):
+        layer.init_state(1, max_draft=2)
+
+
+def test_the_parameters_are_a_pytree():
+    layer = small_layer()
+    halved = jax.jit(lambda layer: dataclasses.replace(layer, out_proj=layer.out_proj / 2))(layer)
+    x, state = np.ones((1, HIDDEN), np.float32), layer.init_state(1)
+    assert_same_bits(2 * halved.decode(x, state, ints(0))[0], layer.decode(x, state, ints(0))[0])
