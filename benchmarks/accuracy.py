@@ -53,10 +53,8 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         tokens = [torch.randn(STEPS, 1, n).bfloat16() for n in ((2 * H + HV) * SIZE, HV, HV)]
-        inputs, start = (
-            [*tokens, torch.full((HV,), -9.0), torch.zeros(HV)],
-            torch.randn(1, HV, SIZE, SIZE),
-        )
+        inputs = [*tokens, torch.full((HV,), -9.0), torch.zeros(HV)]
+        start = torch.randn(1, HV, SIZE, SIZE)
     want, rows = exact_state(*inputs, start), []
     wide, narrow = torch.float32, (torch.float16, torch.bfloat16)
     dtypes = [(wide, None), (wide, wide), *((wide, d) for d in narrow)]

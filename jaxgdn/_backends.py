@@ -38,12 +38,9 @@ class Target:
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
             device = next(iter(array.devices()))
         else:
-            default = jax.config.jax_default_device
-            device = (
-                default
-                if isinstance(default, jax.Device)
-                else jax.local_devices(backend=default)[0]
-            )
+            device = jax.config.jax_default_device
+            if not isinstance(device, jax.Device):  # A platform's name, or None.
+                device = jax.local_devices(backend=device)[0]
         if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
             return cls(device.device_kind, None)
         major, minor = device.compute_capability.split(".")
@@ -52,12 +49,11 @@ class Target:
 
 def hardware_obstacle(backend: str, target: Target) -> str | None:
     """Why `target` cannot run a backend, whatever the shapes."""
+    found = f"and the device is {target.name}"
     if backend.startswith("mosaic") and target.capability != HOPPER:
-        return f"the Mosaic kernels need a Hopper GPU (H100, H200), and the device is {target.name}"
+        return f"the Mosaic kernels need a Hopper GPU (H100, H200), {found}"
     if backend == "triton" and (target.capability or (0, 0)) < AMPERE:
-        return (
-            f"the Triton kernels need an NVIDIA GPU from Ampere on, and the device is {target.name}"
-        )
+        return f"the Triton kernels need an NVIDIA GPU from Ampere on, {found}"
     return None
 
 

@@ -45,17 +45,12 @@ def read_layer(
             contracts.require(stored.get_dtype() in ("BF16", "F16", "F32"), message)
             return file.get_tensor(key)
 
-    values = heads.HV * heads.V
+    values, taps = heads.HV * heads.V, config["linear_conv_kernel_dim"]
     if prefix + "in_proj_qkvz.weight" in files or config.get("model_type") == "qwen3_next":
         # Qwen3-Next stores its projections key head by key head.
         group = heads.group * heads.V
-        *parts, z = _by_kind(
-            read("in_proj_qkvz.weight", heads.width + values, hidden),
-            heads.K,
-            heads.K,
-            group,
-            group,
-        )
+        qkvz = read("in_proj_qkvz.weight", heads.width + values, hidden)
+        *parts, z = _by_kind(qkvz, heads.K, heads.K, group, group)
         qkv = np.concatenate(parts)
         b, a = _by_kind(read("in_proj_ba.weight", 2 * heads.HV, hidden), heads.group, heads.group)
     else:
@@ -66,9 +61,7 @@ def read_layer(
         "z_proj": z.T,
         "a_proj": a.T,
         "b_proj": b.T,
-        "conv_weight": read("conv1d.weight", heads.width, 1, config["linear_conv_kernel_dim"])[
-            :, 0
-        ],
+        "conv_weight": read("conv1d.weight", heads.width, 1, taps)[:, 0],
         "A_log": read("A_log", heads.HV),
         "dt_bias": read("dt_bias", heads.HV),
         "norm_weight": read("norm.weight", heads.V),

@@ -25,6 +25,14 @@ class Arg:
     strides: tuple[int, ...] | None = None
     device: str | None = None
 
+    @classmethod
+    def of(cls, name: str, array: Any) -> "Arg":
+        """Describes a JAX or NumPy array."""
+        if not hasattr(getattr(array, "dtype", None), "name"):
+            needs = f"`{name}` must be a JAX or NumPy array, got {type(array).__name__}"
+            require(False, f"{needs}; torch tensors go to jaxgdn.torch", TypeError)
+        return cls(name, tuple(array.shape), array.dtype.name)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -98,12 +106,9 @@ def contiguous(x: Arg, first_axis: int = 0) -> None:
         return
     axes = [axis for axis in range(x.ndim)[first_axis:] if x.shape[axis] > 1]
     where = {0: "", -1: " in the last dim", 1: " within each slot"}[first_axis]
-    _assert(
-        chex.assert_equal,
-        [x.strides[axis] for axis in axes],
-        [math.prod(x.shape[axis + 1 :]) for axis in axes],
-        message=f"`{x.name}` must be contiguous{where}, got strides {x.strides} for shape {x.shape}",
-    )
+    message = f"`{x.name}` must be contiguous{where}, got strides {x.strides} for shape {x.shape}"
+    dense = [math.prod(x.shape[axis + 1 :]) for axis in axes]
+    _assert(chex.assert_equal, [x.strides[axis] for axis in axes], dense, message=message)
 
 
 def same_device(x: Args) -> None:
@@ -134,9 +139,8 @@ def rule(scale: float | None, l2norm: bool, lower_bound: float | None) -> Rule:
     scale = None if scale is None else number("scale", scale)
     if lower_bound is not None:
         lower_bound = number("lower_bound", lower_bound)
-        require(
-            lower_bound <= 0, f"`lower_bound` bounds a log decay, so it is <= 0; got {lower_bound}"
-        )
+        message = f"`lower_bound` bounds a log decay, so it is <= 0; got {lower_bound}"
+        require(lower_bound <= 0, message)
     return Rule(scale, bool(l2norm), lower_bound)
 
 

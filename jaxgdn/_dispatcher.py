@@ -99,4 +99,4 @@ class Dispatcher:
         return Target.of(array)
 
     def _describe(self, name: str, array: Any) -> Arg:
-        return Arg(name, tuple(array.shape), array.dtype.name)
+        return Arg.of(name, array)

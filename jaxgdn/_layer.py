@@ -13,11 +13,11 @@ from jaxgdn import _checkpoints
 from jaxgdn import _contracts as contracts
 from jaxgdn._contracts import Arg
 from jaxgdn._dispatcher import Dispatcher
+from jaxgdn._operation import Operation
 from jaxgdn._ops import cache, conv
 from jaxgdn._ops.cache import ReplayCache
 from jaxgdn._ops.norm import gated_rms_norm
-from jaxgdn._xla.recurrence import put, take, targets
-from pallas_kernels.model import Heads, is_live
+from pallas_kernels.model import Heads
 
 
 @jax.tree_util.register_dataclass
@@ -37,19 +37,21 @@ class LayerState:
 
     def reset(self, slots: jax.Array) -> "LayerState":
         """Empties `slots` for new sequences."""
-
-        def zero(x: jax.Array) -> jax.Array:
-            return x.at[targets(x, jnp.asarray(slots))].set(0, mode="drop")
-
-        replays = isinstance(self.recurrent, ReplayCache)
-        recurrent = cache.reset(self.recurrent, slots) if replays else zero(self.recurrent)
-        return dataclasses.replace(self, conv=zero(self.conv), recurrent=recurrent)
+        return self._by_slot(cache.RESET, slots=slots)
 
     def copy_slots(self, sources: jax.Array, destinations: jax.Array) -> "LayerState":
         """As `jaxgdn.copy_slots`, for the conv too."""
-        return jax.tree.map(
-            lambda x: put(x, destinations, take(x, sources), is_live(sources, x)), self
-        )
+        return self._by_slot(cache.COPY, sources=sources, slots=destinations)
+
+    def _by_slot(self, operation: Operation, **indices: jax.Array) -> "LayerState":
+        replays = isinstance(self.recurrent, ReplayCache)
+        x = cache.fields(self.recurrent) if replays else {"pool": self.recurrent}
+        x["conv_state"] = self.conv
+        if self.conv_drafts is not None:
+            x["conv_drafts"] = self.conv_drafts
+        x |= operation(x | indices, "xla")
+        recurrent = cache.updated(self.recurrent, x) if replays else x["pool"]
+        return LayerState(x["conv_state"], recurrent, x.get("conv_drafts"))
 
 
 @jax.tree_util.register_dataclass
@@ -83,8 +85,10 @@ class Layer:
         Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`.
         """
         arrays, options = _checkpoints.read_layer(folder, index)
-        gates = {name: jnp.asarray(arrays.pop(name), jnp.float32) for name in ("A_log", "dt_bias")}
-        return cls(**{k: jnp.asarray(v, dtype) for k, v in arrays.items()}, **gates, **options)
+        for name, array in arrays.items():
+            is_gate = name in ("A_log", "dt_bias")
+            options[name] = jnp.asarray(array, jnp.float32 if is_gate else dtype)
+        return cls(**options)
 
     @classmethod
     def random(
@@ -101,18 +105,15 @@ class Layer:
     ) -> "Layer":
         """A newly initialised layer, by default with the heads of Qwen3-Next."""
         contracts.head_groups(num_key_heads, num_value_heads, f"`num_key_heads` is {num_key_heads}")
-        heads, keys = (
-            Heads(num_key_heads, num_value_heads, key_size, value_size),
-            list(jax.random.split(key, 8)),
-        )
+        heads = Heads(num_key_heads, num_value_heads, key_size, value_size)
+        keys = list(jax.random.split(key, 8))
 
         def matrix(inputs: int, outputs: int) -> jax.Array:
             return (jax.random.normal(keys.pop(), (inputs, outputs)) * inputs**-0.5).astype(dtype)
 
         def log_uniform(low: float, high: float) -> jax.Array:
-            return jax.random.uniform(
-                keys.pop(), (heads.HV,), jnp.float32, math.log(low), math.log(high)
-            )
+            bounds = math.log(low), math.log(high)
+            return jax.random.uniform(keys.pop(), (heads.HV,), jnp.float32, *bounds)
 
         values = heads.HV * heads.V
         return cls(
@@ -141,7 +142,10 @@ class Layer:
         max_draft: int | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> LayerState:
-        """Empty slots. With `ring_length` decode is replay decode; `max_draft` allows `verify` too."""
+        """Empty slots, with states of `dtype`.
+
+        With `ring_length` decode is replay decode, and `max_draft` then allows `verify` too.
+        """
         contracts.count("num_slots", num_slots)
         heads, (channels, width) = self._heads, self.conv_weight.shape
         recurrent: Any = jnp.zeros((num_slots, heads.HV, heads.V, heads.K), dtype)
@@ -152,12 +156,11 @@ class Layer:
         drafts = None
         if max_draft is not None:
             contracts.count("max_draft", max_draft)
-            message = f"`max_draft` = {max_draft} needs a `ring_length` of at least that, got {ring_length}"
-            contracts.require((ring_length or 0) >= max_draft, message)
+            needs = f"`max_draft` = {max_draft} needs a `ring_length` of at least that"
+            contracts.require((ring_length or 0) >= max_draft, f"{needs}, got {ring_length}")
             drafts = jnp.zeros((num_slots, max_draft, channels), self.qkv_proj.dtype)
-        return LayerState(
-            jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype), recurrent, drafts
-        )
+        conv_state = jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype)
+        return LayerState(conv_state, recurrent, drafts)
 
     def prefill(
         self,
@@ -188,16 +191,12 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
-        weights, (run, _) = (
-            (self.conv_weight, self.A_log, self.dt_bias, self.norm_weight),
-            _backends(dispatcher, "decode"),
-        )
+        run, _ = _backends(dispatcher, "decode")
+        weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
         out, conv_state, recurrent = run.fused_decode(
             *self._project(x), *weights, state.conv, state.recurrent, slots, eps=self.eps
         )
-        return _dot(out.reshape(len(x), len(self.out_proj)), self.out_proj), LayerState(
-            conv_state, recurrent, state.conv_drafts
-        )
+        return self._project_out(out), LayerState(conv_state, recurrent, state.conv_drafts)
 
     def verify(
         self,
@@ -212,16 +211,8 @@ class Layer:
         """Packed drafts, as for `jaxgdn.verify`. No sequence advances until `commit`."""
         (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "verify")
         drafts = _drafts(state)
-        qkv, drafts = conv.conv_verify(
-            qkv,
-            self.conv_weight,
-            state.conv,
-            drafts,
-            slots,
-            cu_seqlens,
-            parents=parents,
-            backend=backend,
-        )
+        held = self.conv_weight, state.conv, drafts, slots, cu_seqlens
+        qkv, drafts = conv.conv_verify(qkv, *held, parents=parents, backend=backend)
         inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(*inputs, max_draft=drafts.shape[1], parents=parents)
         return self._finish(out, z, backend), LayerState(state.conv, recurrent, drafts)
@@ -243,15 +234,16 @@ class Layer:
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
-        contracts.shape(
-            Arg("x", x.shape, x.dtype.name), (None, len(self.qkv_proj)), "[tokens, hidden]"
-        )
+        contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
         qkv, z, a, b = (_dot(x, w) for w in (self.qkv_proj, self.z_proj, self.a_proj, self.b_proj))
         return qkv, z.reshape(len(x), self._heads.HV, self._heads.V), a, b
 
     def _finish(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
         out = gated_rms_norm(out, z, self.norm_weight, eps=self.eps, backend=backend)
-        return _dot(out.reshape(len(z), len(self.out_proj)), self.out_proj)
+        return self._project_out(out)
+
+    def _project_out(self, out: jax.Array) -> jax.Array:
+        return _dot(out.reshape(len(out), len(self.out_proj)), self.out_proj)
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -268,7 +260,5 @@ def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, str
 
 def _drafts(state: LayerState) -> jax.Array:
     if state.conv_drafts is None:
-        raise ValueError(
-            "`state` has no room for drafts: create it with init_state(..., ring_length=, max_draft=)"
-        )
+        raise ValueError("`state` has no room for drafts: give init_state a `max_draft`")
     return state.conv_drafts

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxgdn import _backends, _debug
 from jaxgdn._backends import Choice, Target
-from jaxgdn._contracts import Arg, Args, require
+from jaxgdn._contracts import Arg, Args
 from jaxgdn._shards import per_shard
 from pallas_kernels.launch import Results, interpreting
 
@@ -68,8 +68,7 @@ class Operation:
         if backend != "auto":
             # A Mosaic kernel can be lowered for a GPU that this host does not have.
             absent = _backends.hardware_obstacle(backend, target) if backend == "triton" else None
-            if reason := obstacle(backend) or absent:
-                raise ValueError(f"`backend` {backend!r} cannot run {self.name}: {reason}")
+            self.refuse(backend, obstacle(backend) or absent)
             return Choice(backend, "it was named")
         split = x is not None and not deterministic and self.prefers_split(x, **options)
         reasons: dict[str, None] = {}
@@ -82,6 +81,11 @@ class Operation:
             reasons[reason] = None
         raise AssertionError("XLA serves every input")
 
+    def refuse(self, backend: str, obstacle: str | None) -> None:
+        """Raises if there is an obstacle to a named backend."""
+        if obstacle:
+            raise ValueError(f"`backend` {backend!r} cannot run {self.name}: {obstacle}")
+
     def resolve(
         self, backend: str, target: Target, x: Args, deterministic: bool, **options: Any
     ) -> str:
@@ -90,12 +94,8 @@ class Operation:
         choice = self.choose(backend, target, x, deterministic, **options)
         if any(arg.size == 0 for arg in x.values()):
             return "xla"  # There is nothing to launch.
-        if (
-            backend == "auto"
-            and choice.backend == "xla"
-            and target.capability
-            and len(self.backends) > 1
-        ):
+        falls_back = backend == "auto" and choice.backend == "xla" and len(self.backends) > 1
+        if falls_back and target.capability:
             _backends.warn_once(self.name, choice.reason)
         return choice.backend
 
@@ -103,14 +103,15 @@ class Operation:
         self, arrays: Mapping[str, Any], backend: str, deterministic: bool = False, **options: Any
     ) -> Results:
         """Runs on JAX arrays. `OPTIONAL` ones that are None are left out."""
-        x = {k: _as_array(k, v) for k, v in arrays.items() if v is not None or k not in OPTIONAL}
-        args = tuple((k, Arg(k, tuple(v.shape), v.dtype.name)) for k, v in x.items())
+        x = {k: v for k, v in arrays.items() if v is not None or k not in OPTIONAL}
+        x |= {k: jnp.asarray(v) for k, v in x.items() if isinstance(v, list | tuple)}
+        args = tuple((k, Arg.of(k, v)) for k, v in x.items())
         main = x[self.updates[0] if self.updates and self.updates[0] in x else next(iter(x))]
         target, settings = Target.of(main), tuple(options.items())
         backend = _resolve(self, backend, target, args, deterministic, settings)
         traced = any(isinstance(array, jax.core.Tracer) for array in x.values())
-        if not traced and (reason := _backends.hardware_obstacle(backend, target)):
-            raise ValueError(f"`backend` {backend!r} cannot run {self.name}: {reason}")
+        if not traced:
+            self.refuse(backend, _backends.hardware_obstacle(backend, target))
         _debug.report(self.faults, x, options)
         return run(self, backend, deterministic, settings, x)
 
@@ -136,11 +137,3 @@ def run(
         return per_shard(functools.partial(implementation, **dict(options)), x)
     finally:
         interpreting.reset(token)
-
-
-def _as_array(name: str, value: Any) -> Any:
-    value = jnp.asarray(value) if isinstance(value, list | tuple) else value
-    message = f"`{name}` must be a JAX or NumPy array, got {type(value).__name__}"
-    if not hasattr(getattr(value, "dtype", None), "name"):
-        require(False, f"{message}; torch tensors go to jaxgdn.torch", TypeError)
-    return value

@@ -49,7 +49,8 @@ def build_capture_verify_lens(
     )
     require(
         num_tokens <= num_slots * num_draft_tokens,
-        f"capture layout cannot pack {num_tokens=} into {num_slots} rows of at most {num_draft_tokens} tokens",
+        f"capture layout cannot pack {num_tokens=} into {num_slots} rows "
+        f"of at most {num_draft_tokens} tokens",
     )
     each, longer = divmod(num_tokens, num_slots)
     return [each + (row < longer) for row in range(num_slots)]

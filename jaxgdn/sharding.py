@@ -57,11 +57,10 @@ class Specs:
             drafts: Any = None if tree.conv_drafts is None else P(self.rows, None, self.heads)
             return LayerState(spec, self.of(tree.recurrent), drafts)
         if isinstance(tree, Layer):
-            specs: dict[str, Any] = dict.fromkeys(
-                ("qkv_proj", "z_proj", "a_proj", "b_proj"), P(None, self.heads)
-            )
+            specs: dict[str, Any] = {"norm_weight": P()}
+            specs |= dict.fromkeys(("qkv_proj", "z_proj", "a_proj", "b_proj"), P(None, self.heads))
             specs |= dict.fromkeys(("conv_weight", "A_log", "dt_bias", "out_proj"), self.by_head)
-            return dataclasses.replace(tree, **specs | {"norm_weight": P()})
+            return dataclasses.replace(tree, **specs)
         return spec
 
 
@@ -74,8 +73,8 @@ def channel_order(
     """
     contracts.count("shards", shards)
     contracts.head_groups(num_key_heads, num_value_heads, f"`num_key_heads` is {num_key_heads}")
-    message = f"`shards` = {shards} must divide the {num_key_heads} key heads and {num_value_heads} value heads"
-    contracts.require(num_key_heads % shards == 0, message)
+    heads = f"{num_key_heads} key heads and {num_value_heads} value heads"
+    contracts.require(num_key_heads % shards == 0, f"`shards` = {shards} must divide the {heads}")
     keys = num_key_heads * key_size
     parts = np.split(np.arange(2 * keys + num_value_heads * value_size), [keys, 2 * keys])
     return np.concatenate([part.reshape(shards, -1) for part in parts], axis=1).ravel()
@@ -84,13 +83,13 @@ def channel_order(
 def reorder_layer(layer: Layer, shards: int) -> Layer:
     """Puts a layer's channels in `channel_order`. It is then valid only split into `shards`."""
     heads = layer._heads
-    sizes = {
-        "num_key_heads": heads.H,
-        "num_value_heads": heads.HV,
-        "key_size": heads.K,
-        "value_size": heads.V,
-    }
-    order = channel_order(shards, **sizes)
+    order = channel_order(
+        shards,
+        num_key_heads=heads.H,
+        num_value_heads=heads.HV,
+        key_size=heads.K,
+        value_size=heads.V,
+    )
     return dataclasses.replace(
         layer, qkv_proj=layer.qkv_proj[:, order], conv_weight=layer.conv_weight[order]
     )

@@ -42,9 +42,8 @@ class Channels:
     def get(
         self, ref: Ref, *leading: Index, tap: Sequence[Index] = (), where: Any = True
     ) -> jax.Array:
-        return gather(ref, [*leading, self.index, *tap], self.exists & where, per_thread()).astype(
-            F32
-        )
+        index = [*leading, self.index, *tap]
+        return gather(ref, index, self.exists & where, per_thread()).astype(F32)
 
     def set(
         self, ref: Ref, *leading: Index, to: jax.Array, tap: Sequence[Index] = (), where: Any = True
@@ -63,13 +62,12 @@ class Channels:
         """Loads the weights. Returns `write(token, window, live, where)`."""
         r = self.refs
         taps = [self.get(r.weight, tap=[i]) for i in range(r.weight.shape[1])]
-        bias = self.get(r.bias) if hasattr(r, "bias") else 0.0
+        bias: Any = self.get(r.bias) if hasattr(r, "bias") else 0.0
 
         def write(token: jax.Array, window: Window, live: Any, where: Any = True) -> None:
             y = sum((tap * x for tap, x in zip(taps, window, strict=True)), bias)
-            self.set(
-                r.out, token, to=jnp.where(live, gates.activate(y, activation), 0.0), where=where
-            )
+            y = jnp.where(live, gates.activate(y, activation), 0.0)
+            self.set(r.out, token, to=y, where=where)
 
         return write
 
@@ -103,9 +101,8 @@ def prefill(*, activation: str | None, **x: Buffer) -> Results:
         def window_before(token: jax.Array) -> Window:
             window = []
             for back in range(len(history), 0, -1):
-                value = channels.get(
-                    r.x, token - back, where=(token - back >= start) & (token <= end)
-                )
+                inside = (token - back >= start) & (token <= end)
+                value = channels.get(r.x, token - back, where=inside)
                 for i, old in enumerate(history):
                     value = jnp.where(token - back == start - len(history) + i, old, value)
                 window.append(value)
@@ -113,9 +110,8 @@ def prefill(*, activation: str | None, **x: Buffer) -> Results:
 
         def batch(i: jax.Array, window: Window) -> Window:
             places = [first + i * BATCH + j for j in range(BATCH)]
-            for token, value in zip(
-                places, [channels.get(r.x, t, where=t < end) for t in places], strict=True
-            ):
+            values = [channels.get(r.x, t, where=t < end) for t in places]
+            for token, value in zip(places, values, strict=True):
                 write(token, [*window, value], live, token < end)
                 window = [*window[1:], value]
             return window
@@ -139,10 +135,10 @@ def verify(*, activation: str | None, **x: Buffer) -> Results:
         slot, (start, end) = r.slots[row], span(r.cu_seqlens, row, tokens)
         live, write = is_live(slot, r.conv_state), channels.writer(activation)
         drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
-        history, windows = channels.history(slot, live), []
-        for t, value in enumerate(
-            [channels.get(r.x, start + t, where=t < drafts) for t in range(max_draft)]
-        ):
+        history = channels.history(slot, live)
+        values = [channels.get(r.x, start + t, where=t < drafts) for t in range(max_draft)]
+        windows: list[Window] = []
+        for t, value in enumerate(values):
             before = windows[-1][1:] if t and not hasattr(r, "parents") else history
             for s in range(t if hasattr(r, "parents") else 0):
                 pairs = zip(windows[s][1:], before, strict=True)
@@ -157,24 +153,21 @@ def verify(*, activation: str | None, **x: Buffer) -> Results:
 
 
 def commit(**x: Buffer) -> Results:
-    """Shifts the accepted drafts' inputs into the state. The replay cache's `cursors` count them."""
+    """Shifts the accepted drafts' inputs into the state. The cache's `cursors` count them."""
 
     def body(r: SimpleNamespace, row: jax.Array, channels: Channels) -> None:
         slot = r.slots[row]
 
         def shift(i: jax.Array, window: Window) -> Window:
-            return [
-                *window[1:],
-                channels.get(r.conv_drafts, slot, accepted_draft(r.accepted, row, i)),
-            ]
+            draft = accepted_draft(r.accepted, row, i)
+            return [*window[1:], channels.get(r.conv_drafts, slot, draft)]
 
         @pl.when(is_live(slot, r.conv_state))
         def _live() -> None:
             drafts = jnp.clip(r.cursors[slot, 0, DRAFTS], 0, r.conv_drafts.shape[1])
             count = accepted_count(r.accepted, row, drafts)
-            channels.set_history(
-                slot, lax.fori_loop(0, count, shift, channels.history(slot, True)), True
-            )
+            window = lax.fori_loop(0, count, shift, channels.history(slot, True))
+            channels.set_history(slot, window, True)
 
     return _launch(body, "conv_commit", x["slots"].shape[0], x)
 

@@ -213,4 +213,4 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref | None) -
 
 def _barrier(words: ir.Value) -> Any:
     zero = mgpu.c(0, ir.IntegerType.get_signless(32))
-    return mgpu.BarrierRef(_pointer(words), zero, None, 1)
+    return mgpu.BarrierRef(_pointer(words), zero, None, 1)  # type: ignore[arg-type]

@@ -20,10 +20,9 @@ from pallas_kernels.tokens import Token, channels
 def prefetch_conv_state(r: SimpleNamespace, heads: Heads, slot: jax.Array, head: jax.Array) -> None:
     """Or its loads would queue behind the states that the next kernel is prefetching."""
     for part in channels(heads, head):
+        size = int(part.size)
         for tap in range(r.conv_state.shape[2]):
-            prefetch_at(
-                r.conv_state, [slot, part.start + iota(part.size), tap], per_thread(part.size)
-            )
+            prefetch_at(r.conv_state, [slot, part.start + iota(size), tap], per_thread(size))
 
 
 class Fusion:

@@ -1,5 +1,7 @@
 """Gates and activations, in float32 and from the few functions that the GPU has in hardware."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,7 +30,7 @@ def softplus(x: jax.Array) -> jax.Array:
     # log(1 + y) = 2 atanh(s) with s = y / (2 + y). Here s <= 1/3, so seven terms reach float32.
     y = jnp.exp(-jnp.abs(x))
     s = y * lax.square(lax.rsqrt(2.0 + y))
-    series = 2 / 13
+    series: Any = 2 / 13
     for n in (11, 9, 7, 5, 3, 1):
         series = series * (s * s) + 2 / n
     return jnp.maximum(x, 0.0) + s * series

@@ -85,7 +85,7 @@ def prefetch_at(ref: Ref, indices: Sequence[jax.Array | int], layout: Layout) ->
     def start(pointer: ir.Value, *_: ir.Value) -> None:
         run_ptx("prefetch.global.L2 [$0];", [pointer], "l")
 
-    like = next(index for index in indices if jnp.ndim(index))
+    like: Any = next(index for index in indices if jnp.ndim(index))
     _at_each_register(start, ref, indices, like == like, layout, like)
 
 
@@ -99,7 +99,7 @@ def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) 
 
     def load(pointer: ir.Value, live: ir.Value, element: ir.Type) -> ir.Value:
         register = ir.VectorType.get((layout.to_mgpu().vector_length,), element)
-        branch = scf.IfOp(live, [register], has_else=True)
+        branch = scf.IfOp(live, [register], has_else=True)  # type: ignore[call-arg,arg-type]
         with ir.InsertionPoint(branch.then_block):
             scf.yield_([llvm.load(register, pointer, alignment=mgpu.bytewidth(register))])
         with ir.InsertionPoint(branch.else_block):

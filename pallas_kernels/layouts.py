@@ -95,8 +95,8 @@ def iota(size: int, layout: Layout | None = None) -> jax.Array:
 
 
 def swizzle_transforms(dtype: DTypeLike, width: int = 128) -> tuple[Any, ...]:
-    tiling = plgpu.TilingTransform((8, width // jnp.dtype(dtype).itemsize))
-    return tiling, plgpu.SwizzleTransform(width)
+    tile = 8, width // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
 
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike, width: int = 128) -> Any:

@@ -18,11 +18,9 @@ ROWS, MAX_SIZE = 16, 1024
 
 
 def obstacle(size: int) -> str | None:
-    return (
-        f"the Mosaic kernel normalises up to {MAX_SIZE} channels, not {size}"
-        if size > MAX_SIZE
-        else None
-    )
+    if size > MAX_SIZE:
+        return f"the Mosaic kernel normalises up to {MAX_SIZE} channels, not {size}"
+    return None
 
 
 def gated_norm(*, norm: GatedNorm, centered: bool, gate_first: bool, **x: Buffer) -> Results:
@@ -48,9 +46,8 @@ def gated_norm(*, norm: GatedNorm, centered: bool, gate_first: bool, **x: Buffer
         y, gate = get("x"), gates.activate(get("gate"), norm.activation) if "gate" in x else 1.0
         y = y * gate if gate_first else y
         y = jnp.where(exists, y - mean(y), 0.0) if centered else y
-        y = y * lax.rsqrt(mean(y * y) + norm.eps) * get("weight") + (
-            get("bias") if "bias" in x else 0.0
-        )
+        y = y * lax.rsqrt(mean(y * y) + norm.eps) * get("weight")
+        y += get("bias") if "bias" in x else 0.0
         scatter(r.out, [token, group, channel], y if gate_first else y * gate, exists, tile.layout)
 
     out = jax.ShapeDtypeStruct((tokens, groups, size), x["x"].dtype)

@@ -138,12 +138,14 @@ from pallas_kernels.portable import launch
 
 for channel, ring in [((), False), ((), True), ((128,), False), ((128,), True)]:
     shapes = {"qkv": (2, 512), "a": (2, 2, *channel), "b": (2, 2), "pool": (4, 2, 128, 128)}
-    shapes |= {"deltas": (4, 2, 16, 128), "keys": (), "log_decays": (), "cursors": ()} if ring else {}
+    if ring:
+        shapes |= {"deltas": (4, 2, 16, 128), "keys": (), "log_decays": (), "cursors": ()}
     x = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
     plan = launch.plan(x, dict.fromkeys(x, 2**16), Rule())
-    types = {"qkv": "*bf16", "out": "*bf16"} | dict.fromkeys(("slots", "write_pos", "force_flush", "cursors"), "*i32")
+    types = {"qkv": "*bf16", "out": "*bf16"} | dict.fromkeys(plan.constants, "constexpr")
+    types |= dict.fromkeys(("slots", "write_pos", "force_flush", "cursors"), "*i32")
     warps = plan.constants.pop("num_warps")
-    signature = {n: "constexpr" if n in plan.constants else types.get(n, "*fp32") for n in plan.kernel.arg_names}
+    signature = {name: types.get(name, "*fp32") for name in plan.kernel.arg_names}
     source = triton.compiler.ASTSource(plan.kernel, signature, plan.constants)
     compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), {"num_warps": warps})
     assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]

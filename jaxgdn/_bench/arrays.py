@@ -25,9 +25,8 @@ class Arrays:
 
     def of(self, values: Any, dtype: str = "int32") -> Any:
         if self.torch:
-            return self.torch.tensor(np.asarray(values), device="cuda").to(
-                getattr(self.torch, dtype)
-            )
+            tensor = self.torch.tensor(np.asarray(values), device="cuda")
+            return tensor.to(getattr(self.torch, dtype))
         return jnp.asarray(np.asarray(values).astype(jnp.dtype(dtype)))
 
     def normal(self, *shape: int, dtype: str = "bfloat16") -> Any:

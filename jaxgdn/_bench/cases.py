@@ -87,7 +87,7 @@ SUITES = {
     "replay": _grid("replay", _BATCHES) + _grid("replay", [8, 256], ["staggered", "kda"]),
     "verify": _grid("verify", [8, 64, 256])
     + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"]),
-    "layer": _grid("layer", [1, 8, 256], ["", "replay"]),
+    "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"]),
     "prefill": [
         Case("prefill", batch, variant=variant, length=length)
         for batch, length, variant in (
@@ -103,3 +103,10 @@ SUITES = {
     + _grid("moe", [1, 8, 1024], ["route"], ["int32"])
     + _grid("moe", [8192], ["permute", "unpermute"], ["int32"]),
 }
+#: The cases that are also timed from JAX, and the only ones timed on a CPU.
+FROM_JAX = [
+    *_grid("decode", [1, 8, 256], states=["float32"]),
+    *(Case(suite, batch) for suite in ("replay", "verify", "layer") for batch in (8, 64)),
+    Case("prefill", 1, length=8192),
+    *_grid("moe", [1, 64, 1024, 8192, 32768], states=["int32"]),
+]

@@ -87,17 +87,16 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
         for h in (heads.HV, heads.H)
     )
     g = -arrays.normal(len(pool), heads.HV, RING, *[heads.K] * kda, dtype="float32").abs() / 16
-    phase = arrays.rng.permutation(max(case.batch, RING))[: case.batch] * (
-        case.variant == "staggered"
-    )
+    phase = arrays.rng.permutation(max(case.batch, RING))[: case.batch]
+    phase *= case.variant == "staggered"
     cursors = [arrays.of((phase + i) % RING) for i in range(RING)]
     next_cursor = itertools.cycle(c for c in cursors for _ in range(case.layers))
-    fixed = a, b, A_log, dt_bias, scale, pool, d, k, g, out  # type: ignore[assignment]
-    return (
-        qkv,
-        lambda qkv, slots: replay(qkv, *fixed, slots, next(next_cursor), None, True, kda),
-        RING,
-    )
+    held = a, b, A_log, dt_bias, scale, pool, d, k, g, out
+
+    def step(qkv: Any, slots: Any) -> Any:
+        return replay(qkv, *held, slots, next(next_cursor), None, True, kda)
+
+    return qkv, step, RING
 
 
 def sglang_decode(case: Case, arrays: Arrays, find: Finder) -> Workload:
@@ -110,10 +109,8 @@ def sglang_layer(case: Case, arrays: Arrays, find: Finder) -> Workload:
     conv, norm, heads = find("causal_conv1d_update"), find("rms_norm_gated"), case.heads
     pool, slots = arrays.pool(case)
     qkv, recur, rounds = _packed_step(case, arrays, find, pool)
-    conv_state, taps = (
-        arrays.normal(len(pool), heads.width, CONV - 1),
-        arrays.normal(heads.width, CONV),
-    )
+    conv_state = arrays.normal(len(pool), heads.width, CONV - 1)
+    taps = arrays.normal(heads.width, CONV)
     z, weight = arrays.normal(case.batch * heads.HV, heads.V), arrays.normal(heads.V)
 
     def step(slots: Any) -> Any:
@@ -244,10 +241,8 @@ def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | No
 
 def flashinfer_prefill(split: bool) -> Builder:
     def build(case: Case, arrays: Arrays, find: Finder) -> Workload:
-        chunk, (inputs, cu_seqlens, pool, slots) = (
-            find("chunk_gated_delta_rule"),
-            _prompt(case, arrays),
-        )
+        chunk = find("chunk_gated_delta_rule")
+        inputs, cu_seqlens, pool, slots = _prompt(case, arrays)
         q, k, v, g, beta = (x[0] for x in inputs)
         decay = g.exp()
         options = {

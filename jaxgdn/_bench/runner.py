@@ -35,9 +35,6 @@ class Job:
     label: str
     paths: tuple[str, ...] = ()
 
-    def prepare(self) -> None:
-        sys.path[:0] = self.paths
-
     def measure(self, case: Case, samples: int) -> Row | None:
         """None if the subject does not serve the case. With no samples it only compiles."""
         row = {"subject": self.label, "timer": self.timer, **dataclasses.asdict(case)}
@@ -63,7 +60,7 @@ class Job:
 
 
 def _work(job: Job, pipe: Connection) -> None:
-    job.prepare()
+    sys.path[:0] = job.paths
     for samples in (0, SAMPLES[job.timer]):
         rows = []
         for case in job.cases:
@@ -77,7 +74,8 @@ def _work(job: Job, pipe: Connection) -> None:
 
 def run(jobs: Sequence[Job], width: int, patience: float = 600) -> Iterator[list[Row]]:
     """Yields each job's rows. At most `width` processes exist at once."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "jaxgdn.torch"])  # Neither touches a device.
     for start in range(0, len(jobs), width):
         workers = []
         for job in jobs[start : start + width]:

@@ -1,10 +1,12 @@
 """Timers. Each returns samples of microseconds a call."""
 
+import contextlib
+import gc
 import importlib
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -31,7 +33,7 @@ def in_cuda_graph(work: Workload, samples: int) -> list[float]:
     if not samples:
         return []
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with _without_gc(), torch.cuda.graph(graph):
         run(rounds)
     warm_until = time.perf_counter() + 0.02  # Until the clocks are up.
     while time.perf_counter() < warm_until:
@@ -84,9 +86,7 @@ def jitted_loop(work: Workload, samples: int) -> list[float]:
             return (state, jax.lax.optimization_barrier((inputs, out))[0]), None
 
         def one_round(_: Any, carry: Any) -> Any:
-            state, inputs = jax.lax.scan(layer, carry, slots, length=len(work.slots), unroll=CALLS)[
-                0
-            ]
+            (state, inputs), _ = jax.lax.scan(layer, carry, slots, len(work.slots), unroll=CALLS)
             return work.end_round(state), inputs
 
         return jax.lax.fori_loop(0, rounds, one_round, (state, inputs))
@@ -109,6 +109,16 @@ def memory_limits(size: int) -> dict[str, float]:
         "read": size / min(jitted_calls(read, 5)) / 1e3,
         "update": 2 * size / min(jitted_calls(update, 5)) / 1e3,
     }
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """A finaliser that calls CUDA would invalidate a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _rounds(work: Workload) -> int:

@@ -1,6 +1,7 @@
 """jaxgdn's side of each suite. The JAX and torch front ends take the same calls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -102,27 +103,26 @@ def expert_ids(case: Case, arrays: Arrays) -> Any:
     """Distinct experts for each token, evenly loaded; or one expert for everything."""
     experts, top = case.experts
     first = arrays.rng.integers(experts, size=(case.batch, 1))
-    ids = (
-        first + np.cumsum(arrays.rng.integers(1, experts // top, (case.batch, top)), 1)
-    ) % experts
+    gaps = arrays.rng.integers(1, experts // top, (case.batch, top))
+    ids = (first + np.cumsum(gaps, axis=1)) % experts
     return arrays.of(ids * (case.variant != "one-expert"))
 
 
 def moe(case: Case, arrays: Arrays, backend: str) -> Workload:
     """The ids come fresh from the router, so they are left in the L2 cache."""
     (experts, top), api, ids = case.experts, arrays.api, expert_ids(case, arrays)
-    inputs, function = (ids,), lambda *x: api.moe_permute_prepare(*x, experts, backend=backend)
+    inputs: tuple[Any, ...] = (ids,)
+    function = functools.partial(api.moe_permute_prepare, num_experts=experts)
     if case.variant == "route":
         inputs = (arrays.normal(case.batch, experts, dtype="float32"),)
-        function = lambda *x: api.route(*x, top, backend=backend)  # noqa: E731
+        function = functools.partial(api.route, top_k=top)
     elif case.variant == "permute":
-        inputs = arrays.normal(case.batch, HIDDEN), ids  # type: ignore[assignment]
-        function = lambda *x: api.moe_permute(*x, experts, backend=backend)  # noqa: E731
+        inputs = arrays.normal(case.batch, HIDDEN), ids
+        function = functools.partial(api.moe_permute, num_experts=experts)
     elif case.variant == "unpermute":
         rows, weights = arrays.normal(case.batch * top, HIDDEN), arrays.normal(case.batch, top)
-        inputs = rows, api.moe_permute_prepare(ids, experts)[1], ids, weights  # type: ignore[assignment]
-        function = lambda *x: api.moe_unpermute(*x, backend=backend)  # noqa: E731
-    return Workload(None, inputs, [None], lambda _, inputs, __: (function(*inputs), None))
+        inputs, function = (rows, function(ids)[1], ids, weights), api.moe_unpermute
+    return Workload(None, inputs, [None], lambda _, x, __: (function(*x, backend=backend), None))
 
 
 def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:

@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
 from jaxgdn._bench import peers, runner, timing
-from jaxgdn._bench.cases import SUITES, Case
+from jaxgdn._bench.cases import FROM_JAX, SUITES, Case
 from jaxgdn._bench.runner import Job, Row
 from jaxgdn._cli.info import versions
 
 LEGEND = """\
-kernel: device time in a CUDA graph, from torch    host: host time of an eager torch call
-call: wall time of a whole jitted call             loop: wall time a call inside one jitted program"""
+kernel: device time in a CUDA graph, from torch   host: host time of an eager torch call
+call: wall time of a whole jitted call            loop: the same inside one jitted program"""
 
 
 class UsageError(Exception):
@@ -33,10 +33,8 @@ def run(
     if not pathlib.Path(json).parent.is_dir():
         raise UsageError(f"--json: the folder of {json!r} does not exist")
     installs, target = _installs(peer), Target.of()
-    on_gpu, cases = (
-        target.capability is not None,
-        [c for suite in suites or SUITES for c in SUITES[suite]],
-    )
+    on_gpu = target.capability is not None
+    cases = [case for suite in suites or SUITES for case in SUITES[suite]]
     most = max_batch or (None if on_gpu else 8)
     cases = [c for c in cases if most is None or c.batch * (1 if on_gpu else c.length) <= most]
     limits = timing.memory_limits(2**30 if on_gpu else 2**27)
@@ -52,9 +50,8 @@ def run(
     for done in tqdm(results, total=sum(map(len, waves)), desc="timing", unit="job", leave=False):
         rows += [_with_rates(row, limits) for row in done]
         _write(json, header, rows)
-    print(
-        f"{target.name}: {limits['read']:.0f} GB/s reading, {limits['update']:.0f} GB/s updating in place"
-    )
+    rates = "{read:.0f} GB/s reading, {update:.0f} GB/s updating in place".format(**limits)
+    print(f"{target.name}: {rates}")
     print(LEGEND, *_table(rows), f"\nWrote {json}", sep="\n")
     return int(any("error" in row for row in rows))
 
@@ -84,13 +81,12 @@ def _jobs(
 
 
 def _jax_jobs(cases: Sequence[Case], on_gpu: bool) -> Iterator[Job]:
-    """JAX's own cost is the same at any size, so the ends of each suite are enough."""
-    ends = [c for c in cases if not c.variant and c.state != "bfloat16" and c.length <= 8192]
-    ends = [c for c in ends if c.batch in (1, 8, 256, 1024, 8192)]
-    yield from _jobs("auto", "call", ends, "jaxgdn" if on_gpu else "jaxgdn xla")
+    """JAX's own cost is the same at any size, so a few cases of each suite are enough."""
+    few = [case for case in cases if case in FROM_JAX]
+    yield from _jobs("auto", "call", few, "jaxgdn" if on_gpu else "jaxgdn xla")
     if on_gpu:
-        yield from _jobs("xla", "call", ends, "jaxgdn xla")
-        inner = [c for c in ends if c.suite in ("decode", "moe")]
+        yield from _jobs("xla", "call", few, "jaxgdn xla")
+        inner = [c for c in few if c.suite in ("decode", "moe")]
         yield from _jobs("auto", "loop", inner, "jaxgdn")
         yield from _jobs("xla", "loop", inner, "jaxgdn xla")
 
@@ -133,14 +129,9 @@ def _with_rates(row: Row, limits: dict[str, float]) -> Row:
     if "us" not in row or row["timer"] == "host":
         return row
     case = _case(row)
-    rate, mostly_reads = (
-        case.bytes / row["us"] / 1e3,
-        {case.suite, case.variant} & {"replay", "verify"},
-    )
-    return row | {
-        "gbps": round(rate, 1),
-        "share": round(rate / limits["read" if mostly_reads else "update"], 3),
-    }
+    rate = case.bytes / row["us"] / 1e3
+    limit = limits["read" if {case.suite, case.variant} & {"replay", "verify"} else "update"]
+    return row | {"gbps": round(rate, 1), "share": round(rate / limit, 3)}
 
 
 def _write(path: str, header: dict[str, Any], rows: Sequence[Row]) -> None:

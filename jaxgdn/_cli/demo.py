@@ -21,6 +21,7 @@ from jaxgdn._layer import Layer
 HIDDEN, SLOTS, RING, DRAFTS, PREFILL_TOKENS = 256, 3, 8, 4, 128
 #: Activations are bfloat16, which alone costs about half a percent a layer.
 TOLERANCE = 3e-2
+STEPS = {"prefill": "prefill", "decode": "replay decode, fused", "verify": "verify and commit"}
 
 
 @dataclasses.dataclass
@@ -43,10 +44,13 @@ def forward(
     """What the layers add to `x`, and their new states. A verify round ends with its commit."""
     hidden, new = x, []
     for layer, state in zip(layers, states, strict=True):
-        out, state = getattr(layer, mode)(
-            hidden, state, slots, *(more[:1] if mode == "verify" else more)
-        )
-        new.append(layer.commit(state, slots, more[1]) if mode == "verify" else state)
+        if mode == "verify":
+            cu_seqlens, accepted = more
+            out, state = layer.verify(hidden, state, slots, cu_seqlens)
+            state = layer.commit(state, slots, accepted)
+        else:
+            out, state = getattr(layer, mode)(hidden, state, slots, *more)
+        new.append(state)
         hidden += out
     return hidden - x, new
 
@@ -81,9 +85,8 @@ class Server:
         for row, (slot, request) in enumerate(self.running.items()):
             length = self.rng.integers(1, DRAFTS + 1)
             right = request.remaining[: self.rng.integers(1, length + 1)]
-            drafts[slot] = np.concatenate(
-                [right, self.rng.normal(size=(length - len(right), HIDDEN))]
-            )
+            noise = self.rng.normal(size=(length - len(right), HIDDEN))
+            drafts[slot] = np.concatenate([right, noise])
             accepted[row] = len(right)
         self._step("verify", drafts, SLOTS * DRAFTS, accepted)
 
@@ -91,10 +94,8 @@ class Server:
         idle, packed = SLOTS - len(rows), np.concatenate(list(rows.values()), dtype=np.float32)
         slots = np.array([*rows, *[-1] * idle], np.int32)
         offsets = np.cumsum([0, *map(len, rows.values()), *[0] * idle], dtype=np.int32)
-        x, more = (
-            np.pad(packed, ((0, tokens - len(packed)), (0, 0))),
-            (offsets, *last) if last else (),
-        )
+        x = np.pad(packed, ((0, tokens - len(packed)), (0, 0)))
+        more = (offsets, *last) if last else ()
         start = time.perf_counter()
         out, self.states = forward(mode, self.layers, self.states, x, slots, *more)
         out = np.asarray(out)
@@ -115,7 +116,8 @@ def run(requests: int, layers: int) -> int:
     ]
     total = sum(len(request.inputs) for request in everyone)
     print(
-        f"{requests} requests ({total} tokens) through {SLOTS} slots of {layers} Qwen3-Next layers, on {Target.of().name}"
+        f"{requests} requests ({total} tokens) through {SLOTS} slots "
+        f"of {layers} Qwen3-Next layers, on {Target.of().name}"
     )
 
     server, waiting = Server(stack, rng), collections.deque(everyone)
@@ -128,22 +130,15 @@ def run(requests: int, layers: int) -> int:
             progress.update(sum(len(request.outputs) for request in everyone) - progress.n)
 
     print(f"\n{'step':24}{'backend':10}{'steps':>6}{'ms a step':>11}")
-    for mode, name in (
-        ("prefill", "prefill"),
-        ("decode", "replay decode, fused"),
-        ("verify", "verify and commit"),
-    ):
-        seconds = server.seconds[mode]
+    for mode, seconds in server.seconds.items():
         backend = Dispatcher().explain("fused_decode" if mode == "decode" else mode).backend
-        print(
-            f"{name:24}{backend:10}{len(seconds):6}{1e3 * statistics.median(seconds[1:] or seconds):11.2f}"
-        )
+        typical = statistics.median(seconds[1:] or seconds)  # The first step compiles.
+        print(f"{STEPS[mode]:24}{backend:10}{len(seconds):6}{1e3 * typical:11.2f}")
     errors = []
     for request in tqdm(everyone, desc="checking", unit="request", leave=False):
         want = reference.run_sequence(stack, request.inputs)
         errors.append(np.linalg.norm(request.outputs - want) / np.linalg.norm(want))
     passed = all(error < TOLERANCE for error in errors)
-    print(
-        f"\nWorst relative error against float64: {np.max(errors):.1e}, with bfloat16 activations: {'ok' if passed else 'FAILED'}"
-    )
+    worst = f"Worst relative error against float64: {np.max(errors):.1e}"
+    print(f"\n{worst}, with bfloat16 activations: {'ok' if passed else 'FAILED'}")
     return int(not passed)

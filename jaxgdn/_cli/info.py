@@ -36,6 +36,6 @@ def run() -> int:
     for (backend, reason), names in groups.items():
         print(f"\n{backend} for {', '.join(names)}")
         print(*(f"  because {part}" for part in reason.split("; ")), sep="\n")
-    if reason := software_obstacle("mosaic"):
-        print(f"\nOn any device, {reason}.")
+    if obstacle := software_obstacle("mosaic"):
+        print(f"\nOn any device, {obstacle}.")
     return 0

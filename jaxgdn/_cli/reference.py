@@ -17,19 +17,18 @@ def _unit(x: np.ndarray) -> np.ndarray:
 
 
 def run_sequence(layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
-    """What the layers, each with a residual connection, add to one whole sequence [tokens, hidden]."""
+    """What the layers, each with a residual connection, add to a sequence [tokens, hidden]."""
     hidden = x.astype(np.float64)
     for layer in layers:
-        hidden = hidden + _run_layer(
-            jax.tree.map(lambda w: np.asarray(w, np.float64), layer), hidden
-        )
+        wide = jax.tree.map(lambda w: np.asarray(w, np.float64), layer)
+        hidden = hidden + _run_layer(wide, hidden)
     return hidden - x
 
 
 def _run_layer(layer: Layer, x: np.ndarray) -> np.ndarray:
     heads, tokens, taps = layer._heads, len(x), np.asarray(layer.conv_weight).T
     raw = np.pad(x @ layer.qkv_proj, ((len(taps) - 1, 0), (0, 0)))
-    qkv = _silu(sum(tap * raw[i : i + tokens] for i, tap in enumerate(taps)))
+    qkv = _silu(np.sum([tap * raw[i : i + tokens] for i, tap in enumerate(taps)], axis=0))
     q, k, v = np.split(qkv, [heads.H * heads.K, 2 * heads.H * heads.K], axis=1)
     q, k = (_unit(y.reshape(tokens, heads.H, 1, -1)).repeat(heads.group, 1) for y in (q, k))
     v = v.reshape(tokens, heads.HV, -1, 1)

@@ -14,7 +14,7 @@ from jaxgdn._backends import require_known
 from jaxgdn._contracts import Arg, Args
 from jaxgdn._operation import Operation
 from jaxgdn._xla import ring
-from jaxgdn._xla.recurrence import put, take, targets
+from jaxgdn._xla.indexing import clear, put, take
 from jaxgdn._xla.rowwise import rowwise
 from pallas_kernels.launch import Results
 from pallas_kernels.model import LENGTH, is_live
@@ -57,9 +57,8 @@ class ReplayCache:
         kda: bool = False,
     ) -> "ReplayCache":
         """Gives `pool` empty rings, in its own dtype unless `ring_dtype` is given."""
-        states = Arg("pool", pool.shape, pool.dtype.name)
         name = None if ring_dtype is None else jnp.dtype(ring_dtype).name
-        rings = ring_types(states, num_key_heads, ring_length, name, kda)
+        rings = ring_types(Arg.of("pool", pool), num_key_heads, ring_length, name, kda)
         pool = jnp.asarray(pool)
         return cls(pool, *(jnp.zeros_like(pool, dtype, shape) for shape, dtype in rings))
 
@@ -125,7 +124,8 @@ def check_rings(x: Args, H: int | None = None, kda: bool | None = None) -> None:
 
 def check_slots(x: Args) -> None:
     contracts.pool(x["pool"])
-    check_rings(x)
+    if "deltas" in x:
+        check_rings(x)
     contracts.indices(x["slots"], (None,), "[rows]")
     if "sources" in x:
         contracts.indices(x["sources"], x["slots"].shape, "[rows]")
@@ -143,7 +143,7 @@ def cache_faults(x: Mapping[str, Any], **_: Any) -> None:
 
 
 def _reset(*, slots: jax.Array, **x: jax.Array) -> Results:
-    return {k: x[k].at[targets(x[k], slots)].set(0, mode="drop") for k in ("pool", "cursors")}
+    return {k: clear(x[k], slots) for k in ("pool", "cursors", "conv_state") if k in x}
 
 
 def _copy(*, sources: jax.Array, slots: jax.Array, **x: jax.Array) -> Results:
@@ -159,6 +159,7 @@ FLUSH = Operation(
     faults=cache_faults,
     invariant_xla=rowwise(ring.flush, FIELDS),
 )
+# These two also take a plain pool, and a layer's conv state.
 RESET = Operation("reset", check_slots, {"xla": _reset}, updates=FIELDS)
 COPY = Operation(
     "copy_slots",

@@ -82,11 +82,10 @@ def _operation(mode: str, check: Any) -> Operation:
     return Operation(f"conv_{mode}", check, backends, updates=kernels.UPDATED, faults=_faults)
 
 
-CONV_DECODE, CONV_PREFILL = (
-    _operation("decode", _check_decode),
-    _operation("prefill", _check_prefill),
-)
-CONV_VERIFY, CONV_COMMIT = _operation("verify", _check_verify), _operation("commit", _check_commit)
+CONV_DECODE = _operation("decode", _check_decode)
+CONV_PREFILL = _operation("prefill", _check_prefill)
+CONV_VERIFY = _operation("verify", _check_verify)
+CONV_COMMIT = _operation("commit", _check_commit)
 
 
 def conv_decode(
@@ -129,9 +128,8 @@ def conv_prefill(
 ) -> tuple[jax.Array, jax.Array]:
     """`conv_decode` for sequences packed as for `prefill`."""
     arrays = dict(x=x, weight=weight, conv_state=conv_state, slots=slots, bias=bias)
-    results = CONV_PREFILL(
-        arrays | {"cu_seqlens": cu_seqlens, "fresh": fresh}, backend, activation=activation
-    )
+    arrays |= {"cu_seqlens": cu_seqlens, "fresh": fresh}
+    results = CONV_PREFILL(arrays, backend, activation=activation)
     return results["out"], results["conv_state"]
 
 

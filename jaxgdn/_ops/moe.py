@@ -109,7 +109,7 @@ def moe_permute_prepare(
     """Sorts routes by expert, stably.
 
     Args:
-      topk_ids: int32 of any shape, taken as n flat routes. Ids of `num_experts` or more are dropped.
+      topk_ids: int32 of any shape, taken as n flat routes. Ids from `num_experts` up are dropped.
       is_ep: Whether negative ids are dropped too. Otherwise they sort before expert 0.
       use_int64_offset: Needs JAX's x64 mode.
 
@@ -117,9 +117,8 @@ def moe_permute_prepare(
       `expert_offsets` [num_experts + 1], where each expert's rows begin; and `src2dst` [n], each
       route's row, negative if it was dropped.
     """
-    results = _sorted(
-        PREPARE, {"topk_ids": topk_ids}, num_experts, is_ep, use_int64_offset, backend
-    )
+    x = {"topk_ids": topk_ids}
+    results = _sorted(PREPARE, x, num_experts, is_ep, use_int64_offset, backend)
     return results["expert_offsets"], results["src2dst"]
 
 
@@ -199,9 +198,8 @@ def moe_unpermute(
     Dropped routes add nothing. `topk_ids` is only checked against the shape of `topk_weights`.
     """
     x = {"inputs": inputs, "src2dst": src2dst, "topk_weights": topk_weights}
-    return UNPERMUTE(
-        x, backend, scale=unpermute_scale(topk_ids, topk_weights, routed_scaling_factor)
-    )["outputs"]
+    scale = unpermute_scale(topk_ids, topk_weights, routed_scaling_factor)
+    return UNPERMUTE(x, backend, scale=scale)["outputs"]
 
 
 def unpermute_scale(topk_ids: Any, topk_weights: Any, factor: float | None) -> float:
@@ -219,6 +217,5 @@ def _sorted(
     message = "`use_int64_offset` needs JAX's x64 mode: set jax_enable_x64, or keep int32 offsets"
     contracts.require(not int64 or jax.config.jax_enable_x64, message)
     results = operation(x, backend, num_experts=num_experts, is_ep=bool(is_ep), wide=False)
-    return results | {
-        "expert_offsets": results["expert_offsets"].astype(jnp.int64 if int64 else jnp.int32)
-    }
+    offsets = results["expert_offsets"].astype(jnp.int64 if int64 else jnp.int32)
+    return results | {"expert_offsets": offsets}

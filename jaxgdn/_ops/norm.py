@@ -61,10 +61,9 @@ def gated_rms_norm(
       activation: "silu" (Qwen) or "sigmoid" (Kimi).
     """
     given = {"x": ("x", x), "gate": ("z", z), "weight": ("weight", weight)}
-    check_shapes({k: Arg(name, y.shape, y.dtype.name) for k, (name, y) in given.items()})
+    check_shapes({k: Arg.of(name, y) for k, (name, y) in given.items()})
     shape = math.prod(x.shape[:-1]), 1, x.shape[-1]
     arrays = {"x": x.reshape(shape), "gate": z.reshape(shape), "weight": weight[None]}
-    results = NORM(
-        arrays, backend, norm=make_norm(eps, activation), centered=False, gate_first=False
-    )
+    norm = make_norm(eps, activation)
+    results = NORM(arrays, backend, norm=norm, centered=False, gate_first=False)
     return results["out"].reshape(x.shape)

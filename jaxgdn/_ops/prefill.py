@@ -13,7 +13,7 @@ from jaxgdn._contracts import Arg, Args
 from jaxgdn._operation import Operation
 from jaxgdn._ops.cache import ReplayCache, flush, updated
 from jaxgdn._xla import prefill as xla
-from jaxgdn._xla.recurrence import targets
+from jaxgdn._xla.indexing import clear
 from pallas_kernels.prefill import chunked
 
 
@@ -22,7 +22,7 @@ def check(x: Args, **_: Any) -> None:
         contracts.tokens(x)
     else:
         contracts.pool(x["pool"])
-        _, HV, V, K = x["pool"].shape
+        HV, V, K = x["pool"].shape[1:]
         contracts.shape(x["v"], (None, HV, V), "[tokens, HV, V]")
         contracts.shape(x["q"], (x["v"].shape[0], None, K), "[tokens, H, K]")
         contracts.floats(x, "q", "k", "v", "g", "beta", "pool")
@@ -37,9 +37,8 @@ def check_batched(x: Args) -> None:
     contracts.shape(x["v"], (B, T, None, None), "[B, T, HV, V]")
     HV = x["v"].shape[2]
     contracts.head_groups(H, HV, f"`q` has H = {H} heads")
-    contracts.shape(
-        x["g"], (B, T, HV, K) if x["g"].ndim == 4 else (B, T, HV), "[B, T, HV] or [B, T, HV, K]"
-    )
+    gates = (B, T, HV, K) if x["g"].ndim == 4 else (B, T, HV)
+    contracts.shape(x["g"], gates, "[B, T, HV] or [B, T, HV, K]")
     contracts.shape(x["beta"], (B, T, HV), "[B, T, HV]")
     for name in "kv":
         contracts.dtype(x[name], (x["q"].dtype_name,))
@@ -122,12 +121,10 @@ def prefill(
     rule, cache = contracts.rule(scale, l2norm, lower_bound), None
     if isinstance(pool, ReplayCache):
         cache = flush(pool, slots, backend=flush_backend(backend), deterministic=deterministic)
-        cursors = cache.cursors.at[targets(cache.cursors, jnp.asarray(slots))].set(0, mode="drop")
+        cursors = clear(cache.cursors, jnp.asarray(slots))
         cache, pool = updated(cache, {"cursors": cursors}), cache.pool
-    x: dict[str, Any] = dict(
-        qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, pool=pool, slots=slots
-    )
-    x |= {"cu_seqlens": cu_seqlens, "fresh": fresh}
+    x: dict[str, Any] = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, pool=pool)
+    x |= dict(slots=slots, cu_seqlens=cu_seqlens, fresh=fresh)
     results = PREFILL(x, backend, deterministic, rule=rule, chunk_states=bool(chunk_states))
     new = results["pool"] if cache is None else updated(cache, results)
     return (results["out"], new, results["states"]) if chunk_states else (results["out"], new)
@@ -159,18 +156,15 @@ def fla_chunk_gated_delta_rule(
     """
     x = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     given = x | {"initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    args = {n: Arg(n, y.shape, y.dtype.name) for n, y in given.items() if y is not None}
+    args = {n: Arg.of(n, y) for n, y in given.items() if y is not None}
     shape, (B, T) = fla_state_shape(args, state_v_first), v.shape[:2]
 
     def layout(state: jax.Array) -> jax.Array:
         return state if state_v_first else state.swapaxes(2, 3)
 
     x = {name: y.reshape(B * T, *y.shape[2:]) for name, y in x.items()}
-    x["pool"] = (
-        jnp.zeros(shape, "float32")
-        if initial_state is None
-        else layout(initial_state).astype("float32")
-    )
+    states = jnp.zeros(shape) if initial_state is None else layout(initial_state)
+    x["pool"] = states.astype(jnp.float32)
     x["slots"] = jnp.arange(shape[0], dtype=jnp.int32)
     x["cu_seqlens"] = jnp.arange(B + 1, dtype=jnp.int32) * T if cu_seqlens is None else cu_seqlens
     rule = contracts.rule(scale, use_qk_l2norm_in_kernel, None)

@@ -12,7 +12,7 @@ from jaxgdn._contracts import Args
 from jaxgdn._operation import Operation
 from jaxgdn._ops.cache import FIELDS, ReplayCache, cache_faults, check_rings, fields, updated
 from jaxgdn._xla import ring
-from jaxgdn._xla.recurrence import take
+from jaxgdn._xla.indexing import take
 from jaxgdn._xla.rowwise import rowwise
 from pallas_kernels.head_blocks import group_obstacle
 from pallas_kernels.model import DRAFTS, Heads, head_size_obstacle, is_live
@@ -139,10 +139,10 @@ def verify(
       The output [tokens, HV, V], zero for tokens that were not verified, and the new cache.
     """
     x = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, slots=slots, cu_seqlens=cu_seqlens)
-    x = x | fields(cache) | {"parents": parents}
     contracts.count("max_draft", max_draft)
     rule = contracts.rule(scale, l2norm, lower_bound)
-    results = VERIFY(x, backend, deterministic, rule=rule, max_draft=max_draft)
+    arrays = x | fields(cache) | {"parents": parents}
+    results = VERIFY(arrays, backend, deterministic, rule=rule, max_draft=max_draft)
     return results["out"], updated(cache, results)
 
 

@@ -7,8 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._xla import recurrence, ring
-from jaxgdn._xla.recurrence import F32, put, take, targets, where_rows
-from jaxgdn._xla.ring import accepted_path, draft_places, put_tokens, take_tokens
+from jaxgdn._xla.indexing import (
+    draft_places,
+    put,
+    put_tokens,
+    take,
+    take_tokens,
+    targets,
+    where_rows,
+)
+from jaxgdn._xla.recurrence import F32
+from jaxgdn._xla.ring import accepted_path
 from pallas_kernels.launch import Results
 from pallas_kernels.model import DRAFTS, GatedNorm, Rule, is_live
 
@@ -66,10 +75,8 @@ def conv_verify(*, activation: str | None, **x: jax.Array) -> Results:
     values, history = take_tokens(x["x"], places), take(state, slots).astype(F32)
     windows: list[jax.Array] = []
     for t in range(drafts.shape[1]):
-        before, parent = (
-            history,
-            x["parents"][:, t] if "parents" in x else jnp.full_like(slots, t - 1),
-        )
+        parent = x["parents"][:, t] if "parents" in x else jnp.full_like(slots, t - 1)
+        before = history
         for s in range(t):
             before = where_rows(parent == s, windows[s][..., 1:], before)
         windows.append(_extend(before, values[:, t]))
@@ -114,8 +121,5 @@ def fused_decode(*, rule: Rule, norm: GatedNorm, **x: jax.Array) -> Results:
     step = recur(rule=rule, out_dtype=F32, **x | {"qkv": conv["out"]})
     inputs = {"x": step["out"], "gate": x["z"][:, None], "weight": x["norm_weight"]}
     out = gated_norm(norm=norm, centered=False, gate_first=False, **inputs)["out"]
-    return (
-        conv
-        | step
-        | {"out": where_rows(is_live(x["slots"], x["pool"]), out).astype(x["qkv"].dtype)}
-    )
+    out = where_rows(is_live(x["slots"], x["pool"]), out).astype(x["qkv"].dtype)
+    return conv | step | {"out": out}

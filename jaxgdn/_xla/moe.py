@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._xla.recurrence import F32, put, where_rows
-from jaxgdn._xla.ring import take_tokens
+from jaxgdn._xla.indexing import put, take_tokens, where_rows
 from pallas_kernels.launch import Results
 from pallas_kernels.moe.gating import NAN_SCORE, Gating
 
-I32 = jnp.int32
+F32, I32 = jnp.float32, jnp.int32
 
 
 def permute_prepare(*, topk_ids: jax.Array, num_experts: int, is_ep: bool, wide: bool) -> Results:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.recurrence import F32, Tokens, prepare, put, take, targets, unpack, where_rows
-from jaxgdn._xla.ring import take_tokens
+from jaxgdn._xla.indexing import clear, put, take, take_tokens, where_rows
+from jaxgdn._xla.recurrence import F32, Tokens, prepare, unpack
 from pallas_kernels.gates import NEGLIGIBLE
 from pallas_kernels.launch import Results
 from pallas_kernels.model import Rule, is_live
@@ -40,7 +40,7 @@ def prefill(*, rule: Rule, chunk_states: bool, **x: jax.Array) -> Results:
     pool, slots, like = x["pool"], x["slots"], x["qkv"] if "qkv" in x else x["v"]
     tokens, (_, HV, V, K) = like.shape[0], pool.shape
     if "fresh" in x:
-        pool = pool.at[targets(pool, slots, x["fresh"] != 0)].set(0, mode="drop")
+        pool = clear(pool, slots, x["fresh"] != 0)
     capacity = state_rows(tokens, len(slots))
     results = {"pool": pool, "out": jnp.zeros_like(pool, like.dtype, (tokens, HV, V))}
     if chunk_states:

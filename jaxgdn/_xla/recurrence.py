@@ -1,13 +1,14 @@
 """The gated delta rule, and plain decode."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxgdn._xla.indexing import put, take, where_rows
 from pallas_kernels.launch import Results
 from pallas_kernels.model import L2_EPSILON, Heads, Rule, is_live
 
@@ -65,26 +66,6 @@ def step(state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array, jax.Arr
     delta = token.beta * (token.v - jnp.sum(state * k, axis=-1))
     state += delta[..., None] * k
     return state, jnp.sum(state * q, axis=-1), delta
-
-
-def where_rows(keep: jax.Array, x: jax.Array, other: Any = 0) -> jax.Array:
-    """`jnp.where` with `keep` over the leading axes."""
-    return jnp.where(keep.reshape(keep.shape + (1,) * (x.ndim - keep.ndim)), x, other)
-
-
-def take(pool: jax.Array, slots: jax.Array) -> jax.Array:
-    """`pool[slots]`, with some other slot's values for padding."""
-    return pool.at[slots].get(mode="clip", wrap_negative_indices=False)
-
-
-def targets(pool: jax.Array, slots: jax.Array, keep: Any = True) -> jax.Array:
-    """`slots` for a scatter with mode "drop", in which a negative index would wrap."""
-    return jnp.where(is_live(slots, pool) & keep, slots, pool.shape[0])
-
-
-def put(pool: jax.Array, slots: jax.Array, values: jax.Array, keep: Any = True) -> jax.Array:
-    """Sets `pool[slots]` in the live rows for which `keep` holds."""
-    return pool.at[targets(pool, slots, keep)].set(values.astype(pool.dtype), mode="drop")
 
 
 def decode(*, rule: Rule, out_dtype: DTypeLike | None = None, **x: jax.Array) -> Results:

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgdn._xla.recurrence import F32, Tokens, put, step, take, targets, unpack, where_rows
+from jaxgdn._xla.indexing import (
+    draft_places,
+    put,
+    put_tokens,
+    take,
+    take_tokens,
+    targets,
+    where_rows,
+)
+from jaxgdn._xla.recurrence import F32, Tokens, step, unpack
 from pallas_kernels.gates import NEGLIGIBLE
 from pallas_kernels.launch import Results
 from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Rule, is_live
@@ -56,26 +65,6 @@ def flush(**x: jax.Array) -> Results:
     count = cursor(x, LENGTH)
     pool = put(x["pool"], x["slots"], current_state(x, count), count > 0)
     return {name: x[name] for name in RINGS} | {"pool": pool} | _set_cursors(x, {LENGTH: 0 * count})
-
-
-def draft_places(x: Arrays, tokens: int, max_draft: int) -> tuple[jax.Array, jax.Array]:
-    """For each row and place [rows, max_draft]: the packed token, and whether there is a draft."""
-    starts = jnp.clip(x["cu_seqlens"][:-1], 0, tokens)
-    places = starts[:, None] + jnp.arange(max_draft, dtype=jnp.int32)
-    return places, places < jnp.clip(x["cu_seqlens"][1:], 0, tokens)[:, None]
-
-
-def take_tokens(packed: jax.Array, places: jax.Array) -> jax.Array:
-    """`packed[places]`, with zeros for places past its end."""
-    if not packed.shape[0]:
-        return jnp.zeros(places.shape + packed.shape[1:], packed.dtype)
-    return packed.at[places].get(mode="fill", fill_value=0)
-
-
-def put_tokens(values: jax.Array, places: jax.Array, keep: jax.Array, tokens: int) -> jax.Array:
-    """The reverse of `take_tokens`, with zeros for the tokens that nothing fills."""
-    packed = jnp.zeros((tokens, *values.shape[places.ndim :]), values.dtype)
-    return packed.at[jnp.where(keep, places, tokens)].set(values, mode="drop")
 
 
 def ancestry(x: Arrays, max_draft: int) -> jax.Array:
@@ -170,9 +159,7 @@ def _write(x: Arrays, entries: jax.Array, records: list[jax.Array], keep: jax.Ar
 
 
 def _set_cursors(x: Arrays, fields: Mapping[int, jax.Array]) -> Results:
-    cursors = x["cursors"]
+    cursors, slots = x["cursors"], targets(x["cursors"], x["slots"])
     for field, value in fields.items():
-        cursors = cursors.at[targets(cursors, x["slots"]), :, field].set(
-            value[:, None], mode="drop"
-        )
+        cursors = cursors.at[slots, :, field].set(value[:, None], mode="drop")
     return {"cursors": cursors}

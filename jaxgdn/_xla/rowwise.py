@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.ring import draft_places, put_tokens, take_tokens
+from jaxgdn._xla.indexing import draft_places, put_tokens, take_tokens
 from pallas_kernels.launch import Results
 
 PER_TOKEN = ("qkv", "z", "a", "b")

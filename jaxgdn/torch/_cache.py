@@ -83,10 +83,8 @@ def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> Rep
 
 def _check(cache: ReplayCache, **indices: Tensor) -> None:
     if not torch.compiler.is_compiling():
-        x = {
-            k: describe(k, v, narrow=True)
-            for k, v in (ops.fields(cache, ReplayCache) | indices).items()
-        }
+        tensors = ops.fields(cache, ReplayCache) | indices
+        x = {name: describe(name, tensor, narrow=True) for name, tensor in tensors.items()}
         ops.check_slots(x)
         contracts.same_device(x)
 

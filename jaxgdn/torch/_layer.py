@@ -18,12 +18,8 @@ NORM = {"eps": "float", "activation": "str"}
 
 
 def _with_norm(x: Tensors, options: Options) -> tuple[Tensors, Options]:
-    return x, options | {"norm": norm.make_norm(options["eps"], options["activation"])}
-
-
-def _adapt_fused(x: Tensors, options: Options) -> tuple[Tensors, Options]:
-    x, options = _with_norm(x, options)
-    return x, {k: v for k, v in options.items() if k not in NORM}
+    options["norm"] = norm.make_norm(options.pop("eps"), options.pop("activation"))
+    return x, options
 
 
 def _check_norm(x: Args, group_size: int, **_: Any) -> None:
@@ -35,7 +31,7 @@ def _check_norm(x: Args, group_size: int, **_: Any) -> None:
 
 def _adapt_norm(x: Tensors, options: Options) -> tuple[Tensors, Options]:
     size = options.pop("group_size")
-    return _adapt_fused({k: v.unflatten(-1, (-1, size)) for k, v in x.items()}, options)
+    return _with_norm({k: v.unflatten(-1, (-1, size)) for k, v in x.items()}, options)
 
 
 _CONV_DECODE = Bridge("conv_decode", conv.CONV_DECODE, CONV, ACTIVATION, returns=["out"])
@@ -75,7 +71,7 @@ _FUSED = Bridge(
     "pool deltas? keys? log_decays? cursors? slots conv_bias? force_flush?",
     NORM | RULE,
     returns=["out"],
-    adapt=_adapt_fused,
+    adapt=_with_norm,
 )
 
 

@@ -130,16 +130,13 @@ def fused_topk(
 ) -> tuple[Tensor, Tensor]:
     """`topk_gating` with SGLang's signature. As there, softmax ignores the bias and the factor."""
     if len(hidden_states) != len(gating_output):
-        raise AssertionError(
-            f"`hidden_states` has {len(hidden_states)} tokens and `gating_output` {len(gating_output)}"
-        )
-    bias, scale = None, None
+        counts = f"{len(hidden_states)} tokens and `gating_output` {len(gating_output)}"
+        raise AssertionError(f"`hidden_states` has {counts}")
+    bias, scale = None, 1.0
     if scoring_func == "sigmoid":
-        bias, scale = (
-            correction_bias,
-            routed_scaling_factor if apply_routed_scaling_factor_on_output else None,
-        )
-    scale = 1.0 if scale is None else scale
+        bias = correction_bias
+        if apply_routed_scaling_factor_on_output and routed_scaling_factor is not None:
+            scale = routed_scaling_factor
     return _GATING(gating_output, bias, topk, scoring_func, renormalize, scale, backend, False)
 
 
@@ -154,10 +151,8 @@ def moe_permute(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`jaxgdn.moe_permute`, into `outputs` if that is given."""
-    tensors, options = (
-        (inputs, topk_ids.contiguous()),
-        (num_experts, is_ep, use_int64_offset, backend, False),
-    )
+    tensors = inputs, topk_ids.contiguous()
+    options = num_experts, is_ep, use_int64_offset, backend, False
     if outputs is None:
         outputs, offsets, src2dst = _PERMUTE[0](*tensors, *options)
     else:
@@ -188,10 +183,8 @@ def moe_unpermute(
 
 
 def _check_outputs(outputs: Tensor, inputs: Tensor, rows: int) -> None:
-    got, needs = (
-        (tuple(outputs.shape), outputs.dtype, outputs.device),
-        ((rows, inputs.shape[-1]), inputs.dtype, inputs.device),
-    )
+    got = tuple(outputs.shape), outputs.dtype, outputs.device
+    needs = (rows, inputs.shape[-1]), inputs.dtype, inputs.device
     if got != needs:
         raise AssertionError(f"`outputs` must have the shape, dtype and device {needs}, got {got}")
 

@@ -39,8 +39,8 @@ def _bridges(name: str, tensors: str, per_token: tuple[str, ...], **more: Any) -
 def _check_separate(x: Args, **_: Any) -> None:
     check_batched(x)
     rows, sequences = x["slots"].size, x["cu_seqlens"].size - 1 if "cu_seqlens" in x else 0
-    message = f"The number of initial states, {rows} in `{x['slots'].name}`, must be that of the sequences, {sequences}"
-    contracts.require(rows == sequences, message)
+    given = f"The number of initial states, {rows} in `{x['slots'].name}`"
+    contracts.require(rows == sequences, f"{given}, must be that of the sequences, {sequences}")
 
 
 def _unbatch(x: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -113,7 +113,7 @@ def chunk_gated_delta_rule(
     Returns:
       (o, None, h), where h [B, NT, HV, V, K] is the state before each chunk. With `cu_seqlens`,
       NT is the most chunks that the sequences could have, so that no length reaches the host; the
-      rows past SGLang's are zeros. `chunk_states=False` saves the time of writing h, and gives None.
+      rows past SGLang's are zeros. With `chunk_states=False` h is None, which is faster.
     """
     if not q.dtype == k.dtype == v.dtype:
         raise AssertionError(
@@ -121,7 +121,8 @@ def chunk_gated_delta_rule(
         )
     if q.dtype == torch.float32:
         raise AssertionError(
-            "chunk_gated_delta_rule does not support float32 `q`: use bfloat16, or jaxgdn.torch.prefill"
+            "chunk_gated_delta_rule does not support float32 `q`: "
+            "use bfloat16, or jaxgdn.torch.prefill"
         )
     if beta.ndim != 3:
         raise AssertionError(f"beta must be of shape [B, T, HV], got {tuple(beta.shape)}")
@@ -161,15 +162,12 @@ def fla_chunk_gated_delta_rule(
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument, and needs no `cu_seqlens_cpu`."""
+    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused."""
     if not torch.compiler.is_compiling():
-        given = dict(
-            q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state, cu_seqlens=cu_seqlens
-        )
-        fla_state_shape(
-            {n: describe(n, x, narrow=True) for n, x in given.items() if x is not None},
-            state_v_first,
-        )
+        given: dict[str, Any] = dict(q=q, k=k, v=v, g=g, beta=beta)
+        given |= dict(initial_state=initial_state, cu_seqlens=cu_seqlens)
+        args = {n: describe(n, x, narrow=True) for n, x in given.items() if x is not None}
+        fla_state_shape(args, state_v_first)
     tensors, cu_seqlens = _packed([q, k, v, g, beta], cu_seqlens)
     pool = v.new_zeros((len(cu_seqlens) - 1, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
     state = pool if state_v_first else pool.mT

@@ -15,8 +15,7 @@ from pallas_kernels.portable import launch as portable
 
 
 def route(call: Call, tensors: Tensors) -> Route:
-    if reason := _backends.hardware_obstacle(call.backend, call.target):
-        raise ValueError(f"`backend` {call.backend!r} cannot run {call.operation.name}: {reason}")
+    call.operation.refuse(call.backend, _backends.hardware_obstacle(call.backend, call.target))
     if not tensors.get("slots", next(iter(tensors.values()))).numel():
         return lambda *_: call.outputs(torch.zeros)  # A CUDA graph can capture an empty batch.
     if call.backend == "triton":

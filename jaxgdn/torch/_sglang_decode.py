@@ -29,9 +29,8 @@ def _check_out(out: Arg, rows: int, HV: int, V: int) -> None:
 
 
 def _check_packed(x: Args, kda: bool, **_: Any) -> None:
-    qkv, a, b, A_log, dt_bias, slots = (
-        x[k] for k in ("qkv", "a", "b", "A_log", "dt_bias", "slots")
-    )
+    qkv, a, b, slots = x["qkv"], x["a"], x["b"], x["slots"]
+    A_log, dt_bias = x["A_log"], x["dt_bias"]
     contracts.rank(qkv, 2, "a 2D tensor")
     contracts.contiguous(qkv, -1)
     for pair, rank, first_axis in (((a, b), 2, -1), ((A_log, dt_bias), 1, 0)):
@@ -50,7 +49,7 @@ def _check_packed(x: Args, kda: bool, **_: Any) -> None:
     contracts.require(a.shape[0] == b.shape[0] == rows, message)
     contracts.shape(slots, (rows,), "[B]")
     contracts.pool(x["pool"])
-    _, HV, V, K = x["pool"].shape
+    HV, V, K = x["pool"].shape[1:]
     gates = HV * K if kda else HV
     contracts.shape(a, (rows, gates), "[B, HV*K]" if kda else "[B, HV]")
     contracts.shape(b, (rows, HV), "[B, HV]")

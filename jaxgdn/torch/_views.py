@@ -35,7 +35,7 @@ def describe(name: str, tensor: torch.Tensor, rows: int) -> jax.ShapeDtypeStruct
         return jax.ShapeDtypeStruct((rows, *tensor.shape[1:]), dtype)
     order = list(range(tensor.ndim))
     if name in ANY_ORDER:
-        order[1:] = sorted(order[1:], key=lambda axis: -tensor.stride(axis))
+        order[1:] = sorted(order[1:], key=tensor.stride().__getitem__, reverse=True)
     stored = tensor.permute(order)
     offset, width = tensor.data_ptr() % BOUNDARY // itemsize, math.prod(stored.shape[1:])
     stride = stored.stride(0) if len(stored) > 1 else width

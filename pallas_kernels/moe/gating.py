@@ -55,9 +55,10 @@ def topk_gating(*, gating: Gating, **x: Buffer) -> Results:
 def route(*, gating: Gating, **x: Buffer) -> Results:
     tokens, experts = x["logits"].shape
     if tokens > FUSED_TOKENS or "count" in x:
-        gated, count = topk_gating(gating=gating, **x), {k: x[k] for k in x if k == "count"}
+        gated = topk_gating(gating=gating, **x)
         options: dict[str, Any] = {"num_experts": experts, "is_ep": False, "wide": False}
-        return gated | sorting.permute_prepare(topk_ids=gated["topk_ids"], **options, **count)
+        options |= {"count": x["count"]} if "count" in x else {}
+        return gated | sorting.permute_prepare(topk_ids=gated["topk_ids"], **options)
     sort = Sort(tokens * gating.top_k, experts, is_ep=False, wide=False)
 
     def body(r: SimpleNamespace, block: jax.Array) -> None:
@@ -142,9 +143,8 @@ def _first_maximum(keys: list[jax.Array], ids: list[jax.Array]) -> tuple[jax.Arr
     if len(keys) == 1:
         return keys[0], ids[0]
     half = len(keys) // 2
-    (low, low_id), (high, high_id) = (
-        _first_maximum(keys[s], ids[s]) for s in (slice(half), slice(half, None))
-    )
+    low, low_id = _first_maximum(keys[:half], ids[:half])
+    high, high_id = _first_maximum(keys[half:], ids[half:])
     return jnp.maximum(low, high), jnp.where(high > low, high_id, low_id)
 
 

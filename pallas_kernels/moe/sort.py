@@ -103,7 +103,8 @@ class Sort:
     def place(self, r: SimpleNamespace, ids: Ref, count: Count, block: Any) -> None:
         """Writes this block's part of the outputs. Follows `clear`."""
         by_warp = self.count(r, ids, count, block)
-        total, earlier = sum(by_warp[1:], by_warp[0]), 0
+        total = sum(by_warp[1:], by_warp[0])
+        earlier: Count = 0
         if self.blocks > 1:
             total, earlier = self._all_blocks(r.counts, block)
         starts = self._starts(r, total)
@@ -146,9 +147,8 @@ class Sort:
         for i in range(self.bins // THREADS):
             counts = total[i * THREADS : (i + 1) * THREADS]
             running = warp_cumsum(counts)
-            scatter(
-                r.sums_smem, [i * WARPS + (thread >> 5)], running, (thread & 31) == 31, per_thread()
-            )
+            last_lane = (thread & 31) == 31
+            scatter(r.sums_smem, [i * WARPS + (thread >> 5)], running, last_lane, per_thread())
             parts.append(running - counts)
         scatter(r.dropped_smem, [0], total[:THREADS], thread == 0, per_thread())
         sync()

@@ -4,11 +4,14 @@ Sizes are padded to powers of two and masked, so any head size works. Each `*_RO
 is the stride of a first axis; the other axes are dense.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
-Pointer = Value = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor
 
 
 @triton.jit

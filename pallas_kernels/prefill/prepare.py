@@ -1,8 +1,9 @@
-"""The part of each chunk that does not depend on the state. A block owns one key head of a chunk."""
+"""What a chunk needs that does not depend on the state. A block owns one key head of a chunk."""
 
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ LOADED = copies.Barriers(copies=2)
 
 
 def prepare(problem: Problem, x: Mapping[str, Buffer]) -> Results:
-    """Returns each chunk's `mixers` (R to the state's update, and R to O), `scales` and `staged`."""
+    """Each chunk's `mixers` (R to the state's update, and R to O), `scales` and `staged`."""
     heads, grid = problem.heads, (problem.chunks, problem.heads.H)
     pool = x["pool"]
 
@@ -63,9 +64,8 @@ def prepare(problem: Problem, x: Mapping[str, Buffer]) -> Results:
 
             @pl.when(direct)
             def _fetch() -> None:
-                for (ref, column), smem in zip(
-                    problem.sources(r, head), (r.q_smem, r.k_smem), strict=False
-                ):
+                q, k, _ = problem.sources(r, head)
+                for (ref, column), smem in ((q, r.q_smem), (k, r.k_smem)):
                     copies.copy_in(ref, (first, column), smem, r.loaded.at[0])
 
             _share_gates(problem, r, head, first, count)
@@ -112,9 +112,8 @@ def _stage(
         @pl.loop(0, CHUNK, step=32)
         def _rows(start: jax.Array) -> None:
             rows, (row, offset) = pl.ds(pl.multiple_of(start, 32), 32), TOKENS.indices((32, SIZE))
-            values = gather(
-                ref, [first + start + row, column + offset], start + row < count, TOKENS.layout
-            )
+            index = [first + start + row, column + offset]
+            values = gather(ref, index, start + row < count, TOKENS.layout)
             values = values if values.dtype == BF16 else values.astype(F32).astype(BF16)
             store(copy.at[rows, pl.ds(target, SIZE)], values)
             if smem is not None:
@@ -136,7 +135,8 @@ def _share_gates(
     lane, layout, group = iota(THREADS) & 31, per_thread(), problem.heads.group
     refs = (r.a, r.b) if hasattr(r, "a") else (r.g, r.beta)
     for member in (i + (iota(THREADS) >> 5) for i in range(0, group, THREADS // WARP)):
-        tokens, exists, before = (lane, lane + WARP), member < group, 0.0
+        tokens, exists = (lane, lane + WARP), member < group
+        before: jax.Array | float = 0.0
         inputs = [
             [gather(ref, [first + t, head + member], exists & (t < count), layout) for ref in refs]
             for t in tokens
@@ -149,19 +149,12 @@ def _share_gates(
         for token, pair in zip(tokens, inputs, strict=True):
             g, beta = (x.astype(F32) for x in pair)
             if hasattr(r, "a"):
-                g, beta = (
-                    gates.log_decay(g, A_log, dt_bias, problem.rule.lower_bound),
-                    gates.sigmoid(beta),
-                )
+                g = gates.log_decay(g, A_log, dt_bias, problem.rule.lower_bound)
+                beta = gates.sigmoid(beta)
             g = jnp.where(token < count, jnp.maximum(g, gates.NEGLIGIBLE), 0.0)
             scatter(r.gates_smem, [member, 0, token], before + warp_cumsum(g), exists, layout)
-            scatter(
-                r.gates_smem,
-                [member, 1, token],
-                jnp.where(token < count, beta, 0.0),
-                exists,
-                layout,
-            )
+            beta = jnp.where(token < count, beta, 0.0)
+            scatter(r.gates_smem, [member, 1, token], beta, exists, layout)
             before = warp_sum(g)
 
 
@@ -173,7 +166,7 @@ def _mix(problem: Problem, r: SimpleNamespace, number: jax.Array, first_head: ja
 
     # q is always brought to unit length here, to fit float16; `q_rest` undoes that if need be.
     q_unit = inverse_norms(matmul([(r.q_smem, r.q_smem.T)]))
-    q_rest = rule.query_scale(SIZE) * (1.0 if rule.l2norm else 1.0 / q_unit)
+    q_rest: Any = rule.query_scale(SIZE) * (1.0 if rule.l2norm else 1.0 / q_unit)
     kk = matmul([(r.k_smem, r.k_smem.T)])
     k_scale = inverse_norms(kk) if rule.l2norm else full((CHUNK,), 1, MMA.per_row)
     store(r.norms_smem, k_scale)
@@ -203,10 +196,8 @@ def _mix(problem: Problem, r: SimpleNamespace, number: jax.Array, first_head: ja
         copies.await_copies_out()  # q's memory is free, once the last head's mixers have left it.
         store(r.q_smem.at[:, :CHUNK], to_state)
         to_output = matmul([(r.scores_smem, inverse_smem)]) * beta
-        store(
-            r.q_smem.at[:, CHUNK:],
-            to_output * (q_rest if rule.l2norm else MMA.rows(q_rest, SQUARE)),
-        )
+        to_output *= q_rest if rule.l2norm else MMA.rows(q_rest, SQUARE)
+        store(r.q_smem.at[:, CHUNK:], to_output)
         plgpu.commit_smem()
         copies.copy_out(r.q_smem, r.mixers, (number, head, 0, 0))
 

@@ -55,14 +55,12 @@ class Problem:
         A partial chunk's copy is padded with zeros, so no neighbour's NaN can reach it. float16
         is always copied, because it cannot hold the state that it would be multiplied with.
         """
-        return (
-            (count == CHUNK, count < CHUNK, sequence)
-            if self.dtype == jnp.bfloat16
-            else (False, True, number)
-        )
+        if self.dtype == jnp.bfloat16:
+            return count == CHUNK, count < CHUNK, sequence
+        return False, True, number
 
     def sources(self, r: SimpleNamespace, head: jax.Array) -> list[tuple[Ref, jax.Array]]:
-        """For a value head's q, k and v: a matrix with a row for each token, and the first column."""
+        """For a value head's q, k and v: a matrix with a row a token, and the first column."""
         if hasattr(r, "qkv"):
             return [(r.qkv, start) for start in self.heads.starts(head)]
         key_column = self.heads.key_head(head) * SIZE

@@ -30,9 +30,8 @@ def scan(problem: Problem, x: Mapping[str, Buffer], pieces: int, chunk_states: b
     HV = problem.heads.HV
     # Half heads fill more SMs, and whole ones share their loads. The bits are the same.
     workers = 1 if 2 * problem.sequences * pieces * HV <= SM_COUNT else 2
-    pipeline = Pipeline(
-        problem, workers, stages=2 if chunk_states and workers == 2 else 3, reads=True
-    )
+    stages = 2 if chunk_states and workers == 2 else 3
+    pipeline = Pipeline(problem, workers, stages, reads=True)
     grid = problem.sequences, pieces, HV, 2 // workers
 
     def body(r: SimpleNamespace, block: jax.Array) -> None:
@@ -50,9 +49,8 @@ def scan(problem: Problem, x: Mapping[str, Buffer], pieces: int, chunk_states: b
 
             @pl.when(live)
             def _live() -> None:
-                callbacks = {
-                    "on_output": functools.partial(_write_output, r, run, worker, head, rows)
-                }
+                on_output = functools.partial(_write_output, r, run, worker, head, rows)
+                callbacks: dict[str, Any] = {"on_output": on_output}
                 if chunk_states:
                     write = functools.partial(_write_state, r, worker, head, rows)
                     callbacks["on_state"] = lambda chunk, state: write(first_state + chunk, state)
@@ -95,11 +93,8 @@ def _write_output(
     chunk: jax.Array,
     output: jax.Array,
 ) -> None:
-    smem, (first, count), column = (
-        r.out_smem.at[worker],
-        run.tokens(chunk),
-        head * SIZE + rows.start,
-    )
+    smem, (first, count) = r.out_smem.at[worker], run.tokens(chunk)
+    column = head * SIZE + rows.start
     # The copy before this one in the queue is a chunk state, if there are any.
     copies.await_copies_out(pending=int(hasattr(r, "states")))
     store(smem.T, output)

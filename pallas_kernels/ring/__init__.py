@@ -2,7 +2,8 @@
 
 With checkpoint S0 and records (d_j, k_j, g_j), oldest first, the state is
 
-    S = S0 diag(A) + sum_j d_j (w_j * k_j)^T,   w_j = exp(sum of the later g),  A = exp(sum of all g)
+    S = S0 diag(A) + sum_j d_j (w_j * k_j)^T
+    w_j = exp(sum of the later g),  A = exp(sum of all g)
 
 A token needs only S k and S q, so a step reads S0 once and writes one small record. S itself is
 formed, and written back, only when the ring is full.

@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv. The kernels need Python 3.12; 3.11 runs on XLA.
+PYTHON ?= $(shell for p in python3.12 python3.13 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+comma := ,
+CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint .ci/constraints.txt
+
+.PHONY: demo test lint notebooks bench
+
+demo: $(VENV)/.base
+	$(BIN)/jaxgdn demo
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 12 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Runs the notebooks and stores their outputs in them.
+notebooks: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+bench: $(VENV)/.dev
+	$(BIN)/jaxgdn bench $(ARGS)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.base: pyproject.toml .ci/constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.$(if $(CUDA),[cuda])'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml .ci/constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[dev,notebooks,torch,triton$(CUDA)]'
+	@touch $@
