@@ -6,6 +6,9 @@ comma := ,
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint .ci/constraints.txt
 
+# Without bytecode, every test process would compile JAX and torch from source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint notebooks bench
 
 demo: $(VENV)/.base

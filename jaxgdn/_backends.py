@@ -61,8 +61,8 @@ def software_obstacle(backend: str) -> str | None:
     """Why the installed packages cannot build a backend."""
     if backend == "triton":
         missing = [m for m in ("triton", "jax_triton") if importlib.util.find_spec(m) is None]
-        needs = f"the triton backend needs {' and '.join(missing)}: install jaxgdn's `triton` extra"
-        return needs if missing else None
+        fix = "install jaxgdn's `triton` extra, on Python 3.12 or newer"
+        return f"the triton backend needs {' and '.join(missing)}: {fix}" if missing else None
     return None if backend == "xla" else version_obstacle()
 
 

@@ -23,6 +23,15 @@ def version_obstacle() -> str | None:
     )
 
 
+def ref_type(*, writes: bool) -> Any:
+    """The type of a reference that is passed to inline code.
+
+    JAX 0.12 refuses code that may write a kernel's input; 0.11 cannot be told that it does not.
+    """
+    options: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**options)
+
+
 def store(ref: Ref, value: jax.Array) -> None:
     """Stores `value` in `ref`'s dtype, whatever the access pattern.
 

@@ -18,12 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
-from pallas_kernels.compat import Ref
+from pallas_kernels.compat import Ref, ref_type
 from pallas_kernels.intrinsics import SCALAR, Index, run_ptx
 from pallas_kernels.launch import interpreting
 from pallas_kernels.layouts import I32, THREADS, swizzle_transforms
 
-_REF = plgpu.RefType()
+_REF = ref_type(writes=True)
 _pointer = mgpu.utils.memref_ptr
 
 
@@ -80,15 +80,18 @@ def arrive(barrier: Ref) -> None:
         plgpu.inline_mgpu(arg_types=(_REF,))(lambda _, words: _barrier(words).arrive())(barrier)
 
 
-def copy_in(source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
+def copy_in(
+    source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool = True
+) -> None:
     """Fills the matrix `smem` from the last two axes of `source`, starting at `corner`.
 
     The window must lie inside `source`, and start a multiple of 128 bytes into its row.
+    `swizzle` says whether `smem` is `swizzled`, which a reference does not tell in JAX 0.12.
     """
     if interpreting.get():
         plgpu.copy_gmem_to_smem(_window(source, corner, smem), smem, barrier)
     else:
-        _copy(source, corner, smem, barrier)
+        _copy(source, corner, smem, barrier, swizzle)
 
 
 def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None:
@@ -102,7 +105,7 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
         plgpu.barrier_arrive(barrier)
         return
 
-    @plgpu.inline_mgpu(arg_types=(_REF, SCALAR, _REF, _REF))
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), SCALAR, _REF, _REF))
     def copy(_: Any, rows: ir.Value, size: Any, target: ir.Value, words: ir.Value) -> None:
         ptx = """{
             .reg .pred some;
@@ -118,11 +121,11 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
 
 
 def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
-    """The reverse of `copy_in`, after `plgpu.commit_smem`. `await_copies_out` frees `smem`."""
+    """From swizzled `smem`, after `plgpu.commit_smem`. `await_copies_out` frees it again."""
     if interpreting.get():
         plgpu.copy_smem_to_gmem(smem, _window(target, corner, smem))
     else:
-        _copy(target, corner, smem, None)
+        _copy(target, corner, smem, None, swizzle=True)
 
 
 def await_copies_out(pending: int = 0) -> None:
@@ -166,9 +169,9 @@ class _Box(mgpu.MemRefTransform):
         return self.strides
 
 
-def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref | None) -> None:
+def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool) -> None:
+    """Into `smem`, or out of it if `barrier` is None."""
     rows, columns = smem.shape
-    swizzle = any("Unswizzle" in type(t).__name__ for t in getattr(smem, "transforms", ()))
     tile_rows, tile_columns = (8, 128 // jnp.dtype(smem.dtype).itemsize) if swizzle else smem.shape
 
     # Axes between the first and the last two are dense, so they count as more rows.
@@ -181,8 +184,10 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref | None) -
 
     smem_type = plgpu.RefType(swizzle_transforms(smem.dtype) if swizzle else ())
     barriers = [] if barrier is None else [barrier]
+    gmem_type = ref_type(writes=barrier is None)
+    types = gmem_type, gmem_type, smem_type, [SCALAR] * 5, [_REF] * len(barriers)
 
-    @plgpu.inline_mgpu(arg_types=(_REF, _REF, smem_type, [SCALAR] * 5, [_REF] * len(barriers)))
+    @plgpu.inline_mgpu(arg_types=types)
     def copy(
         ctx: Any, root: ir.Value, view: ir.Value, tiles: ir.Value, at: Any, words: Any
     ) -> None:

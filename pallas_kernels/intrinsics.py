@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
-from pallas_kernels.compat import Layout, Ref
+from pallas_kernels.compat import Layout, Ref, ref_type
 from pallas_kernels.launch import interpreting
 from pallas_kernels.layouts import I32, Tile, per_thread, swizzle_transforms
 
@@ -45,9 +45,9 @@ def peek(index: Ref) -> jax.Array:
     if interpreting.get():
         return index[...]
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
-    )
+    result = plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=False),), return_type=result)
     def load(_: Any, memref: ir.Value) -> Any:
         # Volatile, so that the stale value stays out of the L1 cache.
         i32 = ir.IntegerType.get_signless(32)
@@ -65,7 +65,7 @@ def prefetch(*refs: Ref) -> None:
     if interpreting.get():
         return
 
-    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * len(refs))
+    @plgpu.inline_mgpu(arg_types=[ref_type(writes=False)] * len(refs))
     def start(_: Any, *memrefs: ir.Value) -> None:
         with mgpu.single_thread():
             for ref, memref in zip(refs, memrefs, strict=True):
@@ -208,8 +208,9 @@ def _at_each_register(
     arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, mask)]
     arrays += [] if value is None else [plgpu.layout_cast(value, layout)]
     result = plgpu.ShapeDtypeStruct(mask.shape, ref.dtype, layout=layout) if value is None else None
+    types = ref_type(writes=value is not None), *[layout] * len(arrays)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(arrays)), return_type=result)
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
     def run(_: Any, memref: ir.Value, *fragments: Any) -> Any:
         element, i64 = ir.MemRefType(memref.type).element_type, ir.IntegerType.get_signless(64)
         base, strides = mgpu.utils.memref_ptr(memref), _strides(memref)

@@ -6,6 +6,13 @@ import shutil
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    # The suite's time goes to compiling small programs that each run a few times.
+    os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O0")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
 
 import hypothesis
 import jax
@@ -14,9 +21,6 @@ import pytest
 from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
 
 jax.config.update("jax_num_cpu_devices", 4)
-if not shutil.which("nvidia-smi"):
-    # The suite's time goes to compiling small programs that each run a few times.
-    jax.config.update("jax_optimization_level", "O0")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -64,7 +64,6 @@ def check_against_one_device(devices):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_optimization_level", "O0")
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(
         address,

@@ -100,10 +100,8 @@ def test_a_sequence_has_the_same_bits_in_any_batch(method, backend):
         slots = np.roll(np.arange(batch, dtype=np.int32), row)
         lengths = model.rng.integers(1, length + 1, batch)
         lengths[row] = length
-        cu, state = (
-            offsets(*lengths),
-            cache if method in ("replay_decode", "verify") else cache.pool,
-        )
+        cu = offsets(*lengths)
+        state = cache if method in ("replay_decode", "verify") else cache.pool
         for own in rounds:
             tokens = model.tokens(cu[-1])
             for x, mine in zip(tokens[:3], own, strict=False):
@@ -115,9 +113,8 @@ def test_a_sequence_has_the_same_bits_in_any_batch(method, backend):
             if method == "verify":
                 state = dispatcher.commit(state, slots, 0 * slots + 2)
             outputs.append(out[cu[row] : cu[row + 1]])
-        return outputs, (dispatcher.flush(state, slots).pool if hasattr(state, "pool") else state)[
-            0
-        ]
+        pool = dispatcher.flush(state, slots).pool if hasattr(state, "pool") else state
+        return outputs, pool[0]
 
     alone = serve(1)
     for batch in (1, 7, 40 if method == "prefill" else 256):

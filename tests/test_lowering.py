@@ -139,7 +139,7 @@ from pallas_kernels.portable import launch
 for channel, ring in [((), False), ((), True), ((128,), False), ((128,), True)]:
     shapes = {"qkv": (2, 512), "a": (2, 2, *channel), "b": (2, 2), "pool": (4, 2, 128, 128)}
     if ring:
-        shapes |= {"deltas": (4, 2, 16, 128), "keys": (), "log_decays": (), "cursors": ()}
+        shapes |= {"deltas": (4, 2, 4, 128), "keys": (), "log_decays": (), "cursors": ()}
     x = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
     plan = launch.plan(x, dict.fromkeys(x, 2**16), Rule())
     types = {"qkv": "*bf16", "out": "*bf16"} | dict.fromkeys(plan.constants, "constexpr")

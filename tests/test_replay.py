@@ -70,6 +70,11 @@ def test_long_rings(model, ring_length, ring_dtype, backend):
 
 @backends("xla", "triton")
 def test_any_shape(backend):
+    check_steps(Model(H=2, HV=6, K=5, V=7, kda=True), 5, "float32", 7, backend)
+
+
+@backends("xla", "triton", gpu_only=["triton"])
+def test_rings_longer_than_the_mosaic_kernels_serve(backend):
     check_steps(Model(H=2, HV=6, K=5, V=7, kda=True), 40, "float32", 45, backend)
 
 

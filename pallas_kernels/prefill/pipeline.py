@@ -125,7 +125,9 @@ class Pipeline:
             pl.when(staged)(lambda: fetch(copied, copy, 0))
             pl.when(direct)(lambda: fetch(problem.sources(r, head), first))
             copies.copy_in(r.mixers, (number, head, 0, 0), r.mixers_smem.at[stage], filled)
-            copies.copy_in(r.scales, (number, head, 0, 0), r.scales_smem.at[stage], filled)
+            copies.copy_in(
+                r.scales, (number, head, 0, 0), r.scales_smem.at[stage], filled, swizzle=False
+            )
 
     def advance(
         self,
