@@ -62,7 +62,7 @@ def fused_decode(*, rule: Rule, norm: GatedNorm, **x: Buffer) -> Results:
             store(r.pool.at[slot, head, rows], state)
             store(r.outputs_smem.at[rows], output)
         sync()
-        return fusion.normalize(load(r.outputs_smem))
+        return fusion.normalize(r.outputs_smem)
 
     out = jax.ShapeDtypeStruct((x["qkv"].shape[0], 1, heads.HV, heads.V), x["qkv"].dtype)
     return launch_heads(

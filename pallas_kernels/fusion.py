@@ -9,10 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import gates
-from pallas_kernels.compat import store
+from pallas_kernels.compat import Ref, store
 from pallas_kernels.head_blocks import await_group
 from pallas_kernels.intrinsics import prefetch_at
-from pallas_kernels.layouts import iota, load, per_thread
+from pallas_kernels.layouts import Tile, iota, load, per_thread
 from pallas_kernels.model import GatedNorm, Heads
 from pallas_kernels.tokens import Token, channels
 
@@ -64,6 +64,8 @@ class Fusion:
         pl.when(self.leads)(lambda: shift("qk"))
         shift("v")
 
-    def normalize(self, output: jax.Array) -> jax.Array:
-        mean_square = jnp.sum(output * output) * (1 / output.size)
-        return output * lax.rsqrt(mean_square + self.eps) * self.gain
+    def normalize(self, outputs_smem: Ref) -> jax.Array:
+        """Each warp sums all the squares itself, which needs no more shared memory."""
+        whole = load(outputs_smem, Tile.by_rows(lanes=16, vector=4).per_column)
+        mean_square = jnp.sum(whole * whole) * (1 / whole.size)
+        return load(outputs_smem) * lax.rsqrt(mean_square + self.eps) * self.gain

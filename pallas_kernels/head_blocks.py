@@ -71,7 +71,6 @@ def launch_heads(
         outputs=outputs,
         scratch=scratch,
         cluster=cluster,
-        sums_across_warps="norm_weight" in x,
     )
 
 

@@ -79,7 +79,6 @@ def launch(
     scratch: Mapping[str, Any] | None = None,
     cluster: int = 1,
     warpgroups: int = 1,
-    sums_across_warps: bool = False,
 ) -> Results:
     """Runs `body(refs, block)` once for each block, and returns the outputs and the updates.
 
@@ -118,7 +117,7 @@ def launch(
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
                 unsafe_no_auto_barriers=True,
                 approx_math=True,
-                reduction_scratch_bytes=512 if sums_across_warps else 0,
+                reduction_scratch_bytes=0,
             ),
             interpret=plgpu.InterpretGPUParams() if interpreting.get() else None,
             kernel_name=f"jaxgdn_{name}",

@@ -202,7 +202,7 @@ def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | No
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
     q, k, v = _split(case, qkv, case.batch)
     inputs = q, k, v, None, A_log, a[:, None], dt_bias, b[:, None]
-    options = {"output": v.contiguous(), "use_qk_l2norm": True, "initial_state": pool}
+    options = {"output": v.clone(), "use_qk_l2norm": True, "initial_state": pool}
     return _layers(arrays, slots, lambda s: decode(*inputs, initial_state_indices=s, **options))
 
 

@@ -1,5 +1,6 @@
 """Replay decode: one token for each row, appended to the ring or folded in with it."""
 
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -8,11 +9,12 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import gates
-from pallas_kernels.compat import store
+from pallas_kernels.compat import Ref, store
 from pallas_kernels.fusion import Fusion
 from pallas_kernels.head_blocks import done_reading
+from pallas_kernels.intrinsics import sync
 from pallas_kernels.launch import Buffer, Results
-from pallas_kernels.layouts import full
+from pallas_kernels.layouts import floats, full
 from pallas_kernels.model import DRAFTS, LENGTH, GatedNorm, Heads, Rule, is_live
 from pallas_kernels.ring.block import fetch, launch_ring
 from pallas_kernels.ring.checkpoint import Checkpoint, Update
@@ -60,7 +62,7 @@ def replay_decode(
         [output], [delta], [key] = solution.outputs, solution.deltas, solution.keys
         if norm:
             fusion.advance_conv()
-            output = fusion.normalize(output)
+            output = pl.run_scoped(functools.partial(_normalize, fusion, output), floats(heads.V))
         store(r.out.at[row, 0, head], output)
         if "cursors" in x:
             r.cursors[slot, head, LENGTH] = jnp.where(flushes, 0, count + 1)
@@ -82,6 +84,13 @@ def replay_decode(
         meet=norm is not None,
         latency_bound=True,
     )
+
+
+def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Array:
+    sync()  # The scratch reuses memory that other warps may still be reading.
+    store(outputs_smem, output)
+    sync()
+    return fusion.normalize(outputs_smem)
 
 
 def flush(**x: Buffer) -> Results:
