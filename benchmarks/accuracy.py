@@ -34,6 +34,7 @@ def served_state(
 ) -> Tensor:
     """By plain decode if `ring` is None. The steps are whole cycles, so the last one flushes."""
     qkv, a, b, *gates = inputs
+    a, b = ([row.clone() for row in x] for x in (a, b))  # Aligned, so one kernel serves all steps.
     pool, slots = start.to(state, copy=True), torch.zeros(1, dtype=torch.int32, device="cuda")
     out, cursors = qkv.new_empty(1, 1, HV, SIZE), [slots + i for i in range(RING)]
     rings = [pool.new_zeros(1, heads, RING, SIZE, dtype=ring) for heads in (HV, H)]

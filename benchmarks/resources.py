@@ -1,4 +1,4 @@
-"""What jaxgdn costs besides kernel time: GPU memory, compile time and temporaries.
+"""What jaxgdn costs besides kernel time: compile time, and the torch shim's GPU memory.
 
 python -m benchmarks.resources > resources.json    # needs a GPU that nothing else is using
 """
@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import torch
 
-import jaxgdn.torch as gdn
 from jaxgdn._bench import workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import Case
@@ -32,15 +31,6 @@ def seconds(case: Case) -> float:
     return round(time.perf_counter() - start, 2)
 
 
-def temporary_mib(call: Callable[[], object]) -> float:
-    """The peak during a call, less what its results hold."""
-    torch.cuda.reset_peak_memory_stats()
-    results = call()
-    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del results
-    return round(peak / 2**20, 2)
-
-
 def main() -> None:
     call_for(Case("decode", 1))  # Loads torch's own kernels.
     before = outside_torch()
@@ -49,16 +39,6 @@ def main() -> None:
     cases = [Case(suite, 24) for suite in ("decode", "replay", "verify", "layer", "moe")]
     report["new_shape_s"] = {c.suite: seconds(c) for c in (*cases, Case("prefill", 8, length=128))}
     report["shim_mib"] = round(outside_torch() - before)
-    report["prefill_temporary_mib"] = {
-        tokens: temporary_mib(call_for(Case("prefill", 1, length=tokens)))
-        for tokens in (32768, 327680)
-    }
-    ids = {
-        n: torch.randint(512, (n, 10), dtype=torch.int32, device="cuda") for n in (32768, 327680)
-    }
-    report["moe_temporary_mib"] = {
-        n: temporary_mib(lambda n=n: gdn.moe_permute_prepare(ids[n], 512)) for n in ids
-    }
     print(json.dumps(report, indent=1))
 
 

@@ -97,6 +97,18 @@ def test_oddities(backend):
 
 
 @backends("mosaic")
+def test_slices_at_many_offsets_share_a_few_kernels(backend):
+    from jaxgdn.torch._direct import PLACEMENTS, _program
+
+    before = _program.cache_info().misses
+    for lead in range(1, 9):
+        x, tokens = arguments(Model(HV=5), backend)
+        sliced = {n: within(x[n], gap=0, lead=lead)[0] for n in ("a", "b", "ssm_state_indices")}
+        check(GDN, x | sliced, tokens)
+    assert _program.cache_info().misses - before == PLACEMENTS + 1
+
+
+@backends("mosaic")
 def test_a_misaligned_pool_is_refused_not_copied(backend):
     x, _ = arguments(Model(), backend)
     x["initial_state"], _ = within(x["initial_state"], gap=0, lead=1)

@@ -352,3 +352,10 @@ print(jax.devices()[0].memory_stats()["pool_bytes"])
         [sys.executable, "-c", script], env=environment, capture_output=True, check=True
     )
     assert int(result.stdout) < 64 * 2**20
+
+
+def test_long_prompts_are_not_rounded_up_to_a_power_of_two():
+    from jaxgdn.torch._prefill import _PACKED
+
+    capacities = [_PACKED[0].buckets.capacity(n) for n in (1, 257, 32768, 32769, 320_000)]
+    assert capacities == [256, 512, 32768, 65536, 327_680]

@@ -19,6 +19,7 @@ from jaxgdn._cli.info import versions
 LEGEND = """\
 kernel: device time in a CUDA graph, from torch   host: host time of an eager torch call
 call: wall time of a whole jitted call            loop: the same inside one jitted program"""
+CASES_A_JOB = 10
 
 
 class UsageError(Exception):
@@ -38,12 +39,13 @@ def run(
     most = max_batch or (None if on_gpu else 8)
     cases = [c for c in cases if most is None or c.batch * (1 if on_gpu else c.length) <= most]
     limits = timing.memory_limits(2**30 if on_gpu else 2**27)
-    waves = [list(_jax_jobs(cases, on_gpu))]
+    waves = []
     if on_gpu and importlib.util.find_spec("torch"):
         others = list(_peer_jobs(cases, installs))
         # FLA picks its kernels by timing them, so it gets the GPU to itself from the start.
         waves += [[*_torch_jobs(cases, target), *(j for j in others if j.subject != "fla")]]
         waves += [[job] for job in others if job.subject == "fla"]
+    waves += [list(_jax_jobs(cases, on_gpu))]
     rows: list[Row] = []
     header = {"device": target.name, "versions": versions(), "memory_limit_gbps": limits}
     results = itertools.chain.from_iterable(runner.run(wave, jobs) for wave in waves)
@@ -74,10 +76,10 @@ def _jobs(
     subject: str, timer: str, cases: Sequence[Case], label: str, paths: tuple[str, ...] = ()
 ) -> Iterator[Job]:
     """In shares that take about as long to compile."""
-    for suite, group in itertools.groupby(cases, lambda case: case.suite):
-        listed, size = list(group), 3 if suite == "prefill" and subject != "fla" else 10
-        for start in range(0, len(listed), size):
-            yield Job(subject, timer, tuple(listed[start : start + size]), label, paths)
+    for _, group in itertools.groupby(cases, lambda case: (case.suite, case.heads.HV)):
+        listed = tuple(group)
+        for start in range(0, len(listed), CASES_A_JOB):
+            yield Job(subject, timer, listed[start : start + CASES_A_JOB], label, paths)
 
 
 def _jax_jobs(cases: Sequence[Case], on_gpu: bool) -> Iterator[Job]:

@@ -11,6 +11,7 @@ import torch
 from jaxgdn import _debug, _operation
 from jaxgdn._backends import Target
 from jaxgdn._contracts import Args
+from pallas_kernels.launch import round_up
 
 Tensors = dict[str, torch.Tensor]
 #: Takes the caller's tensors, and the addresses of those that are not None.
@@ -29,13 +30,16 @@ class Buckets:
     least: int = 1
     #: Counts up to here get a kernel of their own.
     exact_up_to: int = 0
+    #: Capacities are at most this far apart, which bounds the memory that they waste.
+    widest: int = 2**31
     #: The rows of the outputs that are not such a multiple, from the tokens and the inputs.
     rows: Mapping[str, Callable[[int, Args], int | None]] = dataclasses.field(default_factory=dict)
 
     def capacity(self, tokens: int) -> int:
         if tokens <= self.exact_up_to:
             return tokens
-        return max(self.least, 1 << (tokens - 1).bit_length())
+        power = max(self.least, 1 << (tokens - 1).bit_length())
+        return min(power, round_up(tokens, self.widest))
 
 
 @dataclasses.dataclass(frozen=True)

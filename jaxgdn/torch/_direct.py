@@ -1,5 +1,6 @@
 """The direct route: Mosaic kernels on the caller's own memory and stream."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +13,18 @@ from jaxgdn import _operation
 from jaxgdn.torch import _views
 from jaxgdn.torch._call import Call, Route, Tensors, dense_copy
 
+#: A view's offset from its boundary is compiled in, and slices such as `slots[i:]` can have dozens.
+#: So only this many placements of a call's tensors get a kernel of their own.
+PLACEMENTS = 2
+_placements: dict[Any, list[Any]] = collections.defaultdict(list)
+
 
 def route(call: Call, tensors: Tensors) -> Route:
     device, tokens, capacity = next(iter(tensors.values())).device, 0, 0
     if call.buckets:
         tokens = len(tensors[call.buckets.names[0]])
         capacity = call.buckets.capacity(tokens)
-    types, copied = _types(call, tensors, tokens, capacity)
+    types, copied = _placed(call, tensors, tokens, capacity)
     staged = [n for n in call.into if not _views.is_plain(tensors[n])]
     given = [name for name in tensors if name not in staged] + ["count"] * (capacity > tokens)
     returns = *call.returns, *staged
@@ -47,8 +53,22 @@ def route(call: Call, tensors: Tensors) -> Route:
     return with_extras
 
 
-def _types(
+def _placed(
     call: Call, tensors: Tensors, tokens: int, capacity: int
+) -> tuple[dict[str, Any], list[str]]:
+    """`_types` for the tensors as they lie or, past `PLACEMENTS`, with offset inputs copied."""
+    types, copied = _types(call, tensors, tokens, capacity, realign=False)
+    shapes = [(name, kind.shape, kind.dtype) for name, kind in types.items()]
+    known = _placements[call.operation, *shapes]
+    if types not in known:
+        if len(known) >= PLACEMENTS:
+            return _types(call, tensors, tokens, capacity, realign=True)
+        known.append(types)
+    return types, copied
+
+
+def _types(
+    call: Call, tensors: Tensors, tokens: int, capacity: int, realign: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """The type under which the kernels see each input, and the inputs that must be copied."""
     types, copied = {}, []
@@ -56,9 +76,11 @@ def _types(
         per_token = call.buckets and name in call.buckets.names
         rows = arg.shape[0] // tokens * capacity if per_token else arg.shape[0]
         types[name] = _views.describe(name, tensors[name], rows)
-        if types[name] is not None:
+        is_updated = name in call.operation.updates
+        moves = realign and not is_updated and tensors[name].data_ptr() % _views.BOUNDARY
+        if types[name] is not None and not moves:
             continue
-        if name in call.operation.updates:
+        if is_updated:
             raise ValueError(
                 f"`{arg.name}` is updated in place, so it must be dense within each slot, and each "
                 f"slot must start on a multiple of {_views.VECTOR_BYTES} bytes; got strides "

@@ -41,7 +41,7 @@ _CONV_PREFILL = Bridge(
     f"{CONV} cu_seqlens fresh?",
     ACTIVATION,
     returns=["out"],
-    buckets=Buckets(("x",), least=256),
+    buckets=Buckets(("x",), least=256, widest=2**15),
 )
 _CONV_VERIFY = Bridge(
     "conv_verify",

@@ -29,7 +29,7 @@ def _bridges(name: str, tensors: str, per_token: tuple[str, ...], **more: Any) -
             tensors,
             RULE | {"chunk_states": "bool"},
             returns=returns,
-            buckets=Buckets(per_token, least=256, rows={"states": _state_rows}),
+            buckets=Buckets(per_token, least=256, widest=2**15, rows={"states": _state_rows}),
             **more,
         )
         for suffix, returns in (("", ["out"]), ("_with_states", ["out", "states"]))

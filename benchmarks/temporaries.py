@@ -1,0 +1,35 @@
+"""The temporary memory of prefill and of MoE routing prep, at a large size and ten times that.
+
+python -m benchmarks.temporaries > temporaries.json    # needs a GPU
+"""
+
+import json
+
+import torch
+
+from benchmarks.resources import call_for
+from jaxgdn._bench.cases import Case
+
+
+def temporary_mib(case: Case) -> float:
+    """The peak during a call, less what its inputs and results hold."""
+    call = call_for(case)
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return round(peak / 2**20, 2)
+
+
+def main() -> None:
+    sizes = 32768, 327680
+    report = {
+        "device": torch.cuda.get_device_name(),
+        "prefill_mib": {n: temporary_mib(Case("prefill", 1, length=n)) for n in sizes},
+        "moe_mib": {n: temporary_mib(Case("moe", n)) for n in sizes},
+    }
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()
