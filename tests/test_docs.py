@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxgdn
+from benchmarks import tables
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,3 +52,7 @@ def test_the_listed_errors_exist():
     cells = re.findall(r"^\| (`[^`].*?) \|", (ROOT / "docs/errors.md").read_text(), re.M)
     phrases = [p for cell in cells for p in re.findall(r"`(.*?)`", re.sub(r"\(.*?\)", "", cell))]
     assert len(phrases) > 30 and [phrase for phrase in phrases if phrase not in source] == []
+
+
+def test_the_timings_are_those_of_the_committed_results():
+    assert tables.PAGE.read_text() == tables.updated_page()
