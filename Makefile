@@ -15,7 +15,7 @@ demo: $(VENV)/.base
 	$(BIN)/jaxgdn demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 12 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

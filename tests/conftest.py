@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import shutil
 
@@ -19,6 +20,7 @@ import jax
 import pytest
 
 from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
+from jaxgdn._cli.info import versions
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -37,6 +39,20 @@ with contextlib.suppress(ImportError):
     import triton.backends.nvidia.driver as driver
 
     driver.TMA_TF32 = getattr(driver, "TMA_TF32", 11)
+
+
+def pytest_collection_finish():
+    """JAX's caches hold millions of objects, and the usual pace of full collections is slow."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_sessionfinish():
+    gc.freeze()
+
+
+def pytest_report_header():
+    return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
 def backend_of(item):
@@ -58,9 +74,10 @@ def triton_interpreter(request, monkeypatch):
     """With no GPU, hands the triton backend's launches to Triton's interpreter."""
     if backend_of(request.node) == "triton" and not Target.of().capability:
         pytest.importorskip("torch", reason="Triton's interpreter works on torch tensors")
-        from torch_helpers import interpret_triton_call
+        from torch_helpers import allow_scalar_masks, interpret_triton_call
 
         monkeypatch.setattr("jax_triton.triton_call", interpret_triton_call)
+        allow_scalar_masks(monkeypatch)
         monkeypatch.setattr(Target, "of", lambda array=None: Target("Triton's interpreter", (8, 0)))
 
 
@@ -68,7 +85,7 @@ def triton_interpreter(request, monkeypatch):
 def interpreter(request):
     """Runs interpreted kernels on the CPU, and fails the test if one of them had a race."""
     if not (backend_of(request.node) or "").startswith("interpret"):
-        yield
+        yield []
         return
     from jax._src import source_info_util
     from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState

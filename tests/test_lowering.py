@@ -14,11 +14,11 @@ from test_dispatcher import needs_mosaic
 from test_prefill import qwen
 
 import jaxgdn
+from jaxgdn import _operation
 from jaxgdn._ops.conv import CONV_DECODE
 from jaxgdn._ops.fused import FUSED
 from pallas_kernels.launch import Strided
 
-pytestmark = pytest.mark.portability
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
 
@@ -75,6 +75,7 @@ CALLS = recurrent(qwen(state="bfloat16")) | recurrent(Model(HV=3, K=64, V=256, k
 
 
 @needs_mosaic
+@pytest.mark.portability
 @pytest.mark.parametrize("name", CALLS)
 def test_mosaic_lowers_for_cuda(name):
     function, args, options, launches = CALLS[name]
@@ -83,6 +84,7 @@ def test_mosaic_lowers_for_cuda(name):
 
 
 @needs_mosaic
+@pytest.mark.portability
 @pytest.mark.parametrize(
     "name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")]
 )
@@ -92,6 +94,7 @@ def test_mosaic_lowers_in_x64_mode(name):
 
 
 @needs_mosaic
+@pytest.mark.portability
 def test_a_direct_launch_updates_a_strided_pool_where_it_lies():
     pytest.importorskip("torch")
     from interop import direct
@@ -111,10 +114,14 @@ def test_a_direct_launch_updates_a_strided_pool_where_it_lies():
 
 
 @needs_mosaic
+@pytest.mark.portability
 @pytest.mark.parametrize("name", ["conv-decode", f"fused-{qwen(state='bfloat16')}"])
 def test_a_conv_state_may_be_stored_taps_first(name, monkeypatch):
+    seen = []
+
     def transposed(run):
         def with_view(*, conv_state, **x):
+            seen.append(name)
             slots, channels, taps = conv_state.shape
             view = Strided(
                 conv_state.ravel(), 0, channels * taps, (slots, taps, channels), (0, 2, 1)
@@ -125,9 +132,10 @@ def test_a_conv_state_may_be_stored_taps_first(name, monkeypatch):
 
     backends = (FUSED if "fused" in name else CONV_DECODE).backends
     monkeypatch.setitem(backends, "mosaic", transposed(backends["mosaic"]))
-    jax.clear_caches()
+    _operation.run.clear_cache()
     test_mosaic_lowers_for_cuda(name)
-    jax.clear_caches()
+    _operation.run.clear_cache()
+    assert seen
 
 
 COMPILE_TRITON = """

@@ -172,13 +172,14 @@ def test_no_tokens(tokens, backend):
 
 
 @all_backends
-def test_wild_offsets_stay_in_bounds(backend):
+def test_wild_offsets_stay_in_bounds(backend, interpreter):
     model, cu = qwen(HV=1), ints(-9, 70, 3, 2**31 - 1)
     pool = model.pool(5)
     _, new, _ = jaxgdn.prefill(
         *model.tokens(80), pool, ints(1, 2, 3), cu, chunk_states=True, backend=backend
     )
     assert_same_bits(new[::4], pool[::4])
+    interpreter.clear()  # Rows that overlap do race for their outputs.
 
 
 @compiled

@@ -25,7 +25,6 @@ from test_dispatcher import needs_mosaic
 import jaxgdn
 from jaxgdn.sharding import Specs, channel_order
 
-pytestmark = pytest.mark.portability
 SPECS = Specs(heads="tp", rows="dp")
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 
@@ -38,6 +37,7 @@ def mesh():
 
 @pytest.mark.parametrize("kda", [False, True])
 @pytest.mark.parametrize("name", ["decode", "replay_decode", "verify", "prefill"])
+@pytest.mark.portability
 def test_the_recurrence_is_local_and_in_place(name, kda, mesh):
     model, packed, per_replica = (
         Model(H=2, HV=6, K=8, V=16, kda=kda),
@@ -128,6 +128,7 @@ def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
 
 
 @backends("mosaic", "triton", gpu_only=["triton"])
+@pytest.mark.portability
 def test_kernels_run_under_shard_map(backend):
     model, mesh = Model(), jax.sharding.Mesh(np.array(jax.devices()[:1])[None], ("dp", "tp"))
     tokens, pool = model.tokens(2), model.pool(3)

@@ -27,6 +27,19 @@ def capture(function):
     return graph, result
 
 
+def allow_scalar_masks(monkeypatch):
+    """Triton 3.9's interpreter broadcasts a scalar comparison as integers, then refuses it."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    store = InterpreterBuilder.create_masked_store
+
+    def with_boolean_mask(self, pointers, value, mask, *rest):
+        mask.data = mask.data.astype(bool)
+        return store(self, pointers, value, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", with_boolean_mask)
+
+
 def interpret_triton_call(*args, kernel, out_type, grid, **constants):
     """Stands in for `jax_triton.triton_call`, with the kernel in Triton's interpreter."""
     is_ref = [isinstance(arg, jax.Ref) for arg in args]

@@ -18,7 +18,7 @@ OPERATIONS = [
 def versions() -> dict[str, str]:
     """Those of the packages that matter, where installed."""
     found = {"jaxgdn": jaxgdn.__version__, "python": platform.python_version()}
-    for name in ("jax", "torch", "triton", "jax-triton"):
+    for name in ("jax", "torch", "triton", "jax-triton", "transformers"):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
