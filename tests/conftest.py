@@ -47,8 +47,8 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
-def pytest_sessionfinish():
-    gc.freeze()
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_report_header():
@@ -98,7 +98,11 @@ def interpreter(request):
             # The twins of these intrinsics access a whole buffer, so they would race with anything.
             where = source_info_util.summarize(source_info) if source_info else ""
             if not where.endswith(("(gather)", "(scatter)", "(tally)")):
-                check(self, thread, clock, buffer, region, source_info)
+                try:
+                    check(self, thread, clock, buffer, region, source_info)
+                except RuntimeError as error:  # JAX 0.11 prints a race, and 0.12 raises it.
+                    print(error)
+                    races.append(where)
                 races.extend([where] * self.races_found)
 
         return run

@@ -9,6 +9,7 @@ import pytest
 from oracle import f64
 
 import jaxgdn
+from jaxgdn._backends import software_obstacle
 
 #: Relative error of a result that was rounded to each dtype once.
 ROUNDING = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
@@ -24,6 +25,7 @@ def backends(*names, gpu_only=()):
     return pytest.mark.parametrize("backend", marked)
 
 
+needs_mosaic = pytest.mark.skipif(bool(software_obstacle("mosaic")), reason="this JAX is too old")
 every_backend = backends("xla", "interpret", "mosaic")
 every_decode_backend = backends("xla", "interpret", "mosaic", "triton")
 #: For runs that would take the interpreter minutes.

@@ -1,16 +1,12 @@
 import jax
 import numpy as np
 import pytest
-from helpers import Model, assert_same_bits, backends, cache_for, ints, offsets
+from helpers import Model, assert_same_bits, backends, cache_for, ints, needs_mosaic, offsets
 from test_prefill import qwen
 
 import jaxgdn
 from jaxgdn import _backends
 from jaxgdn._backends import Target
-
-needs_mosaic = pytest.mark.skipif(
-    bool(_backends.software_obstacle("mosaic")), reason="this JAX is too old"
-)
 
 
 @pytest.fixture

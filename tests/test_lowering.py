@@ -8,9 +8,8 @@ import sys
 import jax
 import numpy as np
 import pytest
-from helpers import Model, cache_for, ints, lower_for_cuda, offsets
+from helpers import Model, cache_for, ints, lower_for_cuda, needs_mosaic, offsets
 from test_conv_and_norm import conv_inputs
-from test_dispatcher import needs_mosaic
 from test_prefill import qwen
 
 import jaxgdn

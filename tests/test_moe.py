@@ -3,7 +3,16 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import ROUNDING, assert_close, backends, cast, compiled_backends, every_backend, ints
+from helpers import (
+    ROUNDING,
+    assert_close,
+    backends,
+    cast,
+    compiled_backends,
+    every_backend,
+    ints,
+    needs_mosaic,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import f64, sigmoid, sorted_routes
@@ -63,6 +72,7 @@ def test_large_inputs(count, experts, backend):
     check_sort(ids * 0, experts, False, backend)
 
 
+@needs_mosaic
 def test_inputs_past_the_kernels_limits_are_refused_by_name():
     ids = jax.ShapeDtypeStruct((2**22 + 1,), np.int32)
     with pytest.raises(ValueError, match="up to 4194304 ids"):

@@ -16,11 +16,11 @@ from helpers import (
     cache_for,
     ints,
     lower_for_cuda,
+    needs_mosaic,
     offsets,
     true_pool,
 )
 from oracle import Oracle
-from test_dispatcher import needs_mosaic
 
 import jaxgdn
 from jaxgdn.sharding import Specs, channel_order
@@ -115,6 +115,7 @@ def test_a_layer_on_two_processes():
 
 
 @needs_mosaic
+@pytest.mark.portability
 def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
     layer = sharded_model.make_layer(128, jnp.bfloat16)
     state = layer.init_state(6, ring_length=4, max_draft=3)
@@ -128,7 +129,6 @@ def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
 
 
 @backends("mosaic", "triton", gpu_only=["triton"])
-@pytest.mark.portability
 def test_kernels_run_under_shard_map(backend):
     model, mesh = Model(), jax.sharding.Mesh(np.array(jax.devices()[:1])[None], ("dp", "tp"))
     tokens, pool = model.tokens(2), model.pool(3)

@@ -98,17 +98,26 @@ def _prepare(tokens: Tokens) -> Chunk:
             return _einsum("htk,hsk->hts", x, k) * between[..., 0]
         return jnp.sum(x[:, :, None] * k[:, None] * between, axis=-1)
 
-    mixer = lax.linalg.triangular_solve(
-        jnp.tril(beta * pairs(k), -1),
-        beta * jnp.eye(CHUNK, dtype=F32),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    lower, scaled = jnp.tril(beta * pairs(k), -1), beta * jnp.eye(CHUNK, dtype=F32)
+    mixer = lax.platform_dependent(lower, scaled, cpu=_substitute, default=_solve)
     since, last = jnp.exp(G), G[:, -1:]
     return Chunk(
         q * since, k * since, k * jnp.exp(last - G), v, jnp.exp(last), mixer, jnp.tril(pairs(q))
     )
+
+
+_solve = functools.partial(
+    lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True
+)
+
+
+def _substitute(lower: jax.Array, right: jax.Array) -> jax.Array:
+    """`_solve` a row at a time. JAX 0.10's deadlocks when several CPU devices call it at once."""
+
+    def row(t: jax.Array, x: jax.Array) -> jax.Array:
+        return x.at[:, t].add(-_einsum("hs,hsu->hu", lower[:, t], x))
+
+    return lax.fori_loop(1, CHUNK, row, right)
 
 
 def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
