@@ -83,7 +83,6 @@ def test_mosaic_lowers_for_cuda(name):
 
 
 @needs_mosaic
-@pytest.mark.portability
 @pytest.mark.parametrize(
     "name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")]
 )

@@ -37,7 +37,6 @@ def mesh():
 
 @pytest.mark.parametrize("kda", [False, True])
 @pytest.mark.parametrize("name", ["decode", "replay_decode", "verify", "prefill"])
-@pytest.mark.portability
 def test_the_recurrence_is_local_and_in_place(name, kda, mesh):
     model, packed, per_replica = (
         Model(H=2, HV=6, K=8, V=16, kda=kda),
