@@ -101,6 +101,8 @@ def interpreter(request):
                 try:
                     check(self, thread, clock, buffer, region, source_info)
                 except RuntimeError as error:  # JAX 0.11 prints a race, and 0.12 raises it.
+                    if "RACE DETECTED" not in str(error):
+                        raise
                     print(error)
                     races.append(where)
                 races.extend([where] * self.races_found)
