@@ -59,7 +59,7 @@ def launch_ring(
 
     def with_lookahead(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
         # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
-        later = r.slots[jnp.minimum(row + ceil_div(2 * RESIDENT_BLOCKS, heads.HV), rows - 1)]
+        later = slot_ahead(r, row, 2 * RESIDENT_BLOCKS)
         body(r, row, head)
         small = [ref.at[later, head] for ref in (r.cursors, r.log_decays) if len(ref.shape) == 3]
         pl.when(is_live(later, r.pool))(lambda: prefetch(*small))
@@ -75,8 +75,17 @@ def launch_ring(
     )
 
 
+def slot_ahead(r: SimpleNamespace, row: jax.Array, blocks: int) -> jax.Array:
+    """The slot of the row that starts at least `blocks` blocks later, or -1 if there is none."""
+    later, rows = row + ceil_div(blocks, r.pool.shape[1]), r.slots.shape[0]
+    return jnp.where(later < rows, r.slots[jnp.minimum(later, rows - 1)], -1)
+
+
 def fetch(checkpoint: Checkpoint, ring: Ring, count: jax.Array) -> None:
-    """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer."""
+    """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
+
+    A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
+    """
     ring.fetch(count)
     checkpoint.fetch()
     sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.

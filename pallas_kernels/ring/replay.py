@@ -44,7 +44,6 @@ def replay_decode(
         checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
         count = r.write_pos[row] if "write_pos" in x else r.cursors[slot, head, LENGTH]
         count = jnp.clip(count, 0, ring_length)
-        fetch(checkpoint, ring, count)
         flushes = count >= ring_length - 1
         if "force_flush" in x:
             flushes |= r.force_flush[row] != 0
@@ -52,6 +51,7 @@ def replay_decode(
         if norm:
             fusion = Fusion(r, heads, row, slot, head, token, norm)
             token = fusion.token
+        fetch(checkpoint, ring, count)
         history = ring.history(count)
 
         def await_history() -> None:

@@ -10,15 +10,20 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.compat import store
 from pallas_kernels.head_blocks import await_group, done_reading
+from pallas_kernels.intrinsics import prefetch
 from pallas_kernels.launch import Buffer, Results
 from pallas_kernels.layouts import full
 from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Heads, Rule, is_live
-from pallas_kernels.ring.block import fetch, launch_ring
+from pallas_kernels.ring.block import fetch, launch_ring, slot_ahead
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.records import Ring
 from pallas_kernels.ring.solve import solve
 from pallas_kernels.sequences import span, zero_uncovered
 from pallas_kernels.tokens import load_token
+
+#: A block prefetches the checkpoint of the block this much later. That gains 2% in float32, where
+#: an SM holds only two blocks. Eight times as far loses at batch 256.
+AHEAD = 32
 
 
 def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
@@ -53,11 +58,13 @@ def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
     ) -> None:
         checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
         count = jnp.clip(r.cursors[slot, head, LENGTH], 0, ring_length)
-        fetch(checkpoint, ring, count)
+        upcoming = slot_ahead(r, row, AHEAD)
         # Places past the row's end repeat its last token, and their results are dropped.
         indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
         inputs = [load_token(r, index, head, heads, rule) for index in indices]
         parents = [r.parents[row, t] for t in range(max_draft)] if "parents" in x else None
+        fetch(checkpoint, ring, count)
+        pl.when(is_live(upcoming, r.pool))(lambda: prefetch(r.pool.at[upcoming, head]))
         history = ring.history(count)
 
         def await_history() -> None:
