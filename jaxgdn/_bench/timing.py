@@ -1,12 +1,10 @@
 """Timers. Each returns samples of microseconds a call."""
 
-import contextlib
-import gc
 import importlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,8 +12,10 @@ import jax.numpy as jnp
 
 from jaxgdn._bench.workloads import Workload
 
-#: The fewest calls in one sample.
-CALLS = 16
+#: The fewest calls in one sample or loop body, and in one program of `jitted_loop`.
+CALLS, LOOP_CALLS = 16, 1024
+#: The shortest sample of jitted calls. Waiting for the device can add half a millisecond to each.
+SAMPLE_SECONDS = 0.05
 
 
 def in_cuda_graph(work: Workload, samples: int) -> list[float]:
@@ -33,7 +33,7 @@ def in_cuda_graph(work: Workload, samples: int) -> list[float]:
     if not samples:
         return []
     graph = torch.cuda.CUDAGraph()
-    with _without_gc(), torch.cuda.graph(graph):
+    with torch.cuda.graph(graph):
         run(rounds)
     warm_until = time.perf_counter() + 0.02  # Until the clocks are up.
     while time.perf_counter() < warm_until:
@@ -50,13 +50,14 @@ def in_cuda_graph(work: Workload, samples: int) -> list[float]:
 
 def host_cost(work: Workload, samples: int) -> list[float]:
     """Host time of an eager torch call, without waiting for the GPU."""
-    torch, calls = importlib.import_module("torch"), 300
-
-    def run() -> None:
+    torch, calls, times = importlib.import_module("torch"), 300, []
+    for _ in range(samples + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
         for _ in range(calls):
             work.step(work.state, work.inputs, work.slots[0])
-
-    return _wall_clock(run, calls, samples, before=torch.cuda.synchronize)
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return times[1:]
 
 
 def jitted_calls(work: Workload, samples: int) -> list[float]:
@@ -64,12 +65,12 @@ def jitted_calls(work: Workload, samples: int) -> list[float]:
     step, end_round = (jax.jit(f, donate_argnums=0) for f in (work.step, work.end_round))
     rounds, slots = _rounds(work), work.slots[:CALLS]
 
-    def run() -> None:
+    def run() -> Any:
         for _ in range(rounds):
             for layer in slots:
                 out, work.state = step(work.state, work.inputs, layer)
             work.state = end_round(work.state)
-        jax.block_until_ready((out, work.state))
+        return out, work.state
 
     return _wall_clock(run, rounds * len(slots), samples)
 
@@ -77,27 +78,32 @@ def jitted_calls(work: Workload, samples: int) -> list[float]:
 def jitted_loop(work: Workload, samples: int) -> list[float]:
     """Wall time a call inside one jitted program, as the layers of a model have it."""
     rounds = _rounds(work)
+    repeats = math.ceil(LOOP_CALLS / (rounds * len(work.slots)))
 
     def cycle(state: Any, inputs: Any, slots: Any) -> Any:
-        def layer(carry: Any, slots: Any) -> Any:
-            # The barrier keeps XLA from dropping or hoisting a call whose output is not used.
-            state, inputs = carry
-            out, state = work.step(state, inputs, slots)
-            return (state, jax.lax.optimization_barrier((inputs, out))[0]), None
+        """XLA would drop a call whose output is not kept, and merge calls with the same inputs."""
+        outputs = []
+        for _ in range(rounds):
+            for layer in slots:
+                out, state = work.step(state, inputs, layer)
+                inputs, out = jax.lax.optimization_barrier((inputs, out))
+                outputs.append(out)
+            state = work.end_round(state)
+        return state, inputs, outputs
 
-        def one_round(_: Any, carry: Any) -> Any:
-            (state, inputs), _ = jax.lax.scan(layer, carry, slots, len(work.slots), unroll=CALLS)
-            return work.end_round(state), inputs
+    @jax.jit(donate_argnums=0)
+    def program(carry: Any, slots: Any) -> Any:
+        return jax.lax.fori_loop(0, repeats, lambda _, c: cycle(*c[:2], slots), carry)
 
-        return jax.lax.fori_loop(0, rounds, one_round, (state, inputs))
+    outputs = jax.eval_shape(cycle, work.state, work.inputs, work.slots)[2]
+    carry = work.state, work.inputs, jax.tree.map(jnp.zeros_like, outputs)
 
-    compiled = jax.jit(cycle, donate_argnums=(0, 1))
-    slots = jax.tree.map(lambda *x: jnp.stack(x), *work.slots)
+    def run() -> Any:
+        nonlocal carry
+        carry = program(carry, work.slots)
+        return carry
 
-    def run() -> None:
-        work.state, work.inputs = jax.block_until_ready(compiled(work.state, work.inputs, slots))
-
-    return _wall_clock(run, rounds * len(work.slots), samples)
+    return _wall_clock(run, repeats * rounds * len(work.slots), samples)
 
 
 def memory_limits(size: int) -> dict[str, float]:
@@ -111,27 +117,23 @@ def memory_limits(size: int) -> dict[str, float]:
     }
 
 
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    """A finaliser that calls CUDA would invalidate a capture."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def _rounds(work: Workload) -> int:
     return work.rounds * math.ceil(CALLS / (work.rounds * len(work.slots)))
 
 
-def _wall_clock(
-    run: Callable[[], None], calls: int, samples: int, before: Callable[[], None] = lambda: None
-) -> list[float]:
-    times = []
-    for _ in range(samples + 1):
-        before()
+def _wall_clock(run: Callable[[], Any], calls: int, samples: int) -> list[float]:
+    """`run` starts `calls` calls, and returns the arrays to wait for."""
+    jax.block_until_ready(run())
+    times: list[float] = []
+    repeats = 1
+    while len(times) < samples:
         start = time.perf_counter()
-        run()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return times[1:]
+        for _ in range(repeats):
+            results = run()
+        jax.block_until_ready(results)
+        seconds = time.perf_counter() - start
+        if seconds < SAMPLE_SECONDS:
+            repeats = math.ceil(repeats * 1.5 * SAMPLE_SECONDS / seconds)
+        else:
+            times.append(seconds * 1e6 / (repeats * calls))
+    return times
