@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from interop import plugin
+from interop.clients import no_clients
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32}
 
@@ -33,8 +34,9 @@ class Schedule:
 
 def schedule(function: Callable[[Any], Any], types: Mapping[str, Any]) -> Schedule:
     """`function` maps a dict to a dict, and each value of both is a pytree with one array."""
-    traced = jax.jit(function, keep_unused=True).trace(dict(types))
-    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    with no_clients():
+        traced = jax.jit(function, keep_unused=True).trace(dict(types))
+        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
     block = module.body.operations[0].body.blocks[0]
     *operations, returned = block.operations
     numbers = {value: i for i, value in enumerate(block.arguments)}

@@ -91,9 +91,18 @@ def test_mosaic_lowers_in_x64_mode(name):
         test_mosaic_lowers_for_cuda(name)
 
 
+@pytest.fixture
+def no_client_starts(monkeypatch):
+    from jax._src import xla_bridge
+
+    xla_bridge.get_backend.cache_clear()
+    xla_bridge.local_devices.cache_clear()
+    monkeypatch.setattr(xla_bridge, "backends", lambda: pytest.fail("JAX started its clients"))
+
+
 @needs_mosaic
 @pytest.mark.portability
-def test_a_direct_launch_updates_a_strided_pool_where_it_lies():
+def test_a_direct_launch_updates_a_strided_pool_where_it_lies(no_client_starts):
     pytest.importorskip("torch")
     from interop import direct
     from jaxgdn._ops.prefill import PREFILL

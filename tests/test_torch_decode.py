@@ -3,6 +3,8 @@
 import concurrent.futures
 import functools
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -244,6 +246,33 @@ def test_cuda_graph_replays_on_new_inputs(replay, backend):
     for name in ("mixed_qkv", "a", "b", "ssm_state_indices"):
         x[name].copy_(new[name])
     check(lambda **_: graph.replay() or result, x, tokens)
+
+
+LONG_CAPTURE = """
+import time, torch
+from jaxgdn._bench import arrays, cases, workloads
+
+torch_arrays = arrays.Arrays(torch=True)
+works = [
+    build(cases.Case(suite, 2), torch_arrays, "mosaic")
+    for suite, build in workloads.BUILDERS.items()
+]
+
+def run():
+    for work in works:
+        work.step(work.state, work.inputs, work.slots[0])
+    torch_arrays.api.moe_permute_prepare(torch.zeros(0, 2, dtype=torch.int32, device="cuda"), 4)
+
+run()
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    run()
+    time.sleep(6)  # JAX's GPU client, if it were running, would query its streams meanwhile.
+"""
+
+
+@pytest.mark.gpu
+def test_a_long_capture_succeeds_in_torchs_default_mode():
+    assert subprocess.run([sys.executable, "-c", LONG_CAPTURE], check=False).returncode == 0
 
 
 @pytest.mark.gpu

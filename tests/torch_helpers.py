@@ -22,7 +22,7 @@ def capture(function):
     """Runs `function` once, then captures it. Returns the graph and what the capture returned."""
     function()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # JAX uses this GPU too.
         result = function()
     return graph, result
 

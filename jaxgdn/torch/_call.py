@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import torch
 
+from interop.clients import no_clients
 from jaxgdn import _debug, _operation
 from jaxgdn._backends import Target
 from jaxgdn._contracts import Args
@@ -67,7 +68,8 @@ class Call:
     def outputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
         """New tensors of the types that the call returns."""
         types = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in self.inputs.items()}
-        results = jax.eval_shape(self.function("xla"), types)
+        with no_clients():
+            results = jax.eval_shape(self.function("xla"), types)
         device = next(iter(self.inputs.values())).device
         return [
             make(results[name].shape, dtype=getattr(torch, results[name].dtype.name), device=device)
