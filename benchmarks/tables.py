@@ -3,7 +3,7 @@
     python -m benchmarks.tables
 
 A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
-usual case.
+usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX.
 """
 
 import itertools
@@ -30,7 +30,17 @@ def label(row: Row) -> str:
     return ", ".join(filter(None, (row["variant"], state, size)))
 
 
-def table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
+def ratio(theirs: Row, ours: Row) -> str:
+    value = theirs["us"] / ours["us"]
+    return f"{value:.2f}" if value >= 1 else f"**{value:.2f}**"
+
+
+def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
+
+
+def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
     cases: dict[str, dict[str, Row]] = {}
     for variant, row in itertools.product(variants, rows):
         if (row["suite"], row["variant"] or "-", row["timer"]) == (suite, variant, "kernel"):
@@ -39,26 +49,43 @@ def table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
     found = dict.fromkeys(name for case in cases.values() for name in case)
     others = [name for name in found if name.startswith("jaxgdn ")]
     peers = [name for name in LIBRARIES.values() if name in found]
-    lines = [["Case", "jaxgdn", "Of limit", *peers, *["Ratio"] * bool(peers), *others]]
-    lines[0] = [name.removeprefix("jaxgdn ") for name in lines[0]]
-    lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
+    header, lines = ["Case", "jaxgdn", "Of limit", *peers, *["Ratio"] * bool(peers), *others], []
     for name, case in cases.items():
         ours, times = case["jaxgdn"], {k: f"{row['us']:,.1f}" for k, row in case.items()}
         cells = [name, times["jaxgdn"], f"{ours['share']:.0%}", *(times.get(p, "") for p in peers)]
         if peers:
-            ratio = min(case[p]["us"] for p in peers if p in case) / ours["us"]
-            cells.append(f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**")
+            fastest = min((case[p] for p in peers if p in case), key=lambda row: row["us"])
+            cells.append(ratio(fastest, ours))
         lines.append([*cells, *(times.get(other, "") for other in others)])
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return markdown([name.removeprefix("jaxgdn ") for name in header], lines)
+
+
+def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
+    cases: dict[str, dict[tuple[str, str], Row]] = {}
+    for suite, row in itertools.product(suites, rows):
+        if row["suite"] == suite and row["timer"] in ("call", "loop"):
+            cases.setdefault(f"{suite}, {label(row)}", {})[row["timer"], row["subject"]] = row
+
+    def cells(case: dict[tuple[str, str], Row], timer: str) -> list[str]:
+        if (timer, "jaxgdn") not in case:
+            return [""] * 3
+        ours, xla = case[timer, "jaxgdn"], case[timer, "jaxgdn xla"]
+        return [f"{ours['us']:,.1f}", f"{xla['us']:,.1f}", ratio(xla, ours)]
+
+    header = ["Case", "Call", "XLA", "Ratio", "In a program", "XLA", "Ratio"]
+    lines = [[name, *cells(case, "call"), *cells(case, "loop")] for name, case in cases.items()]
+    return markdown(header, lines)
 
 
 def updated_page() -> str:
     rows = json.loads(RESULTS.read_text())["rows"]
-    return re.sub(
-        r"(<!-- (\w+) (.*) -->\n)(?:\|.*\n)*",
-        lambda match: match[1] + table(rows, match[2], match[3].split()),
-        PAGE.read_text(),
-    )
+
+    def rewritten(match: re.Match[str]) -> str:
+        kind, *names = match[2].split()
+        table = jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
+        return match[1] + table
+
+    return re.sub(r"(<!-- (.*) -->\n)(?:\|.*\n)*", rewritten, PAGE.read_text())
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ _lock = threading.RLock()
 @functools.cache
 def _host() -> Any:
     """A CPU device whose client JAX does not know of. Asking JAX for one starts all of its own."""
-    return xla_client.make_cpu_client(num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    return client.local_devices()[0]
 
 
 @contextlib.contextmanager

@@ -82,11 +82,10 @@ def prefetch_at(ref: Ref, indices: Sequence[jax.Array | int], layout: Layout) ->
     if interpreting.get():
         return
 
-    def start(pointer: ir.Value, *_: ir.Value) -> None:
+    def start(pointer: ir.Value) -> None:
         run_ptx("prefetch.global.L2 [$0];", [pointer], "l")
 
-    like: Any = next(index for index in indices if jnp.ndim(index))
-    _at_each_register(start, ref, indices, like == like, layout, like)
+    _at_each_register(start, ref, indices, layout)
 
 
 def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) -> jax.Array:
@@ -97,16 +96,17 @@ def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) 
     if interpreting.get():
         return jnp.where(mask, ref[...][_in_bounds(ref, indices, mask)], 0)
 
-    def load(pointer: ir.Value, live: ir.Value, element: ir.Type) -> ir.Value:
+    def load(pointer: ir.Value, live: ir.Value) -> ir.Value:
+        element = mgpu.utils.dtype_to_ir_type(ref.dtype)
         register = ir.VectorType.get((layout.to_mgpu().vector_length,), element)
-        branch = scf.IfOp(live, [register], has_else=True)  # type: ignore[call-arg,arg-type]
+        branch = scf.IfOp(first_element(live), [register], has_else=True)  # type: ignore[call-arg,arg-type]
         with ir.InsertionPoint(branch.then_block):
             scf.yield_([llvm.load(register, pointer, alignment=mgpu.bytewidth(register))])
         with ir.InsertionPoint(branch.else_block):
             scf.yield_([mgpu.c(0, register)])
         return branch.result
 
-    return _at_each_register(load, ref, indices, mask, layout)
+    return _at_each_register(load, ref, indices, layout, mask, returns=True)
 
 
 def scatter(
@@ -119,10 +119,10 @@ def scatter(
         return
 
     def store(pointer: ir.Value, live: ir.Value, register: ir.Value) -> None:
-        with mgpu.when(live):
+        with mgpu.when(first_element(live)):
             llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
 
-    _at_each_register(store, ref, indices, mask, layout, value)
+    _at_each_register(store, ref, indices, layout, mask, value, writes=True)
 
 
 def store_rows(
@@ -177,14 +177,12 @@ def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
         counts[...] = counts[...].at[_dropped(counts, indices, mask)].add(1, mode="drop")
         return
 
-    def add(pointer: ir.Value, live: ir.Value, one: ir.Value) -> None:
-        with mgpu.when(live):
-            llvm.atomicrmw(
-                llvm.AtomicBinOp.add, pointer, first_element(one), llvm.AtomicOrdering.monotonic
-            )
+    def add(pointer: ir.Value, live: ir.Value) -> None:
+        one = mgpu.c(1, ir.IntegerType.get_signless(32))
+        with mgpu.when(first_element(live)):
+            llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, one, llvm.AtomicOrdering.monotonic)
 
-    ones = plgpu.layout_cast(jnp.ones(mask.shape, I32), per_thread())
-    _at_each_register(add, counts, indices, mask, per_thread(), ones)
+    _at_each_register(add, counts, indices, per_thread(), mask, writes=True)
 
 
 def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:
@@ -195,20 +193,24 @@ def _at_each_register(
     access: Callable[..., Any],
     ref: Ref,
     indices: Sequence[Index],
-    mask: jax.Array,
     layout: Layout,
-    value: jax.Array | None = None,
+    *operands: jax.Array,
+    writes: bool = False,
+    returns: bool = False,
 ) -> Any:
-    """Calls `access(pointer, live, register)`, or for a load `access(pointer, live, dtype)`."""
+    """Calls `access(pointer, *registers)` for each register of the `operands`.
+
+    With `returns`, the registers that it gives back make an array of `ref`'s dtype.
+    """
     *earlier, last = getattr(ref, "transforms", None) or [None]
     if hasattr(last, "permutation"):  # Inline code cannot take a transposed reference.
         indices = [indices[last.permutation.index(axis)] for axis in range(len(indices))]
         ref = dataclasses.replace(ref, transforms=tuple(earlier))
-    arrays = [jnp.broadcast_to(jnp.asarray(x, I32), mask.shape) for x in indices]
-    arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, mask)]
-    arrays += [] if value is None else [plgpu.layout_cast(value, layout)]
-    result = plgpu.ShapeDtypeStruct(mask.shape, ref.dtype, layout=layout) if value is None else None
-    types = ref_type(writes=value is not None), *[layout] * len(arrays)
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (*indices, *operands)))
+    arrays = [jnp.broadcast_to(jnp.asarray(x, I32), shape) for x in indices]
+    arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, *operands)]
+    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout) if returns else None
+    types = ref_type(writes=writes), *[layout] * len(arrays)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=result)
     def run(_: Any, memref: ir.Value, *fragments: Any) -> Any:
@@ -219,9 +221,8 @@ def _at_each_register(
             coordinates = [arith.extsi(i64, first_element(r)) for r in registers[: len(indices)]]
             offset = mgpu.utils.dyn_dot(coordinates, [mgpu.c(s, i64) for s in strides])
             pointer = mgpu.utils.getelementptr(base, [offset], element)
-            live = first_element(registers[len(indices)])
-            results.append(access(pointer, live, element if value is None else registers[-1]))
-        if value is None:
+            results.append(access(pointer, *registers[len(indices) :]))
+        if returns:
             return with_registers(fragments[0], results, mgpu.utils.is_signed(ref.dtype))
         return None
 

@@ -81,7 +81,7 @@ def _grid(
     return [Case(suite, b, s, v) for v, s, b in itertools.product(variants, states, batches)]
 
 
-_BATCHES = 1, 8, 32, 64, 128, 256
+_BATCHES = 1, 4, 8, 32, 64, 128, 256
 SUITES = {
     "decode": _grid("decode", _BATCHES) + _grid("decode", [1, 64], ["kda"]),
     "replay": _grid("replay", _BATCHES) + _grid("replay", [8, 256], ["staggered", "kda"]),

@@ -93,7 +93,7 @@ def jitted_loop(work: Workload, samples: int) -> list[float]:
 
     @jax.jit(donate_argnums=0)
     def program(carry: Any, slots: Any) -> Any:
-        return jax.lax.fori_loop(0, repeats, lambda _, c: cycle(*c[:2], slots), carry)
+        return jax.lax.fori_loop(0, repeats, lambda _, c: cycle(c[0], c[1], slots), carry)
 
     outputs = jax.eval_shape(cycle, work.state, work.inputs, work.slots)[2]
     carry = work.state, work.inputs, jax.tree.map(jnp.zeros_like, outputs)
