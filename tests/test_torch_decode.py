@@ -249,19 +249,17 @@ def test_cuda_graph_replays_on_new_inputs(replay, backend):
 
 
 LONG_CAPTURE = """
-import time, torch
+import sys, time, torch
 from jaxgdn._bench import arrays, cases, workloads
 
-torch_arrays = arrays.Arrays(torch=True)
-works = [
-    build(cases.Case(suite, 2), torch_arrays, "mosaic")
-    for suite, build in workloads.BUILDERS.items()
-]
+backend, on_gpu = sys.argv[1], arrays.Arrays(torch=True)
+suites = workloads.BUILDERS if backend == "mosaic" else ("decode", "replay")
+works = [workloads.BUILDERS[suite](cases.Case(suite, 2), on_gpu, backend) for suite in suites]
 
 def run():
     for work in works:
         work.step(work.state, work.inputs, work.slots[0])
-    torch_arrays.api.moe_permute_prepare(torch.zeros(0, 2, dtype=torch.int32, device="cuda"), 4)
+    on_gpu.api.moe_permute_prepare(torch.zeros(0, 2, dtype=torch.int32, device="cuda"), 4)
 
 run()
 with torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -270,9 +268,9 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 """
 
 
-@pytest.mark.gpu
-def test_a_long_capture_succeeds_in_torchs_default_mode():
-    assert subprocess.run([sys.executable, "-c", LONG_CAPTURE], check=False).returncode == 0
+@launched
+def test_a_long_capture_succeeds_in_torchs_default_mode(backend):
+    assert subprocess.run([sys.executable, "-c", LONG_CAPTURE, backend]).returncode == 0
 
 
 @pytest.mark.gpu
