@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from jaxgdn._bench import timing
 from jaxgdn._cli import reference
 from jaxgdn._cli.main import main
 
@@ -18,11 +19,13 @@ def test_demo_passes_and_can_fail(capsys, monkeypatch):
     assert main(["demo", "--requests", "4", "--layers", "1"]) == 0
     assert "verify and commit" in capsys.readouterr().out
     monkeypatch.setattr(reference, "run_sequence", lambda layers, x: np.ones_like(x))
-    assert main(["demo", "--requests", "1", "--layers", "1"]) == 1
+    assert main(["demo", "--requests", "4", "--layers", "1"]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 
-def test_bench_writes_json(tmp_path):
+def test_bench_writes_json(tmp_path, monkeypatch):
+    measure = timing.memory_limits
+    monkeypatch.setattr(timing, "memory_limits", lambda size: measure(2**20))
     file = tmp_path / "results.json"
     assert main(["bench", "moe", "--max-batch", "1", "--json", str(file)]) == 0
     report = json.loads(file.read_text())
