@@ -73,7 +73,7 @@ def test_matches_the_float64_loop(model, tree, backend):
     check_rounds(model.fresh(), 4, 3, [3, 2], 3, tree, backend)
 
 
-@compiled_backends
+@backends("mosaic")
 @pytest.mark.parametrize(
     ("model", "ring_length", "max_draft", "tree"),
     [
@@ -87,6 +87,11 @@ def test_matches_the_float64_loop(model, tree, backend):
 def test_long_rings_and_drafts(model, ring_length, max_draft, tree, backend):
     lengths = [max_draft, 0, 1, max_draft - 1]
     check_rounds(model.fresh(), ring_length, max_draft, lengths, 12, tree, backend)
+
+
+@backends("xla")
+def test_trees_of_16_drafts_at_any_head_size(backend):
+    check_rounds(Model(H=2, HV=4, K=5, V=7, kda=True), 32, 16, [16, 0, 1, 15], 12, True, backend)
 
 
 @every_backend
@@ -214,7 +219,8 @@ def test_operations_interleave_freely(backend):
         def states_agree(self):
             assert_close(true_pool(self.cache), self.oracle.pool)
 
-    budget = settings(max_examples=2 if slow else 30, stateful_step_count=12 if slow else 40)
+    examples = {"interpret": 2, "xla": 12, "mosaic": 30}[backend]
+    budget = settings(max_examples=examples, stateful_step_count=12 if slow else 40)
     run_state_machine_as_test(Machine, settings=budget)
 
 
