@@ -65,12 +65,15 @@ class Call:
             _operation.run, self.operation, backend, self.deterministic, options
         )
 
-    def outputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
-        """New tensors of the types that the call returns."""
+    @functools.cached_property
+    def _result_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         types = {k: jax.ShapeDtypeStruct(v.shape, v.dtype) for k, v in self.inputs.items()}
         with no_clients():
-            results = jax.eval_shape(self.function("xla"), types)
-        device = next(iter(self.inputs.values())).device
+            return jax.eval_shape(self.function("xla"), types)
+
+    def outputs(self, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
+        """New tensors of the types that the call returns."""
+        results, device = self._result_types, next(iter(self.inputs.values())).device
         return [
             make(results[name].shape, dtype=getattr(torch, results[name].dtype.name), device=device)
             for name in self.returns
