@@ -19,7 +19,7 @@ def test_demo_passes_and_can_fail(capsys, monkeypatch):
     assert main(["demo", "--requests", "4", "--layers", "1"]) == 0
     assert "verify and commit" in capsys.readouterr().out
     monkeypatch.setattr(reference, "run_sequence", lambda layers, x: np.ones_like(x))
-    assert main(["demo", "--requests", "4", "--layers", "1"]) == 1
+    assert main(["demo", "--requests", "1", "--layers", "1"]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 

@@ -72,7 +72,7 @@ def test_any_shape(backend, model, slots):
     check_step(model, ints(*slots), backend)
 
 
-@backends("interpret", "mosaic", "triton", gpu_only=["triton"])
+@backends("interpret", "mosaic", "triton")
 @settings(max_examples=4)
 @given(
     st.builds(
