@@ -1,5 +1,7 @@
 import json
+import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -32,6 +34,33 @@ def test_bench_writes_json(tmp_path, monkeypatch):
     assert report["memory_limit_gbps"]["read"] > 0 and "jax" in report["versions"]
     assert "jaxgdn xla" in {row["subject"] for row in report["rows"]}
     assert all(row["us"] > 0 and "share" in row for row in report["rows"])
+
+
+def test_bench_writes_json_when_no_case_fits(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "memory_limits", lambda size: {"read": 1.0, "update": 1.0})
+    file = tmp_path / "results.json"
+    suite = "prefill" if jax.default_backend() == "cpu" else "verify"  # Its least batch is 8.
+    assert main(["bench", suite, "--max-batch", "1", "--json", str(file)]) == 0
+    assert json.loads(file.read_text())["rows"] == []
+    assert "No case was timed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["", "missing/results.json", "file/results.json"])
+def test_bench_refuses_an_unwritable_json_before_timing(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "memory_limits", lambda size: pytest.fail("the timing began"))
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "moe", "--json", str(tmp_path / name)])
+    assert f"cannot write '{tmp_path / name}'" in capsys.readouterr().err
+
+
+def test_bench_keeps_earlier_results_until_it_has_new_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "memory_limits", lambda size: sys.exit("interrupted"))
+    file = tmp_path / "results.json"
+    file.write_text("earlier")
+    with pytest.raises(SystemExit, match="interrupted"):
+        main(["bench", "moe", "--json", str(file)])
+    assert file.read_text() == "earlier"
 
 
 @pytest.mark.parametrize(

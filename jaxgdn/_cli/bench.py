@@ -31,9 +31,11 @@ def run(
 ) -> int:
     if unknown := set(suites) - set(SUITES):
         raise UsageError(f"unknown suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
-    if not pathlib.Path(json).parent.is_dir():
-        raise UsageError(f"--json: the folder of {json!r} does not exist")
     installs, target = _installs(peer), Target.of()
+    try:
+        open(json, "a").close()  # Earlier results stay until there are new ones.
+    except OSError as error:
+        raise UsageError(f"--json: cannot write {json!r}: {error.strerror}") from None
     on_gpu = target.capability is not None
     cases = [case for suite in suites or SUITES for case in SUITES[suite]]
     most = max_batch or (None if on_gpu else 8)
@@ -52,6 +54,9 @@ def run(
     for done in tqdm(results, total=sum(map(len, waves)), desc="timing", unit="job", leave=False):
         rows += [_with_rates(row, limits) for row in done]
         _write(json, header, rows)
+    if not rows:
+        _write(json, header, rows)
+        print("No case was timed: those chosen need a GPU and torch, or a larger --max-batch.")
     rates = "{read:.0f} GB/s reading, {update:.0f} GB/s updating in place".format(**limits)
     print(f"{target.name}: {rates}")
     print(LEGEND, *_table(rows), f"\nWrote {json}", sep="\n")
