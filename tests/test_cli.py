@@ -5,7 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgdn._bench import timing
+from jaxgdn._bench import timing, workloads
+from jaxgdn._bench.arrays import Arrays
+from jaxgdn._bench.cases import HIDDEN, Case
 from jaxgdn._cli import reference
 from jaxgdn._cli.main import main
 
@@ -61,6 +63,17 @@ def test_bench_keeps_earlier_results_until_it_has_new_ones(tmp_path, monkeypatch
     with pytest.raises(SystemExit, match="interrupted"):
         main(["bench", "moe", "--json", str(file)])
     assert file.read_text() == "earlier"
+
+
+def test_the_projected_step_reads_its_projection_and_counts_its_weights(monkeypatch):
+    monkeypatch.setattr(Case, "layers", 1)
+    case = Case("projected", 1)
+    work = workloads.projected(case, Arrays(torch=False), "xla")
+    [(slots, w_in, w_out)], step = work.slots, jax.jit(work.step)
+    assert case.bytes == w_in.nbytes + w_out.nbytes + 2 * case.state_bytes
+    out, _ = step(work.state, work.inputs, (slots, w_in, w_out))
+    assert out.shape == (1, HIDDEN) and np.isfinite(out).all() and out.any()
+    assert not step(work.state, work.inputs, (slots, 0 * w_in, w_out))[0].any()
 
 
 @pytest.mark.parametrize(

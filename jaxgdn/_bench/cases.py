@@ -50,7 +50,9 @@ class Case:
     @property
     def layers(self) -> int:
         """Separate sets of slots to rotate over."""
-        if self.suite in ("prefill", "moe"):
+        if self.suite == "projected":
+            return 8  # Their weights alone are twice the working set.
+        if self.suite in ("prefill", "conv", "moe"):
             return 2
         return max(2, math.ceil(WORKING_SET / self.state_bytes))
 
@@ -61,6 +63,10 @@ class Case:
         if self.suite == "prefill":
             token = 2 * (heads.width + heads.HV * heads.V)
             return self.batch * self.length * token + 2 * self.state_bytes
+        if self.suite == "conv":
+            return self.batch * self.length * 4 * heads.width
+        if self.suite == "projected":
+            return 2 * HIDDEN * (heads.width + 2 * heads.HV * (heads.V + 1)) + 2 * self.state_bytes
         if self.suite == "moe":
             experts, top = self.experts
             rows = 2 * HIDDEN * (1 + top)
@@ -88,6 +94,8 @@ SUITES = {
     "verify": _grid("verify", [8, 64, 256])
     + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"]),
     "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"]),
+    "projected": _grid("projected", [1, 8, 64], states=["float32"]),
+    "conv": [Case("conv", 1, "bfloat16", length=8192)],
     "prefill": [
         Case("prefill", batch, variant=variant, length=length)
         for batch, length, variant in (

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, RING, Case
-from jaxgdn._bench.workloads import Workload, expert_ids
+from jaxgdn._bench.workloads import Workload, between_projections, expert_ids, prompt_conv
 
 Builder = Callable[[Case, Arrays, "Finder"], Workload | None]
 Finder = Callable[[str], Any]
@@ -34,6 +34,7 @@ MODULES = {
         ),
         "sglang.kernels.ops.mamba.causal_conv1d_triton",
         "sglang.kernels.ops.moe.moe_permute_prepare",
+        "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
     ],
     "flashinfer": [
         "flashinfer.gdn_decode",
@@ -72,14 +73,14 @@ def _split(case: Case, qkv: Any, rows: int) -> list[Any]:
 
 
 def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[Any, Any, int]:
-    """qkv; SGLang's plain or replay decode as a function of qkv and slots; its cycle length."""
+    """qkv, a and b; SGLang's plain or replay decode, of those and slots; its cycle length."""
     heads, kda = case.heads, case.variant == "kda"
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
     out, scale = arrays.normal(case.batch, 1, heads.HV, heads.V), heads.K**-0.5
     if case.suite != "replay" and case.variant != "replay":
         decode = find(f"fused_recurrent_{'kda' if kda else 'gated_delta_rule'}_packed_decode")
-        fixed = a.flatten(1), b, A_log, dt_bias.flatten(), scale, pool, out
-        return qkv, lambda qkv, slots: decode(qkv, *fixed, slots, True), 1
+        fixed = A_log, dt_bias.flatten(), scale, pool, out
+        return (qkv, a.flatten(1), b), lambda x, slots: decode(*x, *fixed, slots, True), 1
 
     replay = find("fused_recurrent_linear_replayssm_decode")
     d, k = (
@@ -91,33 +92,43 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
     phase *= case.variant == "staggered"
     cursors = [arrays.of((phase + i) % RING) for i in range(RING)]
     next_cursor = itertools.cycle(c for c in cursors for _ in range(case.layers))
-    held = a, b, A_log, dt_bias, scale, pool, d, k, g, out
+    held = A_log, dt_bias, scale, pool, d, k, g, out
 
-    def step(qkv: Any, slots: Any) -> Any:
-        return replay(qkv, *held, slots, next(next_cursor), None, True, kda)
+    def step(x: Any, slots: Any) -> Any:
+        return replay(*x, *held, slots, next(next_cursor), None, True, kda)
 
-    return qkv, step, RING
+    return (qkv, a, b), step, RING
 
 
 def sglang_decode(case: Case, arrays: Arrays, find: Finder) -> Workload:
     pool, slots = arrays.pool(case)
-    qkv, step, rounds = _packed_step(case, arrays, find, pool)
-    return _layers(arrays, slots, lambda slots: step(qkv, slots), rounds=rounds)
+    tokens, step, rounds = _packed_step(case, arrays, find, pool)
+    return _layers(arrays, slots, lambda slots: step(tokens, slots), rounds=rounds)
 
 
 def sglang_layer(case: Case, arrays: Arrays, find: Finder) -> Workload:
     conv, norm, heads = find("causal_conv1d_update"), find("rms_norm_gated"), case.heads
     pool, slots = arrays.pool(case)
-    qkv, recur, rounds = _packed_step(case, arrays, find, pool)
+    (qkv, a, b), recur, rounds = _packed_step(case, arrays, find, pool)
     conv_state = arrays.normal(len(pool), heads.width, CONV - 1)
     taps = arrays.normal(heads.width, CONV)
     z, weight = arrays.normal(case.batch * heads.HV, heads.V), arrays.normal(heads.V)
 
-    def step(slots: Any) -> Any:
-        out, _ = recur(conv(qkv, conv_state, taps, None, "silu", conv_state_indices=slots), slots)
-        return norm(x=out.view(-1, heads.V), weight=weight, bias=None, z=z, is_rms_norm=True)
+    def step(_: Any, inputs: Any, slots: Any) -> Any:
+        qkv, _, a, b = inputs  # Its norm would copy a projection's z, so it is given a dense one.
+        qkv = conv(qkv, conv_state, taps, None, "silu", conv_state_indices=slots)
+        out = recur((qkv, a, b), slots)[0].view(-1, heads.V)
+        return norm(x=out, weight=weight, bias=None, z=z, is_rms_norm=True), None
 
-    return _layers(arrays, slots, step, rounds=rounds)
+    return Workload(None, (qkv, z, a, b), [*map(arrays.of, slots)], step, rounds)
+
+
+def sglang_projected(case: Case, arrays: Arrays, find: Finder) -> Workload:
+    return between_projections(case, arrays, sglang_layer(case, arrays, find))
+
+
+def sglang_conv(case: Case, arrays: Arrays, find: Finder) -> Workload:
+    return prompt_conv(case, arrays, find("causal_conv1d_fn"))
 
 
 def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
@@ -173,11 +184,14 @@ def sglang_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload:
     return _layers(arrays, slots, lambda s: chunk(*inputs, None, pool, s, cu_seqlens, False, True))
 
 
-def sglang_moe(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
-    if case.variant in ("route", "permute", "unpermute"):
-        return None
-    prepare, ids = find("moe_permute_prepare"), expert_ids(case, arrays)
-    return Workload(None, None, [None], lambda *_: prepare(ids, case.experts[0]))
+def sglang_moe(name: str, *block: int) -> Builder:
+    def build(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+        if case.variant in ("route", "permute", "unpermute"):
+            return None
+        prepare, ids = find(name), expert_ids(case, arrays)
+        return Workload(None, None, [None], lambda *_: prepare(ids, *block, case.experts[0]))
+
+    return build
 
 
 def fla_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
@@ -270,8 +284,14 @@ SUBJECTS: dict[str, tuple[str, dict[str, Builder]]] = {
     "jaxgdn-as-sglang": ("jaxgdn", _SGLANG),
     "sglang": (
         "sglang",
-        _SGLANG | {"verify": sglang_verify, "layer": sglang_layer, "moe": sglang_moe},
+        _SGLANG
+        | {"verify": sglang_verify, "layer": sglang_layer, "projected": sglang_projected}
+        | {"conv": sglang_conv, "moe": sglang_moe("moe_permute_prepare")},
     ),
+    **{
+        f"sglang-align-{block}": ("sglang", {"moe": sglang_moe("moe_align_block_size", block)})
+        for block in (1, 16, 64)
+    },
     "flashinfer": (
         "flashinfer",
         {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -88,6 +89,50 @@ def layer(case: Case, arrays: Arrays, backend: str) -> Workload:
     return Workload(states, inputs, [*map(arrays.of, slots)], step, RING if replays else 1)
 
 
+def between_projections(case: Case, arrays: Arrays, inner: Workload) -> Workload:
+    """Puts a layer's step, whose inputs begin with qkv, z, a and b, where a model has it."""
+    heads, hidden = case.heads, arrays.normal(case.batch, HIDDEN)
+    values = heads.HV * heads.V
+    edges = [*itertools.accumulate((heads.width, values, heads.HV, heads.HV), initial=0)]
+    layers = [
+        (slots, arrays.normal(edges[-1], HIDDEN) / 50, arrays.normal(HIDDEN, values) / 50)
+        for slots in inner.slots
+    ]
+
+    def step(state: Any, inputs: Any, layer: Any) -> Any:
+        slots, w_in, w_out = layer
+        merged = hidden @ w_in.T
+        qkv, z, a, b = (merged[:, start:end] for start, end in itertools.pairwise(edges))
+        z = z.reshape(-1, heads.HV, heads.V)
+        out, state = inner.step(state, (qkv, z, a, b, *inputs[4:]), slots)
+        return out.reshape(-1, values) @ w_out.T, state
+
+    return dataclasses.replace(inner, slots=layers, step=step)
+
+
+def projected(case: Case, arrays: Arrays, backend: str) -> Workload:
+    return between_projections(case, arrays, layer(case, arrays, backend))
+
+
+def prompt_conv(case: Case, arrays: Arrays, causal_conv1d_fn: Callable[..., Any]) -> Workload:
+    """The conv of a prefill, which jaxgdn.torch and SGLang offer under one signature."""
+    width, lengths = case.heads.width, [case.length] * case.batch
+    x, taps = arrays.normal(sum(lengths), width), arrays.normal(width, CONV)
+    slots = 1 + arrays.rng.permutation(case.layers * case.batch).reshape(case.layers, -1)
+    cu_seqlens, started = arrays.of(np.cumsum([0, *lengths])), arrays.of([1] * case.batch, "bool")
+
+    def step(state: Any, x: Any, slots: Any) -> Any:
+        return causal_conv1d_fn(x.T, taps, None, state, cu_seqlens, lengths, slots, started), state
+
+    state = arrays.normal(slots.size + 1, width, CONV - 1)
+    return Workload(state, x, [*map(arrays.of, slots)], step)
+
+
+def conv(case: Case, arrays: Arrays, backend: str) -> Workload:
+    function = functools.partial(arrays.api.causal_conv1d_fn, backend=backend)
+    return prompt_conv(case, arrays, function)
+
+
 def prefill(case: Case, arrays: Arrays, backend: str) -> Workload:
     (pool, slots), api = arrays.pool(case), arrays.api
     cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
@@ -131,4 +176,4 @@ def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
     return arrays.api.ReplayCache.create(pool, **options), slots
 
 
-BUILDERS = {f.__name__: f for f in (decode, replay, verify, layer, prefill, moe)}
+BUILDERS = {f.__name__: f for f in (decode, replay, verify, layer, projected, conv, prefill, moe)}

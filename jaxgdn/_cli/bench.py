@@ -137,7 +137,8 @@ def _with_rates(row: Row, limits: dict[str, float]) -> Row:
         return row
     case = _case(row)
     rate = case.bytes / row["us"] / 1e3
-    limit = limits["read" if {case.suite, case.variant} & {"replay", "verify"} else "update"]
+    reads = {case.suite, case.variant} & {"replay", "verify", "projected"}
+    limit = limits["read" if reads else "update"]
     return row | {"gbps": round(rate, 1), "share": round(rate / limit, 3)}
 
 
