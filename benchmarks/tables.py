@@ -3,7 +3,8 @@
     python -m benchmarks.tables
 
 A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
-usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX.
+usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- host -->` is the host's
+time for an eager call, and `<!-- limits -->` the memory limits.
 """
 
 import itertools
@@ -17,17 +18,27 @@ from jaxgdn._bench.runner import Row
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
 LIBRARIES = {"sglang": "SGLang", "flashinfer": "FlashInfer", "fla": "FLA"}
+#: SGLang's two ways to prepare MoE routing do different work, so each has a ratio of its own.
+SORT, ALIGN = "SGLang sort", "SGLang align"
+ABSENT = "| The results file has no such case |\n| --- |\n"
 
 
 def column(row: Row) -> str:
     """A peer's releases and modes share one column, which shows the fastest."""
-    return LIBRARIES.get(re.split("[- ]", row["subject"])[0], row["subject"])
+    subject: str = row["subject"]
+    if row["suite"] == "moe" and subject.startswith("sglang"):
+        return ALIGN if " align " in subject else SORT
+    return LIBRARIES.get(re.split("[- ]", subject)[0], subject)
 
 
 def label(row: Row) -> str:
     size = f"{row['batch']:,}" + (f" x {row['length']:,}" if row["length"] > 1 else "")
-    state = "" if row["suite"] in ("prefill", "moe") else row["state"]
+    state = "" if row["suite"] in ("prefill", "conv", "moe") else row["state"]
     return ", ".join(filter(None, (row["variant"], state, size)))
+
+
+def time_of(row: Row) -> float:
+    return row["us"]
 
 
 def ratio(theirs: Row, ours: Row) -> str:
@@ -36,6 +47,8 @@ def ratio(theirs: Row, ours: Row) -> str:
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    if not lines:
+        return ABSENT
     rule = ["---", *["---:"] * (len(header) - 1)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
 
@@ -45,17 +58,19 @@ def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> st
     for variant, row in itertools.product(variants, rows):
         if (row["suite"], row["variant"] or "-", row["timer"]) == (suite, variant, "kernel"):
             case = cases.setdefault(label(row), {})
-            case[column(row)] = min(case.get(column(row), row), row, key=lambda r: r["us"])
+            case[column(row)] = min(case.get(column(row), row), row, key=time_of)
     found = dict.fromkeys(name for case in cases.values() for name in case)
     others = [name for name in found if name.startswith("jaxgdn ")]
     peers = [name for name in LIBRARIES.values() if name in found]
-    header, lines = ["Case", "jaxgdn", "Of limit", *peers, *["Ratio"] * bool(peers), *others], []
+    groups = [[name] for name in (ALIGN, SORT) if name in found] + [peers] * bool(peers)
+    compared = [name for group in groups for name in (*group, "Ratio")]
+    header, lines = ["Case", "jaxgdn", "Of limit", *compared, *others], []
     for name, case in cases.items():
         ours, times = case["jaxgdn"], {k: f"{row['us']:,.1f}" for k, row in case.items()}
-        cells = [name, times["jaxgdn"], f"{ours['share']:.0%}", *(times.get(p, "") for p in peers)]
-        if peers:
-            fastest = min((case[p] for p in peers if p in case), key=lambda row: row["us"])
-            cells.append(ratio(fastest, ours))
+        cells = [name, times["jaxgdn"], f"{ours['share']:.0%}"]
+        for group in groups:
+            fastest = min((case[p] for p in group if p in case), key=time_of, default=None)
+            cells += [*(times.get(p, "") for p in group), ratio(fastest, ours) if fastest else ""]
         lines.append([*cells, *(times.get(other, "") for other in others)])
     return markdown([name.removeprefix("jaxgdn ") for name in header], lines)
 
@@ -77,15 +92,32 @@ def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
     return markdown(header, lines)
 
 
+def host_table(rows: Sequence[Row]) -> str:
+    timed = [row for row in rows if row["timer"] == "host"]
+    lines = [[row["subject"], f"{row['us']:.1f}"] for row in timed]
+    return markdown(["Library", "Host time"], lines)
+
+
+def limits_table(limits: dict[str, float]) -> str:
+    names = {"read": "Reading", "update": "Updating in place"}
+    return markdown(["Limit", "GB/s"], [[names[k], f"{rate:,.0f}"] for k, rate in limits.items()])
+
+
 def updated_page() -> str:
-    rows = json.loads(RESULTS.read_text())["rows"]
+    report = json.loads(RESULTS.read_text())
+    rows = report["rows"]
+    if failed := [row for row in rows if "error" in row]:  # Leaving a peer out would flatter us.
+        raise ValueError(f"{RESULTS.name} has {len(failed)} failed cases, such as {failed[0]}")
 
-    def rewritten(match: re.Match[str]) -> str:
-        kind, *names = match[2].split()
-        table = jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
-        return match[1] + table
+    def table(kind: str, *names: str) -> str:
+        if kind == "host":
+            return host_table(rows)
+        if kind == "limits":
+            return limits_table(report["memory_limit_gbps"])
+        return jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
 
-    return re.sub(r"(<!-- (.*) -->\n)(?:\|.*\n)*", rewritten, PAGE.read_text())
+    pattern = r"(<!-- (.*) -->\n)(?:\|.*\n)*"
+    return re.sub(pattern, lambda match: match[1] + table(*match[2].split()), PAGE.read_text())
 
 
 if __name__ == "__main__":
