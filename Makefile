@@ -6,6 +6,12 @@ comma := ,
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(comma)cuda)
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint .ci/constraints.txt
 
+# The tests run JAX's CUDA plugin over a mock driver. With no GPU it gets a folder of its own,
+# because JAX tries to start CUDA wherever it finds the plugin.
+INSTALL_PLUGIN = release=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(INSTALL) --no-deps --target $(VENV)/cuda-plugin \
+	jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release nvidia-cuda-nvcc nvidia-nvvm
+
 # Without bytecode, every test process would compile JAX and torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -39,4 +45,7 @@ $(VENV)/.base: pyproject.toml .ci/constraints.txt | $(BIN)/uv
 
 $(VENV)/.dev: pyproject.toml .ci/constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev,notebooks,torch,triton$(CUDA)]'
+ifeq ($(CUDA)$(shell uname),Linux)
+	$(INSTALL_PLUGIN)
+endif
 	@touch $@
