@@ -62,7 +62,7 @@ def test_matches_the_float64_loop(model, ring_length, ring_dtype, backend):
     check_steps(model.fresh(), ring_length, ring_dtype, ring_length + 1, backend)
 
 
-@backends("mosaic", "triton", gpu_only=["triton"])
+@compiled_decode_backends
 @pytest.mark.parametrize(("model", "ring_length", "ring_dtype"), LONG_CASES, ids=str)
 def test_long_rings(model, ring_length, ring_dtype, backend):
     check_steps(model.fresh(), ring_length, ring_dtype, 2 * ring_length + 7, backend)

@@ -73,7 +73,7 @@ def test_matches_the_float64_loop(model, tree, backend):
     check_rounds(model.fresh(), 4, 3, [3, 2], 3, tree, backend)
 
 
-@backends("mosaic")
+@compiled_backends
 @pytest.mark.parametrize(
     ("model", "ring_length", "max_draft", "tree"),
     [
@@ -219,8 +219,7 @@ def test_operations_interleave_freely(backend):
         def states_agree(self):
             assert_close(true_pool(self.cache), self.oracle.pool)
 
-    examples = {"interpret": 2, "xla": 12, "mosaic": 30}[backend]
-    budget = settings(max_examples=examples, stateful_step_count=12 if slow else 40)
+    budget = settings(max_examples=2 if slow else 30, stateful_step_count=12 if slow else 40)
     run_state_machine_as_test(Machine, settings=budget)
 
 
