@@ -1,20 +1,8 @@
 """Gated DeltaNet and KDA inference kernels for JAX. Torch callers import `jaxgdn.torch`."""
 
 from jaxgdn import sharding
-from jaxgdn._backends import FallbackWarning
-from jaxgdn._debug import debug
-from jaxgdn._dispatcher import Dispatcher
-from jaxgdn._layer import Layer, LayerState
-from jaxgdn._ops.cache import ReplayCache, copy_slots, flush, reset
-from jaxgdn._ops.conv import conv_commit, conv_decode, conv_prefill, conv_verify
-from jaxgdn._ops.decode import decode
-from jaxgdn._ops.fused import fused_decode
-from jaxgdn._ops.moe import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
-from jaxgdn._ops.norm import gated_rms_norm
-from jaxgdn._ops.prefill import fla_chunk_gated_delta_rule, prefill
-from jaxgdn._ops.replay import replay_decode
-from jaxgdn._ops.verify import commit, verify
-from jaxgdn._ragged import (
+from jaxgdn._compat.fla import fla_chunk_gated_delta_rule
+from jaxgdn._compat.ragged import (
     RaggedVerifyLayout,
     RaggedVerifyMode,
     build_capture_verify_lens,
@@ -24,6 +12,21 @@ from jaxgdn._ragged import (
     read_ragged_verify_mode,
     round_up_grid,
 )
+from jaxgdn._core.backends import FallbackWarning
+from jaxgdn._core.debug import debug
+from jaxgdn._core.dispatcher import Dispatcher
+from jaxgdn._models.layer import Layer, LayerState
+from jaxgdn._ops.conv import conv_commit, conv_decode, conv_prefill, conv_verify
+from jaxgdn._ops.decode import decode
+from jaxgdn._ops.flush import flush
+from jaxgdn._ops.fused import fused_decode
+from jaxgdn._ops.moe import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
+from jaxgdn._ops.norm import gated_rms_norm
+from jaxgdn._ops.prefill import prefill
+from jaxgdn._ops.replay import replay_decode
+from jaxgdn._ops.verify import commit, verify
+from jaxgdn._state.cache import ReplayCache
+from jaxgdn._state.slots import copy_slots, reset
 
 __version__ = "0.1.0"
 

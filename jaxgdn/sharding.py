@@ -7,12 +7,13 @@ their own shard.
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxgdn import _contracts as contracts
-from jaxgdn._layer import Layer, LayerState
-from jaxgdn._ops.cache import ReplayCache
+from jaxgdn._core import contracts
+from jaxgdn._models.layer import Layer, LayerState
+from jaxgdn._state.cache import ReplayCache
 
 __all__ = ["Specs", "channel_order", "reorder_layer"]
 
@@ -52,7 +53,7 @@ class Specs:
         """The specs of a pool, a `ReplayCache`, a `LayerState` or a `Layer`."""
         spec: Any = self.by_row_and_head
         if isinstance(tree, ReplayCache):
-            return ReplayCache(*[spec] * 5)
+            return jax.tree.map(lambda _: spec, tree)
         if isinstance(tree, LayerState):
             drafts: Any = None if tree.conv_drafts is None else P(self.rows, None, self.heads)
             return LayerState(spec, self.of(tree.recurrent), drafts)

@@ -7,8 +7,7 @@ A thread owns a channel, and slides its window through registers.
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,18 +15,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import gates
-from pallas_kernels.compat import Ref
-from pallas_kernels.intrinsics import Index, await_inputs, gather, scatter
-from pallas_kernels.launch import Buffer, Results, ceil_div, launch, unravel
-from pallas_kernels.layouts import F32, THREADS, iota, per_thread
-from pallas_kernels.model import DRAFTS, is_live
+from pallas_kernels.common import gates
+from pallas_kernels.common.sequences import Packing, chunk_capacity
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import Index, await_inputs, gather, scatter
+from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel
+from pallas_kernels.mosaic.layouts import F32, THREADS, iota, per_thread
 from pallas_kernels.ring.commit import accepted_count, accepted_draft
-from pallas_kernels.sequences import chunk_capacity, find_chunk, rows_in_use, span, zero_uncovered
+from pallas_kernels.spec import DRAFTS, Array, InPlace, is_live
 
 #: Tokens for each block of a prefill, and how many of them are loaded at once.
 CHUNK, BATCH = 64, 16
-UPDATED = ("conv_state", "conv_drafts", "cursors")
 Window = list[jax.Array]
 
 
@@ -35,7 +33,7 @@ Window = list[jax.Array]
 class Channels:
     """A block's channels: all accesses are masked to them."""
 
-    refs: SimpleNamespace
+    state: Ref
     index: jax.Array
     exists: jax.Array
 
@@ -51,58 +49,83 @@ class Channels:
         scatter(ref, [*leading, self.index, *tap], to, self.exists & where, per_thread())
 
     def history(self, slot: jax.Array, where: Any) -> Window:
-        state = self.refs.conv_state
-        return [self.get(state, slot, tap=[i], where=where) for i in range(state.shape[2])]
+        return [
+            self.get(self.state, slot, tap=[i], where=where) for i in range(self.state.shape[2])
+        ]
 
     def set_history(self, slot: jax.Array, window: Window, where: Any) -> None:
         for i, value in enumerate(window):
-            self.set(self.refs.conv_state, slot, to=value, tap=[i], where=where)
+            self.set(self.state, slot, to=value, tap=[i], where=where)
 
-    def writer(self, activation: str | None) -> Callable[..., None]:
-        """Loads the weights. Returns `write(token, window, live, where)`."""
-        r = self.refs
-        taps = [self.get(r.weight, tap=[i]) for i in range(r.weight.shape[1])]
-        bias: Any = self.get(r.bias) if hasattr(r, "bias") else 0.0
 
-        def write(token: jax.Array, window: Window, live: Any, where: Any = True) -> None:
-            y = sum((tap * x for tap, x in zip(taps, window, strict=True)), bias)
-            y = jnp.where(live, gates.activate(y, activation), 0.0)
-            self.set(r.out, token, to=y, where=where)
+class Filter:
+    """Constructing it loads the weights of a block's channels."""
 
-        return write
+    def __init__(self, channels: Channels, *refs: Ref, activation: str | None) -> None:
+        x, weight, bias, out = refs
+        self.channels, self.x, self.out, self.activation = channels, x, out, activation
+        self.taps = [channels.get(weight, tap=[i]) for i in range(weight.shape[1])]
+        self.bias: Any = 0.0 if bias is None else channels.get(bias)
+
+    def read(self, token: jax.Array, where: Any = True) -> jax.Array:
+        return self.channels.get(self.x, token, where=where)
+
+    def write(self, token: jax.Array, window: Window, live: Any, where: Any = True) -> None:
+        y = sum((tap * x for tap, x in zip(self.taps, window, strict=True)), self.bias)
+        y = jnp.where(live, gates.activate(y, self.activation), 0.0)
+        self.channels.set(self.out, token, to=y, where=where)
 
     def zero(self, token: jax.Array) -> None:
-        self.set(self.refs.out, token, to=self.index * 0)
+        self.channels.set(self.out, token, to=self.channels.index * 0)
 
 
-def decode(*, activation: str | None, **x: Buffer) -> Results:
-    def body(r: SimpleNamespace, row: jax.Array, channels: Channels) -> None:
-        slot, write = r.slots[row], channels.writer(activation)
-        live = is_live(slot, r.conv_state)
-        window = [*channels.history(slot, live), channels.get(r.x, row)]
-        write(row, window, live)
+def decode(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    conv_state: InPlace,
+    slots: Array,
+    *,
+    activation: str | None,
+) -> tuple[Array, ...]:
+    def body(row: jax.Array, channels: Channels, slots: Ref, *filtered: Ref) -> None:
+        slot, conv = slots[row], Filter(channels, *filtered, activation=activation)
+        live = is_live(slot, conv_state)
+        window = [*channels.history(slot, live), conv.read(row)]
+        conv.write(row, window, live)
         channels.set_history(slot, window[1:], live)
 
-    return _launch(body, "conv_decode", x["x"].shape[0], x)
+    buffers = slots, x, weight, bias, Output(x.shape, x.dtype)
+    return _launch(body, conv_state, *buffers, name="conv_decode", rows=x.shape[0])
 
 
-def prefill(*, activation: str | None, **x: Buffer) -> Results:
+def prefill(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    conv_state: InPlace,
+    slots: Array,
+    cu_seqlens: Array,
+    fresh: Array | None,
+    *,
+    activation: str | None,
+) -> tuple[Array, ...]:
     """Only the block with a sequence's first chunk touches its state, so none races another."""
-    capacity, sequences = x["x"].shape[0], x["slots"].shape[0]
 
-    def body(r: SimpleNamespace, number: jax.Array, channels: Channels) -> None:
-        tokens, write = rows_in_use(r, capacity), channels.writer(activation)
-        sequence, start, end, first = find_chunk(r.cu_seqlens, number, tokens, CHUNK)
-        slot = r.slots[sequence]
-        live, leads = is_live(slot, r.conv_state), first == start
-        continues = live & leads & (r.fresh[sequence] == 0 if hasattr(r, "fresh") else True)
-        history = channels.history(slot, continues)
+    def body(
+        number: jax.Array, channels: Channels, slots: Ref, packing: Packing, fresh: Ref, *refs: Ref
+    ) -> None:
+        conv = Filter(channels, *refs, activation=activation)
+        sequence, start, end, first = packing.find_chunk(number, CHUNK)
+        slot = slots[sequence]
+        live, leads = is_live(slot, conv_state), first == start
+        history = channels.history(slot, live & leads & (fresh is None or fresh[sequence] == 0))
 
         def window_before(token: jax.Array) -> Window:
             window = []
             for back in range(len(history), 0, -1):
                 inside = (token - back >= start) & (token <= end)
-                value = channels.get(r.x, token - back, where=inside)
+                value = conv.read(token - back, inside)
                 for i, old in enumerate(history):
                     value = jnp.where(token - back == start - len(history) + i, old, value)
                 window.append(value)
@@ -110,9 +133,9 @@ def prefill(*, activation: str | None, **x: Buffer) -> Results:
 
         def batch(i: jax.Array, window: Window) -> Window:
             places = [first + i * BATCH + j for j in range(BATCH)]
-            values = [channels.get(r.x, t, where=t < end) for t in places]
+            values = [conv.read(t, t < end) for t in places]
             for token, value in zip(places, values, strict=True):
-                write(token, [*window, value], live, token < end)
+                conv.write(token, [*window, value], live, token < end)
                 window = [*window[1:], value]
             return window
 
@@ -122,71 +145,86 @@ def prefill(*, activation: str | None, **x: Buffer) -> Results:
         @pl.when(leads)
         def _state() -> None:
             channels.set_history(slot, window_before(end), live)
-            zero_uncovered(r.cu_seqlens, sequence, tokens, channels.zero)
+            packing.zero_uncovered(sequence, conv.zero)
 
-    return _launch(body, "conv_prefill", chunk_capacity(capacity, sequences, CHUNK), x)
+    chunks = chunk_capacity(x.shape[0], slots.shape[0], CHUNK)
+    buffers = Packing.of(cu_seqlens, x.shape[0]), fresh, x, weight, bias, Output(x.shape, x.dtype)
+    return _launch(body, conv_state, slots, *buffers, name="conv_prefill", rows=chunks)
 
 
-def verify(*, activation: str | None, **x: Buffer) -> Results:
+def verify(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    conv_state: Array,
+    conv_drafts: InPlace,
+    slots: Array,
+    cu_seqlens: Array,
+    parents: Array | None,
+    *,
+    activation: str | None,
+) -> tuple[Array, ...]:
     """Convolves each draft along its ancestors, and keeps its input for `commit`."""
-    tokens, max_draft = x["x"].shape[0], x["conv_drafts"].shape[1]
+    max_draft = conv_drafts.shape[1]
 
-    def body(r: SimpleNamespace, row: jax.Array, channels: Channels) -> None:
-        slot, (start, end) = r.slots[row], span(r.cu_seqlens, row, tokens)
-        live, write = is_live(slot, r.conv_state), channels.writer(activation)
+    def body(row: jax.Array, channels: Channels, packing: Packing, *refs: Ref) -> None:
+        conv_drafts, slots, parents, *filtered = refs
+        slot, (start, end) = slots[row], packing.span(row)
+        live, conv = is_live(slot, conv_state), Filter(channels, *filtered, activation=activation)
         drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
         history = channels.history(slot, live)
-        values = [channels.get(r.x, start + t, where=t < drafts) for t in range(max_draft)]
+        values = [conv.read(start + t, t < drafts) for t in range(max_draft)]
         windows: list[Window] = []
         for t, value in enumerate(values):
-            before = windows[-1][1:] if t and not hasattr(r, "parents") else history
-            for s in range(t if hasattr(r, "parents") else 0):
+            before = windows[-1][1:] if t and parents is None else history
+            for s in range(0 if parents is None else t):
                 pairs = zip(windows[s][1:], before, strict=True)
-                before = [jnp.where(r.parents[row, t] == s, new, old) for new, old in pairs]
+                before = [jnp.where(parents[row, t] == s, new, old) for new, old in pairs]
             windows.append([*before, value])
-            write(start + t, windows[t], True, t < drafts)
-            channels.set(r.conv_drafts, slot, t, to=value, where=t < drafts)
-        pl.loop(start + drafts, end)(channels.zero)
-        zero_uncovered(r.cu_seqlens, row, tokens, channels.zero)
+            conv.write(start + t, windows[t], True, t < drafts)
+            channels.set(conv_drafts, slot, t, to=value, where=t < drafts)
+        pl.loop(start + drafts, end)(conv.zero)
+        packing.zero_uncovered(row, conv.zero)
 
-    return _launch(body, "conv_verify", x["slots"].shape[0], x)
+    rows = Packing.of(cu_seqlens, x.shape[0]), conv_drafts, slots, parents
+    buffers = *rows, x, weight, bias, Output(x.shape, x.dtype)
+    return _launch(body, conv_state, *buffers, name="conv_verify", rows=slots.shape[0])
 
 
-def commit(**x: Buffer) -> Results:
+def commit(
+    conv_state: InPlace, conv_drafts: Array, cursors: Array, slots: Array, accepted: Array
+) -> tuple[Array, ...]:
     """Shifts the accepted drafts' inputs into the state. The cache's `cursors` count them."""
 
-    def body(r: SimpleNamespace, row: jax.Array, channels: Channels) -> None:
-        slot = r.slots[row]
+    def body(row: jax.Array, channels: Channels, *refs: Ref) -> None:
+        conv_drafts, cursors, slots, accepted = refs
+        slot = slots[row]
 
         def shift(i: jax.Array, window: Window) -> Window:
-            draft = accepted_draft(r.accepted, row, i)
-            return [*window[1:], channels.get(r.conv_drafts, slot, draft)]
+            return [*window[1:], channels.get(conv_drafts, slot, accepted_draft(accepted, row, i))]
 
-        @pl.when(is_live(slot, r.conv_state))
+        @pl.when(is_live(slot, conv_state))
         def _live() -> None:
-            drafts = jnp.clip(r.cursors[slot, 0, DRAFTS], 0, r.conv_drafts.shape[1])
-            count = accepted_count(r.accepted, row, drafts)
+            drafts = jnp.clip(cursors[slot, 0, DRAFTS], 0, conv_drafts.shape[1])
+            count = accepted_count(accepted, row, drafts)
             window = lax.fori_loop(0, count, shift, channels.history(slot, True))
             channels.set_history(slot, window, True)
 
-    return _launch(body, "conv_commit", x["slots"].shape[0], x)
+    buffers = conv_drafts, cursors, slots, accepted
+    return _launch(body, conv_state, *buffers, name="conv_commit", rows=slots.shape[0])
 
 
-def _launch(work: Callable[..., None], name: str, rows: int, x: Mapping[str, Any]) -> Results:
-    size = x["conv_state"].shape[1]
+def _launch(
+    work: Callable[..., None], conv_state: Any, *buffers: Any, name: str, rows: int
+) -> tuple[Array, ...]:
+    """Runs `work(row, channels, *refs)`."""
+    size = conv_state.shape[1]
     grid = rows, ceil_div(size, THREADS)
 
-    def body(r: SimpleNamespace, block: jax.Array) -> None:
+    def body(block: jax.Array, conv_state: Ref, *refs: Any) -> None:
         row, part = unravel(block, grid)
         index = part * THREADS + iota(THREADS)
         await_inputs()
-        work(r, row, Channels(r, index, index < size))
+        work(row, Channels(conv_state, index, index < size), *refs)
 
-    return launch(
-        body,
-        name=name,
-        blocks=math.prod(grid),
-        reads={k: v for k, v in x.items() if k not in UPDATED},
-        updates={k: v for k, v in x.items() if k in UPDATED},
-        outputs={"out": jax.ShapeDtypeStruct(x["x"].shape, x["x"].dtype)} if "x" in x else {},
-    )
+    return launch(body, conv_state, *buffers, name=name, blocks=math.prod(grid))

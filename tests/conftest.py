@@ -26,8 +26,9 @@ import hypothesis
 import jax
 import pytest
 
-from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
 from jaxgdn._cli.info import versions
+from jaxgdn._core import backends
+from pallas_kernels.spec import Device
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -67,25 +68,26 @@ def backend_of(item):
 
 
 def pytest_runtest_setup(item):
-    backend = backend_of(item)
-    if backend and (reason := software_obstacle(backend)):
+    family = backends.FAMILIES.get((backend_of(item) or "").partition("-")[0], backends.XLA)
+    if reason := family.software_obstacle():
         pytest.skip(reason)
     if item.get_closest_marker("gpu"):
-        needs = "triton" if backend == "triton" else "mosaic"
-        if reason := hardware_obstacle(needs, Target.of()) or software_obstacle(needs):
+        needs = family if family is backends.TRITON else backends.MOSAIC
+        if reason := needs.hardware_obstacle(backends.device_of()) or needs.software_obstacle():
             pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)
 def triton_interpreter(request, monkeypatch):
     """With no GPU, hands the triton backend's launches to Triton's interpreter."""
-    if backend_of(request.node) == "triton" and not Target.of().capability:
+    if backend_of(request.node) == "triton" and not backends.device_of().capability:
         pytest.importorskip("torch", reason="Triton's interpreter works on torch tensors")
         from torch_helpers import allow_scalar_masks, interpret_triton_call
 
         monkeypatch.setattr("jax_triton.triton_call", interpret_triton_call)
         allow_scalar_masks(monkeypatch)
-        monkeypatch.setattr(Target, "of", lambda array=None: Target("Triton's interpreter", (8, 0)))
+        device = Device("Triton's interpreter", (8, 0))
+        monkeypatch.setattr(backends, "device_of", lambda array=None: device)
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import Any
 
-from pallas_kernels.model import Heads
+from pallas_kernels.spec import Heads
 
 #: Qwen3-Next, and Qwen3.5 from 4B to 35B.
 HEADS = Heads(H=16, HV=32, K=128, V=128)

@@ -10,11 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxgdn._backends import Target, hardware_obstacle, software_obstacle
 from jaxgdn._bench import peers, runner, timing
 from jaxgdn._bench.cases import FROM_JAX, SUITES, Case
 from jaxgdn._bench.runner import Job, Row
 from jaxgdn._cli.info import versions
+from jaxgdn._core.backends import MOSAIC, TRITON, device_of
+from pallas_kernels.spec import Device
 
 LEGEND = """\
 kernel: device time in a CUDA graph, from torch   host: host time of an eager torch call
@@ -31,7 +32,7 @@ def run(
 ) -> int:
     if unknown := set(suites) - set(SUITES):
         raise UsageError(f"unknown suite {unknown.pop()!r}: choose from {', '.join(SUITES)}")
-    installs, target = _installs(peer), Target.of()
+    installs, target = _installs(peer), device_of()
     try:
         open(json, "a").close()  # Earlier results stay until there are new ones.
     except OSError as error:
@@ -98,16 +99,16 @@ def _jax_jobs(cases: Sequence[Case], on_gpu: bool) -> Iterator[Job]:
         yield from _jobs("xla", "loop", inner, "jaxgdn xla")
 
 
-def _torch_jobs(cases: Sequence[Case], target: Target) -> Iterator[Job]:
+def _torch_jobs(cases: Sequence[Case], target: Device) -> Iterator[Job]:
     usual = [c for c in cases if not c.variant]
     yield from _jobs("auto", "kernel", cases, "jaxgdn")
     served = [c for c in usual if c.suite in ("replay", "prefill")]
     yield from _jobs("jaxgdn-as-sglang", "kernel", served, "jaxgdn as sglang")
     yield from _jobs("jaxgdn-as-sglang", "host", _host_case(cases), "jaxgdn as sglang")
-    if not (hardware_obstacle("mosaic", target) or software_obstacle("mosaic")):
+    if not (MOSAIC.hardware_obstacle(target) or MOSAIC.software_obstacle()):
         few_heads = [c for c in cases if c.suite == "prefill" and c.variant]
         yield from _jobs("mosaic", "kernel", few_heads, "jaxgdn unsplit")
-        if not software_obstacle("triton"):
+        if not TRITON.software_obstacle():
             steps = [c for c in usual if c.suite in ("decode", "replay") and c.batch >= 32]
             yield from _jobs("triton", "kernel", steps, "jaxgdn triton")
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxgdn._backends import Target
 from jaxgdn._cli import reference
-from jaxgdn._dispatcher import Dispatcher
-from jaxgdn._layer import Layer
+from jaxgdn._core.backends import device_of
+from jaxgdn._core.dispatcher import Dispatcher
+from jaxgdn._models.layer import Layer
 
 HIDDEN, SLOTS, RING, DRAFTS, PREFILL_TOKENS = 256, 3, 8, 4, 128
 #: Activations are bfloat16, which alone costs about half a percent a layer.
@@ -117,7 +117,7 @@ def run(requests: int, layers: int) -> int:
     total = sum(len(request.inputs) for request in everyone)
     print(
         f"{requests} requests ({total} tokens) through {SLOTS} slots "
-        f"of {layers} Qwen3-Next layers, on {Target.of().name}"
+        f"of {layers} Qwen3-Next layers, on {device_of().name}"
     )
 
     server, waiting = Server(stack, rng), collections.deque(everyone)

@@ -4,15 +4,8 @@ import importlib.metadata
 import platform
 
 import jaxgdn
-from jaxgdn._backends import Target, software_obstacle
-from jaxgdn._dispatcher import METHODS
-from jaxgdn._ops import conv, moe, norm
-
-OPERATIONS = [
-    *(operation for _, operation in METHODS.values()),
-    *(conv.CONV_DECODE, conv.CONV_PREFILL, conv.CONV_VERIFY, conv.CONV_COMMIT, norm.NORM),
-    *(moe.GATING, moe.PREPARE, moe.ROUTE, moe.PERMUTE, moe.UNPERMUTE),
-]
+from jaxgdn._core.backends import MOSAIC, device_of
+from jaxgdn._core.operation import OPERATIONS
 
 
 def versions() -> dict[str, str]:
@@ -27,15 +20,15 @@ def versions() -> dict[str, str]:
 
 
 def run() -> int:
-    target = Target.of()
+    device = device_of()
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
-    print(f"Device: {target.name}. At the head sizes of Qwen3-Next, backend='auto' picks:")
+    print(f"Device: {device.name}. At the head sizes of Qwen3-Next, backend='auto' picks:")
     groups: dict[tuple[str, str], list[str]] = {}
-    for operation in OPERATIONS:
-        groups.setdefault(operation.choose("auto", target, None, False), []).append(operation.name)
+    for operation in [x for x in OPERATIONS.values() if x.has_kernels]:
+        groups.setdefault(operation.choose("auto", device, False), []).append(operation.name)
     for (backend, reason), names in groups.items():
         print(f"\n{backend} for {', '.join(names)}")
         print(*(f"  because {part}" for part in reason.split("; ")), sep="\n")
-    if obstacle := software_obstacle("mosaic"):
+    if obstacle := MOSAIC.software_obstacle():
         print(f"\nOn any device, {obstacle}.")
     return 0

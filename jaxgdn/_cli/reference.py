@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxgdn._layer import Layer
+from jaxgdn._models.layer import Layer
 
 
 def _silu(x: np.ndarray) -> np.ndarray:

@@ -1,91 +1,113 @@
 """The causal conv that comes before the recurrence, with its slot-indexed state."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import jax
 
-from jaxgdn import _contracts as contracts
-from jaxgdn import _debug
-from jaxgdn._contracts import Arg, Args
-from jaxgdn._operation import Operation
-from jaxgdn._ops.cache import ReplayCache, fields
-from jaxgdn._ops.verify import check_accepted, check_drafts, draft_faults
-from jaxgdn._xla import layer as xla
+from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
+from jaxgdn._ops.verify import draft_faults
+from jaxgdn._state.cache import ReplayCache, parts
+from jaxgdn._xla import conv as xla
 from pallas_kernels import conv as kernels
+from pallas_kernels.spec import (
+    Accepted,
+    Array,
+    ConvBias,
+    ConvDrafts,
+    ConvState,
+    ConvWeight,
+    Cursors,
+    Flags,
+    Offsets,
+    Operand,
+    Parents,
+    Slots,
+    TokenSlots,
+    Updated,
+)
+
+Inputs = Annotated[Array, Operand("tokens C")]
 
 
-def check_state(state: Arg, weight: Arg, bias: Arg | None, channels: int) -> None:
-    contracts.shape(weight, (channels, None), "[C, W]")
-    width = weight.shape[1]
-    contracts.require(
-        width >= 2, f"`{weight.name}` must have W >= 2 taps, got shape {weight.shape}"
-    )
-    contracts.shape(state, (None, channels, width - 1), "[slots, C, W - 1]")
-    contracts.require(
-        state.size, f"`{state.name}` must have no empty axis, got shape {state.shape}"
-    )
-    if bias:
-        contracts.shape(bias, (channels,), "[C]")
-    for arg in filter(None, (state, weight, bias)):
-        contracts.dtype(arg, contracts.FLOATS)
+def _decode(
+    x: Inputs,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: Updated[ConvState],
+    slots: TokenSlots,
+    *,
+    activation: str | None,
+) -> tuple[Result]:
+    return _output(x, activation)
 
 
-def _check_inputs(x: Args, activation: str | None) -> None:
-    contracts.require(
-        activation in (None, "silu"), f"`activation` must be 'silu' or None, got {activation!r}"
-    )
-    contracts.rank(x["x"], 2, "[tokens, C]")
-    contracts.floats(x, "x")
-    check_state(x["conv_state"], x["weight"], x.get("bias"), x["x"].shape[1])
+def _prefill(
+    x: Inputs,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: Updated[ConvState],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    fresh: Flags | None,
+    *,
+    activation: str | None,
+) -> tuple[Result]:
+    return _output(x, activation)
 
 
-def _check_draft_buffer(x: Args) -> None:
-    contracts.rank(x["conv_state"], 3, "[slots, C, W - 1]")
-    slots, channels, _ = x["conv_state"].shape
-    contracts.shape(x["conv_drafts"], (slots, None, channels), "[slots, max_draft, C]")
-    contracts.floats(x, "conv_state", "conv_drafts")
+def _verify(
+    x: Inputs,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: ConvState,
+    conv_drafts: Updated[ConvDrafts],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    parents: Parents | None,
+    *,
+    activation: str | None,
+) -> tuple[Result]:
+    return _output(x, activation)
 
 
-def _check_decode(x: Args, activation: str | None) -> None:
-    _check_inputs(x, activation)
-    contracts.indices(x["slots"], x["x"].shape[:1], "[B]")
+def _commit(
+    conv_state: Updated[ConvState],
+    conv_drafts: ConvDrafts,
+    cursors: Cursors,
+    slots: Slots,
+    accepted: Accepted,
+) -> tuple[()]:
+    return ()
 
 
-def _check_prefill(x: Args, activation: str | None) -> None:
-    _check_inputs(x, activation)
-    contracts.flags(x, "fresh", contracts.sequences(x))
+def _output(x: Inputs, activation: str | None) -> tuple[Result]:
+    message = f"`activation` must be 'silu' or None, got {activation!r}"
+    contracts.require(activation in (None, "silu"), message)
+    return (Result(x.shape, x.dtype_name),)
 
 
-def _check_verify(x: Args, activation: str | None) -> None:
-    _check_inputs(x, activation)
-    _check_draft_buffer(x)
-    check_drafts(x, x["conv_drafts"].shape[1])
+def _faults(
+    conv_state: Array, x: Array = None, conv_drafts: Array = None, **arguments: Any
+) -> None:
+    debug.distinct(arguments["slots"], conv_state)
+    if "parents" in arguments:
+        draft_faults(x.shape[0], max_draft=conv_drafts.shape[1], **arguments)
+    elif "cu_seqlens" in arguments:
+        debug.packed(arguments["cu_seqlens"], x.shape[0])
 
 
-def _check_commit(x: Args) -> None:
-    _check_draft_buffer(x)
-    check_accepted(x)
-    contracts.indices(x["cursors"], (x["conv_state"].shape[0], None, 3), "[slots, HV, 3]")
+def _operation(name: str, contract: Callable[..., Any], kernel: Any, reference: Any) -> Operation:
+    offered = *backends.mosaic(kernel), backends.xla(reference)
+    return Operation(name, contract, *offered, faults=_faults)
 
 
-def _faults(x: Mapping[str, Any], **_: Any) -> None:
-    _debug.distinct(x["slots"], x["conv_state"])
-    if "cu_seqlens" in x and "conv_drafts" in x:
-        draft_faults(x, x["x"].shape[0], x["conv_drafts"].shape[1])
-    elif "cu_seqlens" in x:
-        _debug.packed(x["cu_seqlens"], x["x"].shape[0])
-
-
-def _operation(mode: str, check: Any) -> Operation:
-    backends = {"mosaic": getattr(kernels, mode), "xla": getattr(xla, f"conv_{mode}")}
-    return Operation(f"conv_{mode}", check, backends, updates=kernels.UPDATED, faults=_faults)
-
-
-CONV_DECODE = _operation("decode", _check_decode)
-CONV_PREFILL = _operation("prefill", _check_prefill)
-CONV_VERIFY = _operation("verify", _check_verify)
-CONV_COMMIT = _operation("commit", _check_commit)
+CONV_DECODE = _operation("conv_decode", _decode, kernels.decode, xla.decode)
+CONV_PREFILL = _operation("conv_prefill", _prefill, kernels.prefill, xla.prefill)
+CONV_VERIFY = _operation("conv_verify", _verify, kernels.verify, xla.verify)
+CONV_COMMIT = _operation("conv_commit", _commit, kernels.commit, xla.commit)
 
 
 def conv_decode(
@@ -109,9 +131,7 @@ def conv_decode(
     Returns:
       The output in the shape and dtype of `x`, zero for padding, and the new state.
     """
-    arrays = dict(x=x, weight=weight, conv_state=conv_state, slots=slots, bias=bias)
-    results = CONV_DECODE(arrays, backend, activation=activation)
-    return results["out"], results["conv_state"]
+    return CONV_DECODE(x, weight, bias, conv_state, slots, activation=activation, backend=backend)
 
 
 def conv_prefill(
@@ -127,10 +147,8 @@ def conv_prefill(
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """`conv_decode` for sequences packed as for `prefill`."""
-    arrays = dict(x=x, weight=weight, conv_state=conv_state, slots=slots, bias=bias)
-    arrays |= {"cu_seqlens": cu_seqlens, "fresh": fresh}
-    results = CONV_PREFILL(arrays, backend, activation=activation)
-    return results["out"], results["conv_state"]
+    operands = x, weight, bias, conv_state, slots, cu_seqlens, fresh
+    return CONV_PREFILL(*operands, activation=activation, backend=backend)
 
 
 def conv_verify(
@@ -152,10 +170,8 @@ def conv_verify(
       The output, and the new `conv_drafts` [slots, max_draft, C], which holds the drafts' inputs
       for `conv_commit`.
     """
-    arrays = dict(x=x, weight=weight, conv_state=conv_state, slots=slots, bias=bias)
-    arrays |= {"conv_drafts": conv_drafts, "cu_seqlens": cu_seqlens, "parents": parents}
-    results = CONV_VERIFY(arrays, backend, activation=activation)
-    return results["out"], results["conv_drafts"]
+    operands = x, weight, bias, conv_state, conv_drafts, slots, cu_seqlens, parents
+    return CONV_VERIFY(*operands, activation=activation, backend=backend)
 
 
 def conv_commit(
@@ -172,5 +188,5 @@ def conv_commit(
     Call it before `commit`: `cache` tells how many drafts each slot has, so that the conv and
     the recurrence keep the same ones.
     """
-    arrays = dict(conv_state=conv_state, conv_drafts=conv_drafts, slots=slots, accepted=accepted)
-    return CONV_COMMIT(arrays | {"cursors": fields(cache)["cursors"]}, backend)["conv_state"]
+    cursors = parts(cache)[1].cursors
+    return CONV_COMMIT(conv_state, conv_drafts, cursors, slots, accepted, backend=backend)[0]

@@ -1,34 +1,31 @@
 """Plain decode."""
 
-from typing import Any
-
 import jax
 
-from jaxgdn import _contracts as contracts
-from jaxgdn import _debug
-from jaxgdn._contracts import Args
-from jaxgdn._operation import Operation
+from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
 from jaxgdn._xla import recurrence
-from jaxgdn._xla.rowwise import rowwise
-from pallas_kernels import decode as mosaic
-from pallas_kernels.model import Heads, head_size_obstacle
-from pallas_kernels.portable import launch as portable
+from pallas_kernels.decode import plain
+from pallas_kernels.spec import Pool, Rule, Tokens, TokenSlots, Updated
+from pallas_kernels.triton import launch as triton
 
 
-def check(x: Args, **_: Any) -> Heads:
-    heads = contracts.tokens(x)
-    contracts.indices(x["slots"], x["qkv"].shape[:1], "[B]")
-    return heads
+def contract(
+    tokens: Tokens, pool: Updated[Pool], slots: TokenSlots, *, rule: Rule, out_dtype: str | None
+) -> tuple[Result]:
+    heads = contracts.packed_heads(tokens.qkv, pool)
+    contracts.rule(rule)
+    return (Result((*slots.shape, 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype_name),)
 
 
 DECODE = Operation(
     "decode",
-    check,
-    {"mosaic": mosaic.decode, "triton": portable.decode, "xla": recurrence.decode},
-    obstacle=lambda x, **_: head_size_obstacle(x["pool"]),
-    updates=("pool",),
-    faults=lambda x, **_: _debug.distinct(x["slots"], x["pool"]),
-    invariant_xla=rowwise(recurrence.decode, ["pool"]),
+    contract,
+    *backends.mosaic(plain.decode, obstacle=plain.obstacle),
+    backends.triton(triton.decode),
+    backends.xla(recurrence.decode, rowwise=True),
+    faults=lambda slots, pool, **_: debug.distinct(slots, pool),
 )
 
 
@@ -72,6 +69,7 @@ def decode(
     Returns:
       The output [B, 1, HV, V] in the dtype of `qkv`, and the new pool.
     """
-    x = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, pool=pool, slots=slots)
-    results = DECODE(x, backend, deterministic, rule=contracts.rule(scale, l2norm, lower_bound))
-    return results["out"], results["pool"]
+    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound)
+    return DECODE(
+        tokens, pool, slots, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+    )

@@ -1,57 +1,60 @@
 """A layer's decode step between its projections, in one launch."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from jaxgdn import _contracts as contracts
-from jaxgdn import _debug
-from jaxgdn._contracts import Args
-from jaxgdn._operation import Operation
-from jaxgdn._ops import decode, replay
-from jaxgdn._ops.cache import ReplayCache, cache_faults, fields, updated
-from jaxgdn._ops.conv import check_state
-from jaxgdn._ops.norm import make_norm
+from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
+from jaxgdn._ops import decode
+from jaxgdn._ops.norm import check_norm
+from jaxgdn._state.cache import ReplayCache, check_ring, join, ring_faults, split
 from jaxgdn._xla import layer as xla
-from jaxgdn._xla.rowwise import rowwise
-from pallas_kernels.fused_decode import fused_decode as kernel
-from pallas_kernels.head_blocks import UPDATED, group_obstacle
-from pallas_kernels.model import Heads, head_size_obstacle
-from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.decode import fused
+from pallas_kernels.spec import (
+    Ends,
+    GatedNorm,
+    Heads,
+    Pool,
+    Ring,
+    Rule,
+    TokenFlags,
+    Tokens,
+    TokenSlots,
+    Updated,
+)
 
 
-def _check(x: Args, **_: Any) -> None:
-    heads = decode.check(x)
-    if "cursors" in x:
-        replay.check(x)
-    contracts.require("cursors" in x or "force_flush" not in x, "`force_flush` needs a ReplayCache")
-    check_state(x["conv_state"], x["conv_weight"], x.get("conv_bias"), heads.width)
-    contracts.shape(
-        x["conv_state"], (x["pool"].shape[0], None, None), "[the pool's slots, C, W - 1]"
-    )
-    contracts.shape(x["z"], (x["qkv"].shape[0], heads.HV, heads.V), "[B, HV, V]")
-    contracts.shape(x["norm_weight"], (heads.V,), "[V]")
-    contracts.floats(x, "z", "norm_weight")
+def _contract(
+    tokens: Tokens,
+    ends: Ends,
+    pool: Updated[Pool],
+    ring: Updated[Ring] | None,
+    slots: TokenSlots,
+    force_flush: TokenFlags | None,
+    *,
+    rule: Rule,
+    norm: GatedNorm,
+) -> tuple[Result]:
+    results = decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
+    check_norm(norm)
+    if ring:
+        check_ring(ring, Heads.of(tokens, pool).H)
+    contracts.require(ring or not force_flush, "`force_flush` needs a ReplayCache")
+    return results
 
 
-def _obstacle(x: Args, **_: Any) -> str | None:
-    sizes = ring_obstacle(x) if "cursors" in x else head_size_obstacle(x["pool"])
-    return sizes or group_obstacle(Heads.of(x["qkv"], x["pool"]))
-
-
-def _faults(x: Mapping[str, Any], **_: Any) -> None:
-    cache_faults(x) if "cursors" in x else _debug.distinct(x["slots"], x["pool"])
+def _faults(pool: Pool, ring: Ring | None, slots: jax.Array, **_: Any) -> None:
+    ring_faults(ring, slots) if ring else debug.distinct(slots, pool)
 
 
 FUSED = Operation(
     "fused_decode",
-    _check,
-    {"mosaic": kernel, "xla": xla.fused_decode},
-    obstacle=_obstacle,
-    updates=UPDATED,
+    _contract,
+    *backends.mosaic(fused.fused_decode, obstacle=fused.obstacle),
+    backends.xla(xla.fused_decode, rowwise=True),
     faults=_faults,
-    invariant_xla=rowwise(xla.fused_decode, UPDATED),
 )
 
 
@@ -88,11 +91,10 @@ def fused_decode(
     Returns:
       The output [B, 1, HV, V], the new conv state, and the new pool or cache.
     """
-    x: dict[str, Any] = dict(qkv=qkv, z=z, a=a, b=b, A_log=A_log, dt_bias=dt_bias, slots=slots)
-    x |= dict(conv_weight=conv_weight, conv_bias=conv_bias, conv_state=conv_state)
-    x |= dict(norm_weight=norm_weight, force_flush=force_flush)
-    x |= fields(pool) if isinstance(pool, ReplayCache) else {"pool": pool}
-    rule, norm = contracts.rule(scale, l2norm, lower_bound), make_norm(eps, activation)
-    results = FUSED(x, backend, deterministic, rule=rule, norm=norm)
-    new = updated(pool, results) if isinstance(pool, ReplayCache) else results["pool"]
-    return results["out"], results["conv_state"], new
+    ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
+    operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush
+    rule, norm = Rule(scale, l2norm, lower_bound), GatedNorm(eps, activation)
+    out, ends, *state = FUSED(
+        *operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic
+    )
+    return out, ends.conv_state, join(*state)

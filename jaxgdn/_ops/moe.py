@@ -1,18 +1,21 @@
 """MoE routing: gating, sorting the routes by expert, and moving tokens there and back."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgdn import _contracts as contracts
-from jaxgdn._contracts import Args
-from jaxgdn._operation import Operation
+from jaxgdn._core import backends, contracts
+from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.operation import Operation
 from jaxgdn._xla import moe as xla
 from pallas_kernels.moe import gating as gating_kernel
 from pallas_kernels.moe import permute as permute_kernel
 from pallas_kernels.moe import sort
-from pallas_kernels.moe.gating import Gating
+from pallas_kernels.spec import Array, Gating, Operand, Sorting
+
+Logits = Annotated[Array, Operand("tokens experts")]
+Bias = Annotated[Array, Operand("experts")]
 
 
 class Routing(NamedTuple):
@@ -24,77 +27,90 @@ class Routing(NamedTuple):
     src2dst: Any
 
 
-def make_gating(top_k: int, scoring: str, renormalize: bool, scale: float) -> Gating:
-    contracts.count("top_k", top_k)
+def _prepare(
+    topk_ids: Annotated[Array, Operand("routes", (), "dense")], *, sorting: Sorting
+) -> tuple[Result, Result]:
+    needs = f"topk_ids must be int32, got {topk_ids.dtype_name}"
+    message = f"{needs}; cast it with {contracts.cast(topk_ids, 'int32')}"
+    contracts.require(topk_ids.dtype_name == "int32", message, TypeError)
+    return Result(sorting.offsets_shape, "int32"), Result((topk_ids.size,), "int32")
+
+
+def _gating(logits: Logits, bias: Bias | None, *, gating: Gating) -> tuple[Result, Result]:
+    (tokens, experts), (top_k, scoring, *_) = logits.shape, gating
     message = f"Invalid scoring function {scoring!r}: `scoring` must be 'softmax' or 'sigmoid'"
     contracts.require(scoring in ("softmax", "sigmoid"), message)
-    return Gating(int(top_k), scoring, bool(renormalize), contracts.number("scale", scale))
+    contracts.require(top_k <= experts, f"`top_k` = {top_k} exceeds the {experts} experts")
+    contracts.require(not bias or scoring == "sigmoid", "`bias` needs scoring='sigmoid'")
+    return Result((tokens, top_k), "float32"), Result((tokens, top_k), "int32")
 
 
-def check_ids(x: Args, num_experts: int, **_: Any) -> None:
-    ids = x["topk_ids"]
-    message = (
-        f"topk_ids must be int32, got {ids.dtype_name}; cast it with {contracts.cast(ids, 'int32')}"
-    )
-    contracts.require(ids.dtype_name == "int32", message, TypeError)
-    contracts.count("num_experts", num_experts)
+def _route(
+    logits: Logits, bias: Bias | None, *, gating: Gating
+) -> tuple[Result, Result, Result, Result]:
+    weights, ids = _gating(logits, bias, gating=gating)
+    return weights, ids, *_prepare(Arg("topk_ids", *ids), sorting=Sorting(logits.shape[1]))
 
 
-def _check_gating(x: Args, gating: Gating) -> None:
-    contracts.rank(x["logits"], 2, "[tokens, experts]")
-    contracts.floats(x, "logits", "bias")
-    experts = x["logits"].shape[1]
-    contracts.require(
-        gating.top_k <= experts, f"`top_k` = {gating.top_k} exceeds the {experts} experts"
-    )
-    if "bias" in x:
-        contracts.require(gating.scoring == "sigmoid", "`bias` needs scoring='sigmoid'")
-        contracts.shape(x["bias"], (experts,), "[experts]")
+def _permute(
+    inputs: Annotated[Array, Operand("tokens hidden", memory="vectors")],
+    topk_ids: Annotated[Array, Operand("tokens top_k", (), "dense")],
+    *,
+    sorting: Sorting,
+) -> tuple[Result, Result, Result]:
+    outputs = Result((topk_ids.size, inputs.shape[1]), inputs.dtype_name)
+    return outputs, *_prepare(topk_ids, sorting=sorting)
 
 
-def _check_permute(x: Args, num_experts: int, **_: Any) -> None:
-    check_ids(x, num_experts)
-    contracts.rank(x["inputs"], 2, "[tokens, hidden]")
-    contracts.shape(x["topk_ids"], (x["inputs"].shape[0], None), "[tokens, top_k]")
-    contracts.floats(x, "inputs")
+def _unpermute(
+    topk_weights: Annotated[Array, Operand("tokens top_k")],
+    inputs: Annotated[Array, Operand("routes hidden", memory="vectors")],
+    src2dst: Annotated[Array, Operand("routes", ("int32",))],
+    *,
+    routed_scaling_factor: float,
+) -> tuple[Result]:
+    contracts.shape(inputs, (topk_weights.size, None), "[tokens * top_k, hidden]")
+    return (Result((topk_weights.shape[0], inputs.shape[1]), inputs.dtype_name),)
 
 
-def _check_unpermute(x: Args, **_: Any) -> None:
-    contracts.rank(x["topk_weights"], 2, "[tokens, top_k]")
-    routes = x["topk_weights"].size
-    contracts.shape(x["inputs"], (routes, None), "[tokens * top_k, hidden]")
-    contracts.indices(x["src2dst"], (routes,), "[tokens * top_k]")
-    contracts.floats(x, "inputs", "topk_weights")
+def _sort_obstacle(topk_ids: Arg, sorting: Sorting, **_: Any) -> str | None:
+    return sort.obstacle(topk_ids.size, sorting.num_experts)
 
 
-def _sort_obstacle(x: Args, num_experts: int, **_: Any) -> str | None:
-    return sort.obstacle(x["topk_ids"].size, num_experts)
+def _route_obstacle(logits: Arg, gating: Gating, **_: Any) -> str | None:
+    routes = logits.shape[0] * gating.top_k
+    return gating_kernel.obstacle(logits, gating) or sort.obstacle(routes, 1)
 
 
-def _gating_obstacle(x: Args, gating: Gating) -> str | None:
-    return gating_kernel.obstacle(x["logits"].shape[1], gating)
-
-
-def _route_obstacle(x: Args, gating: Gating) -> str | None:
-    return _gating_obstacle(x, gating) or sort.obstacle(x["logits"].shape[0] * gating.top_k, 1)
-
-
-def _operation(name: str, check: Any, mosaic: Any, xla: Any, obstacle: Any) -> Operation:
-    return Operation(name, check, {"mosaic": mosaic, "xla": xla}, obstacle)
-
-
-PREPARE = _operation(
-    "moe_permute_prepare", check_ids, sort.permute_prepare, xla.permute_prepare, _sort_obstacle
+PREPARE = Operation(
+    "moe_permute_prepare",
+    _prepare,
+    *backends.mosaic(sort.permute_prepare, obstacle=_sort_obstacle),
+    backends.xla(xla.permute_prepare),
 )
-GATING = _operation(
-    "topk_gating", _check_gating, gating_kernel.topk_gating, xla.topk_gating, _gating_obstacle
+GATING = Operation(
+    "topk_gating",
+    _gating,
+    *backends.mosaic(gating_kernel.topk_gating, obstacle=gating_kernel.obstacle),
+    backends.xla(xla.topk_gating),
 )
-ROUTE = _operation("route", _check_gating, gating_kernel.route, xla.route, _route_obstacle)
-PERMUTE = _operation(
-    "moe_permute", _check_permute, permute_kernel.permute, xla.permute, _sort_obstacle
+ROUTE = Operation(
+    "route",
+    _route,
+    *backends.mosaic(gating_kernel.route, obstacle=_route_obstacle),
+    backends.xla(xla.route),
 )
-UNPERMUTE = _operation(
-    "moe_unpermute", _check_unpermute, permute_kernel.unpermute, xla.unpermute, lambda x, **_: None
+PERMUTE = Operation(
+    "moe_permute",
+    _permute,
+    *backends.mosaic(permute_kernel.permute, obstacle=_sort_obstacle),
+    backends.xla(xla.permute),
+)
+UNPERMUTE = Operation(
+    "moe_unpermute",
+    _unpermute,
+    *backends.mosaic(permute_kernel.unpermute),
+    backends.xla(xla.unpermute),
 )
 
 
@@ -117,9 +133,10 @@ def moe_permute_prepare(
       `expert_offsets` [num_experts + 1], where each expert's rows begin; and `src2dst` [n], each
       route's row, negative if it was dropped.
     """
-    x = {"topk_ids": topk_ids}
-    results = _sorted(PREPARE, x, num_experts, is_ep, use_int64_offset, backend)
-    return results["expert_offsets"], results["src2dst"]
+    ids = jnp.asarray(topk_ids) if isinstance(topk_ids, list | tuple) else topk_ids
+    ids, dtype = ids.reshape(Arg.of("topk_ids", ids).size), _offset_dtype(use_int64_offset)
+    offsets, src2dst = PREPARE(ids, sorting=Sorting(num_experts, is_ep), backend=backend)
+    return offsets.astype(dtype), src2dst
 
 
 def topk_gating(
@@ -145,9 +162,7 @@ def topk_gating(
     Returns:
       float32 weights and int32 ids, both [tokens, top_k].
     """
-    gating = make_gating(top_k, scoring, renormalize, scale)
-    results = GATING({"logits": logits, "bias": bias}, backend, gating=gating)
-    return results["topk_weights"], results["topk_ids"]
+    return GATING(logits, bias, gating=Gating(top_k, scoring, renormalize, scale), backend=backend)
 
 
 def route(
@@ -161,8 +176,8 @@ def route(
     backend: str = "auto",
 ) -> Routing:
     """`topk_gating` and then `moe_permute_prepare`, in one launch for a few tokens."""
-    gating = make_gating(top_k, scoring, renormalize, scale)
-    return Routing(**ROUTE({"logits": logits, "bias": bias}, backend, gating=gating))
+    gating = Gating(top_k, scoring, renormalize, scale)
+    return Routing(*ROUTE(logits, bias, gating=gating, backend=backend))
 
 
 def moe_permute(
@@ -179,9 +194,9 @@ def moe_permute(
     Returns:
       The rows [tokens * top_k, hidden], zero past the last expert's; `src2dst`; `expert_offsets`.
     """
-    x = {"inputs": inputs, "topk_ids": topk_ids}
-    results = _sorted(PERMUTE, x, num_experts, is_ep, use_int64_offset, backend)
-    return results["outputs"], results["src2dst"], results["expert_offsets"]
+    sorting, dtype = Sorting(num_experts, is_ep), _offset_dtype(use_int64_offset)
+    outputs, offsets, src2dst = PERMUTE(inputs, topk_ids, sorting=sorting, backend=backend)
+    return outputs, src2dst, offsets.astype(dtype)
 
 
 def moe_unpermute(
@@ -197,25 +212,20 @@ def moe_unpermute(
 
     Dropped routes add nothing. `topk_ids` is only checked against the shape of `topk_weights`.
     """
-    x = {"inputs": inputs, "src2dst": src2dst, "topk_weights": topk_weights}
-    scale = unpermute_scale(topk_ids, topk_weights, routed_scaling_factor)
-    return UNPERMUTE(x, backend, scale=scale)["outputs"]
+    factor = unpermute_factor(topk_ids, topk_weights, routed_scaling_factor)
+    return UNPERMUTE(topk_weights, inputs, src2dst, routed_scaling_factor=factor, backend=backend)[
+        0
+    ]
 
 
-def unpermute_scale(topk_ids: Any, topk_weights: Any, factor: float | None) -> float:
-    shapes = tuple(topk_ids.shape), tuple(topk_weights.shape)
-    contracts.require(
-        shapes[0] == shapes[1], f"`topk_ids` and `topk_weights` must have one shape, got {shapes}"
-    )
-    return 1.0 if factor is None else contracts.number("routed_scaling_factor", factor)
+def unpermute_factor(topk_ids: Any, topk_weights: Any, factor: float | None) -> float:
+    if topk_ids.shape != topk_weights.shape:
+        shapes = tuple(topk_ids.shape), tuple(topk_weights.shape)
+        raise ValueError(f"`topk_ids` and `topk_weights` must have one shape, got {shapes}")
+    return 1.0 if factor is None else factor
 
 
-def _sorted(
-    operation: Operation, x: Any, num_experts: int, is_ep: bool, int64: bool, backend: str
-) -> Any:
-    contracts.count("num_experts", num_experts)
+def _offset_dtype(int64: bool) -> Any:
     message = "`use_int64_offset` needs JAX's x64 mode: set jax_enable_x64, or keep int32 offsets"
     contracts.require(not int64 or jax.config.jax_enable_x64, message)
-    results = operation(x, backend, num_experts=num_experts, is_ep=bool(is_ep), wide=False)
-    offsets = results["expert_offsets"].astype(jnp.int64 if int64 else jnp.int32)
-    return results | {"expert_offsets": offsets}
+    return jnp.int64 if int64 else jnp.int32

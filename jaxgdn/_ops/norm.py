@@ -1,46 +1,46 @@
 """The gated RMSNorm that comes after the recurrence."""
 
 import math
-from typing import Any
+from typing import Annotated
 
 import jax
 
-from jaxgdn import _contracts as contracts
-from jaxgdn._contracts import Arg, Args
-from jaxgdn._operation import Operation
+from jaxgdn._core import backends, contracts
+from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.operation import Operation
 from jaxgdn._xla import layer as xla
 from pallas_kernels import norm as kernel
-from pallas_kernels.model import GatedNorm
+from pallas_kernels.spec import Array, GatedNorm, Operand
+
+Values = Annotated[Array, Operand("tokens groups size", memory="vectors")]
+Weights = Annotated[Array, Operand("groups size", memory="vectors")]
 
 
-def make_norm(eps: float, activation: str) -> GatedNorm:
-    activation = "silu" if activation == "swish" else activation
-    message = f"the gate's `activation` must be 'silu', 'swish' or 'sigmoid', got {activation!r}"
-    contracts.require(activation in ("silu", "sigmoid"), message)
-    return GatedNorm(contracts.number("eps", eps), activation)
+def check_norm(norm: GatedNorm) -> None:
+    needs = "the gate's `activation` must be 'silu', 'swish' or 'sigmoid'"
+    known = norm.activation in ("silu", "swish", "sigmoid")
+    contracts.require(known, f"{needs}, got {norm.activation!r}")
 
 
-def check_shapes(x: Args, error: type[Exception] = ValueError) -> None:
-    """On the caller's shapes, before they become [tokens, groups, size]."""
-    contracts.require(x["x"].ndim, "`x` must have a last axis to normalise, got a scalar", error)
-    for name, expected in (
-        ("gate", x["x"].shape),
-        ("weight", x["x"].shape[-1:]),
-        ("bias", x["x"].shape[-1:]),
-    ):
-        if name in x:
-            contracts.shape(x[name], expected, error=error)
-
-
-def _check(x: Args, **_: Any) -> None:
-    contracts.floats(x, *x)
+def _contract(
+    x: Values,
+    z: Values | None,
+    weight: Weights,
+    bias: Weights | None,
+    *,
+    norm: GatedNorm,
+    centered: bool,
+    gate_first: bool,
+) -> tuple[Result]:
+    check_norm(norm)
+    return (Result(x.shape, x.dtype_name),)
 
 
 NORM = Operation(
     "gated_rms_norm",
-    _check,
-    {"mosaic": kernel.gated_norm, "xla": xla.gated_norm},
-    obstacle=lambda x, **_: kernel.obstacle(x["x"].shape[-1]),
+    _contract,
+    *backends.mosaic(kernel.gated_norm, obstacle=kernel.obstacle),
+    backends.xla(xla.gated_norm),
 )
 
 
@@ -60,10 +60,10 @@ def gated_rms_norm(
       weight: [V].
       activation: "silu" (Qwen) or "sigmoid" (Kimi).
     """
-    given = {"x": ("x", x), "gate": ("z", z), "weight": ("weight", weight)}
-    check_shapes({k: Arg.of(name, y) for k, (name, y) in given.items()})
-    shape = math.prod(x.shape[:-1]), 1, x.shape[-1]
-    arrays = {"x": x.reshape(shape), "gate": z.reshape(shape), "weight": weight[None]}
-    norm = make_norm(eps, activation)
-    results = NORM(arrays, backend, norm=norm, centered=False, gate_first=False)
-    return results["out"].reshape(x.shape)
+    contracts.require(Arg.of("x", x).ndim, "`x` must have a last axis to normalise, got a scalar")
+    contracts.shape(Arg.of("z", z), x.shape)
+    contracts.shape(Arg.of("weight", weight), x.shape[-1:])
+    shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
+    operands = x.reshape(shape), z.reshape(shape), weight[None], None
+    [out] = NORM(*operands, norm=norm, centered=False, gate_first=False, backend=backend)
+    return out.reshape(x.shape)

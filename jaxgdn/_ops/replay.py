@@ -1,35 +1,58 @@
 """Replay decode."""
 
-from typing import Any
+from typing import Annotated
 
 import jax
 
-from jaxgdn import _contracts as contracts
-from jaxgdn._contracts import Args
-from jaxgdn._operation import Operation
+from jaxgdn._core import backends, contracts
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
 from jaxgdn._ops import decode
-from jaxgdn._ops.cache import FIELDS, ReplayCache, cache_faults, check_rings, fields, updated
-from jaxgdn._xla import ring
-from jaxgdn._xla.rowwise import rowwise
-from pallas_kernels.portable import launch as portable
+from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_faults
+from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.spec import (
+    Array,
+    Heads,
+    Operand,
+    Pool,
+    Ring,
+    Rule,
+    TokenFlags,
+    Tokens,
+    TokenSlots,
+    Updated,
+)
+from pallas_kernels.triton import launch as triton
 
 
-def check(x: Args, **_: Any) -> None:
-    heads = decode.check(x)
-    check_rings(x, heads.H, kda=x["a"].ndim == 3)
-    contracts.flags(x, "force_flush", x["qkv"].shape[0])
+def contract(
+    tokens: Tokens,
+    pool: Updated[Pool],
+    ring: Updated[Ring],
+    slots: TokenSlots,
+    force_flush: TokenFlags | None,
+    write_pos: Annotated[Array, Operand("tokens", ("int32",))] | None,
+    *,
+    rule: Rule,
+    out_dtype: str | None,
+) -> tuple[Result]:
+    results = decode.contract(tokens, pool, slots, rule=rule, out_dtype=out_dtype)
+    check_ring(ring, Heads.of(tokens, pool).H)
+    contracts.require(
+        ring.cursors or write_pos, "`cursors` or `write_pos` must be given", TypeError
+    )
+    return results
 
 
 REPLAY = Operation(
     "replay_decode",
-    check,
-    {"mosaic": replay.replay_decode, "triton": portable.decode, "xla": ring.replay_decode},
-    obstacle=lambda x, **_: ring_obstacle(x),
-    updates=FIELDS,
-    faults=cache_faults,
-    invariant_xla=rowwise(ring.replay_decode, FIELDS),
+    contract,
+    *backends.mosaic(replay.replay_decode, obstacle=ring_obstacle),
+    backends.triton(triton.decode),
+    backends.xla(xla.replay_decode, rowwise=True),
+    faults=ring_faults,
 )
 
 
@@ -61,7 +84,9 @@ def replay_decode(
     Returns:
       The output [B, 1, HV, V] and the new cache. The other arguments are those of `decode`.
     """
-    x = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, slots=slots, force_flush=force_flush)
-    rule = contracts.rule(scale, l2norm, lower_bound)
-    results = REPLAY(x | fields(cache), backend, deterministic, rule=rule)
-    return results["out"], updated(cache, results)
+    operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, force_flush, None
+    rule = Rule(scale, l2norm, lower_bound)
+    out, pool, ring = REPLAY(
+        *operands, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+    )
+    return out, join(pool, ring)

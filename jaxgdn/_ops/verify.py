@@ -1,106 +1,103 @@
 """Speculative verify and commit."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxgdn import _contracts as contracts
-from jaxgdn import _debug
-from jaxgdn._contracts import Args
-from jaxgdn._operation import Operation
-from jaxgdn._ops.cache import FIELDS, ReplayCache, cache_faults, check_rings, fields, updated
-from jaxgdn._xla import ring
+from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
+from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_faults
+from jaxgdn._xla import ring as xla
 from jaxgdn._xla.indexing import take
-from jaxgdn._xla.rowwise import rowwise
-from pallas_kernels.head_blocks import group_obstacle
-from pallas_kernels.model import DRAFTS, Heads, head_size_obstacle, is_live
 from pallas_kernels.ring import commit as commit_kernel
 from pallas_kernels.ring import verify as verify_kernel
-from pallas_kernels.ring.block import ring_obstacle
-
-RECORDS = FIELDS[1:]
-
-
-def check_drafts(x: Args, max_draft: int) -> None:
-    rows = contracts.sequences(x)
-    contracts.count("max_draft", max_draft)
-    if "parents" in x:
-        contracts.indices(x["parents"], (rows, max_draft), "[rows, max_draft]")
-
-
-def check_accepted(x: Args) -> None:
-    contracts.indices(x["slots"], (None,), "[rows]")
-    accepted = x["accepted"]
-    contracts.rank(accepted, {1, 2}, "counts [rows] or paths [rows, depth]")
-    contracts.indices(accepted, (*x["slots"].shape, None)[: accepted.ndim], "[rows, ...]")
+from pallas_kernels.spec import (
+    DRAFTS,
+    Accepted,
+    Offsets,
+    Parents,
+    Pool,
+    Ring,
+    Rule,
+    Slots,
+    Tokens,
+    Updated,
+    is_live,
+)
 
 
-def _check_verify(x: Args, max_draft: int, **_: Any) -> None:
-    heads = contracts.tokens(x)
-    check_rings(x, heads.H, kda=x["a"].ndim == 3)
-    check_drafts(x, max_draft)
-    L = x["deltas"].shape[2]
+def _verify(
+    tokens: Tokens,
+    pool: Updated[Pool],
+    ring: Updated[Ring],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    parents: Parents | None,
+    *,
+    rule: Rule,
+    max_draft: int,
+) -> tuple[Result]:
+    heads = contracts.packed_heads(tokens.qkv, pool)
+    contracts.rule(rule)
+    check_ring(ring, heads.H)
+    if parents:
+        contracts.shape(parents, (None, max_draft), "[rows, max_draft]")
     contracts.require(
-        max_draft <= L,
-        f"the cache's ring of {L} is too short for `max_draft` = {max_draft}: "
+        max_draft <= ring.length,
+        f"the cache's ring of {ring.length} is too short for `max_draft` = {max_draft}: "
         f"create it with ring_length >= {max_draft}",
     )
+    return (Result((tokens.qkv.shape[0], heads.HV, heads.V), tokens.qkv.dtype_name),)
 
 
-def draft_faults(x: Mapping[str, Any], tokens: int, max_draft: int) -> None:
-    _debug.packed(x["cu_seqlens"], tokens)
-    lengths = jnp.diff(x["cu_seqlens"])
+def _commit(ring: Updated[Ring], slots: Slots, accepted: Accepted) -> tuple[()]:
+    check_ring(ring)
+    return ()
+
+
+def draft_faults(
+    total: int, slots: jax.Array, cu_seqlens: jax.Array, parents: Any, max_draft: int, **_: Any
+) -> None:
+    debug.packed(cu_seqlens, total)
+    lengths = jnp.diff(cu_seqlens)
     message = (
         f"`cu_seqlens` gives row {{row}} {{value}} tokens, more than `max_draft` = {max_draft}"
     )
-    _debug.forbid((x["slots"] >= 0) & (lengths > max_draft), message, lengths)
-    if "parents" in x:
+    debug.forbid((slots >= 0) & (lengths > max_draft), message, lengths)
+    if parents is not None:
         place = jnp.arange(max_draft)
-        wrong = (x["parents"] >= place) & (place > 0) & (place < lengths[:, None])
+        wrong = (parents >= place) & (place > 0) & (place < lengths[:, None])
         message = "`parents` must name earlier drafts, but row {row} is {value}"
-        _debug.forbid(wrong.any(axis=1), message, x["parents"])
+        debug.forbid(wrong.any(axis=1), message, parents)
 
 
-def _verify_faults(x: Mapping[str, Any], max_draft: int, **_: Any) -> None:
-    cache_faults(x)
-    draft_faults(x, x["qkv"].shape[0], max_draft)
+def _verify_faults(tokens: Tokens, **arguments: Any) -> None:
+    ring_faults(**arguments)
+    draft_faults(tokens.qkv.shape[0], **arguments)
 
 
-def _commit_faults(x: Mapping[str, Any]) -> None:
-    cache_faults(x)
-    accepted, drafts = x["accepted"], take(x["cursors"], x["slots"])[:, 0, DRAFTS]
-    _, kept = ring.accepted_path(accepted, drafts, x["deltas"].shape[2])
+def _commit_faults(ring: Ring, slots: jax.Array, accepted: jax.Array) -> None:
+    ring_faults(ring, slots)
+    _, kept = xla.accepted_path(accepted, take(ring.cursors, slots)[:, 0, DRAFTS], ring.length)
     asked = accepted if accepted.ndim == 1 else (accepted >= 0).sum(axis=1)
     message = "`accepted` is {value} in row {row}, which is not within that row's verified drafts"
-    _debug.forbid(is_live(x["slots"], x["deltas"]) & (asked != kept.sum(axis=1)), message, accepted)
-
-
-def _verify_obstacle(x: Args, max_draft: int, **_: Any) -> str | None:
-    return ring_obstacle(x, max_draft) or group_obstacle(Heads.of(x["qkv"], x["pool"]))
-
-
-def _commit_obstacle(x: Args) -> str | None:
-    slots, HV, _, V = x["deltas"].shape
-    return head_size_obstacle(jax.ShapeDtypeStruct((slots, HV, V, x["keys"].shape[3]), jnp.float32))
+    debug.forbid(is_live(slots, ring.deltas) & (asked != kept.sum(axis=1)), message, accepted)
 
 
 VERIFY = Operation(
     "verify",
-    _check_verify,
-    {"mosaic": verify_kernel.verify, "xla": ring.verify},
-    obstacle=_verify_obstacle,
-    updates=FIELDS,
+    _verify,
+    *backends.mosaic(verify_kernel.verify, obstacle=verify_kernel.obstacle),
+    backends.xla(xla.verify, rowwise=True),
     faults=_verify_faults,
-    invariant_xla=rowwise(ring.verify, FIELDS),
 )
 COMMIT = Operation(
     "commit",
-    check_accepted,
-    {"mosaic": commit_kernel.commit, "xla": ring.commit},
-    obstacle=_commit_obstacle,
-    updates=RECORDS,
+    _commit,
+    *backends.mosaic(commit_kernel.commit, obstacle=commit_kernel.obstacle),
+    backends.xla(xla.commit),
     faults=_commit_faults,
 )
 
@@ -138,12 +135,12 @@ def verify(
     Returns:
       The output [tokens, HV, V], zero for tokens that were not verified, and the new cache.
     """
-    x = dict(qkv=qkv, a=a, b=b, A_log=A_log, dt_bias=dt_bias, slots=slots, cu_seqlens=cu_seqlens)
-    contracts.count("max_draft", max_draft)
-    rule = contracts.rule(scale, l2norm, lower_bound)
-    arrays = x | fields(cache) | {"parents": parents}
-    results = VERIFY(arrays, backend, deterministic, rule=rule, max_draft=max_draft)
-    return results["out"], updated(cache, results)
+    operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
+    rule = Rule(scale, l2norm, lower_bound)
+    out, pool, ring = VERIFY(
+        *operands, rule=rule, max_draft=max_draft, backend=backend, deterministic=deterministic
+    )
+    return out, join(pool, ring)
 
 
 def commit(
@@ -156,5 +153,5 @@ def commit(
       accepted: int32. For chains the counts [rows]. For trees the paths [rows, depth]: places in
         the row from a root down, padded with -1. What goes past a row's drafts is ignored.
     """
-    records = {name: array for name, array in fields(cache).items() if name in RECORDS}
-    return updated(cache, COMMIT(records | {"slots": slots, "accepted": accepted}, backend))
+    pool, ring = parts(cache)
+    return join(pool, *COMMIT(ring, slots, accepted, backend=backend))

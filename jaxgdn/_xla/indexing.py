@@ -1,12 +1,12 @@
 """Gathers and scatters by slot and by packed token, in which no index can go out of bounds."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from pallas_kernels.model import is_live
+from pallas_kernels.spec import InPlace, is_live
 
 
 def where_rows(keep: jax.Array, x: jax.Array, other: Any = 0) -> jax.Array:
@@ -19,7 +19,7 @@ def take(pool: jax.Array, slots: jax.Array) -> jax.Array:
     return pool.at[slots].get(mode="clip", wrap_negative_indices=False)
 
 
-def targets(pool: jax.Array, slots: jax.Array, keep: Any = True) -> jax.Array:
+def targets(pool: Any, slots: jax.Array, keep: Any = True) -> jax.Array:
     """`slots` for a scatter with mode "drop", in which a negative index would wrap."""
     return jnp.where(is_live(slots, pool) & keep, slots, pool.shape[0])
 
@@ -29,18 +29,25 @@ def put(pool: jax.Array, slots: jax.Array, values: jax.Array, keep: Any = True) 
     return pool.at[targets(pool, slots, keep)].set(values.astype(pool.dtype), mode="drop")
 
 
-def clear(pool: jax.Array, slots: jax.Array, keep: Any = True) -> jax.Array:
-    """`put` with zeros."""
-    return put(pool, slots, jnp.zeros(()), keep)
+def read(pool: InPlace, slots: jax.Array) -> jax.Array:
+    """`take`, ordered before every later `write`. Otherwise XLA may copy the pool to keep it."""
+    rows, pool.value = lax.optimization_barrier((take(pool.value, slots), pool.value))
+    return rows
 
 
-def draft_places(
-    x: Mapping[str, jax.Array], tokens: int, max_draft: int
-) -> tuple[jax.Array, jax.Array]:
+def write(pool: InPlace, slots: jax.Array, values: jax.Array, keep: Any = True) -> None:
+    pool.value = put(pool.value, slots, values, keep)
+
+
+def clear(pool: InPlace, slots: jax.Array, keep: Any = True) -> None:
+    write(pool, slots, jnp.zeros(()), keep)
+
+
+def draft_places(cu_seqlens: jax.Array, tokens: int, max_draft: int) -> tuple[jax.Array, jax.Array]:
     """For each row and place [rows, max_draft]: the packed token, and whether there is a draft."""
-    starts = jnp.clip(x["cu_seqlens"][:-1], 0, tokens)
+    starts = jnp.clip(cu_seqlens[:-1], 0, tokens)
     places = starts[:, None] + jnp.arange(max_draft, dtype=jnp.int32)
-    return places, places < jnp.clip(x["cu_seqlens"][1:], 0, tokens)[:, None]
+    return places, places < jnp.clip(cu_seqlens[1:], 0, tokens)[:, None]
 
 
 def take_tokens(packed: jax.Array, places: jax.Array) -> jax.Array:

@@ -4,26 +4,26 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._xla.indexing import put, take_tokens, where_rows
-from pallas_kernels.launch import Results
-from pallas_kernels.moe.gating import NAN_SCORE, Gating
+from pallas_kernels.spec import NAN_SCORE, Gating, Sorting
 
 F32, I32 = jnp.float32, jnp.int32
 
 
-def permute_prepare(*, topk_ids: jax.Array, num_experts: int, is_ep: bool, wide: bool) -> Results:
+def permute_prepare(topk_ids: jax.Array, *, sorting: Sorting) -> tuple[jax.Array, jax.Array]:
+    num_experts, is_ep, wide = sorting
     ids = jnp.clip(topk_ids.ravel(), -1, num_experts)
     order = jnp.argsort(ids, stable=True)
     ranks = jnp.zeros_like(ids).at[order].set(jnp.arange(ids.size, dtype=I32), unique_indices=True)
     offsets = jnp.cumsum(jnp.bincount(ids + 1, length=num_experts + 2)[:-1], dtype=I32)
     dropped = offsets[0] if is_ep else 0
     offsets -= dropped
-    return {
-        "expert_offsets": jnp.stack([offsets, 0 * offsets], axis=1) if wide else offsets,
-        "src2dst": jnp.where(ids < num_experts, ranks - dropped, -1),
-    }
+    offsets = jnp.stack([offsets, 0 * offsets], axis=1) if wide else offsets
+    return offsets, jnp.where(ids < num_experts, ranks - dropped, -1)
 
 
-def topk_gating(*, gating: Gating, logits: jax.Array, bias: jax.Array | None = None) -> Results:
+def topk_gating(
+    logits: jax.Array, bias: jax.Array | None, *, gating: Gating
+) -> tuple[jax.Array, jax.Array]:
     def ranked(x: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(x), NAN_SCORE, x)
 
@@ -38,30 +38,26 @@ def topk_gating(*, gating: Gating, logits: jax.Array, bias: jax.Array | None = N
     if gating.renormalize:
         total = weights.sum(axis=1, keepdims=True)
         weights /= jnp.where(total > 0, total, 1.0)
-    return {"topk_weights": weights * gating.scale, "topk_ids": ids}
+    return weights * gating.scale, ids
 
 
-def route(*, gating: Gating, **x: jax.Array) -> Results:
-    gated, experts = topk_gating(gating=gating, **x), x["logits"].shape[1]
-    return gated | permute_prepare(
-        topk_ids=gated["topk_ids"], num_experts=experts, is_ep=False, wide=False
-    )
+def route(logits: jax.Array, bias: jax.Array | None, *, gating: Gating) -> tuple[jax.Array, ...]:
+    weights, ids = topk_gating(logits, bias, gating=gating)
+    return weights, ids, *permute_prepare(ids, sorting=Sorting(logits.shape[1]))
 
 
-def permute(
-    *, inputs: jax.Array, topk_ids: jax.Array, num_experts: int, is_ep: bool, wide: bool
-) -> Results:
-    order = permute_prepare(topk_ids=topk_ids, num_experts=num_experts, is_ep=is_ep, wide=wide)
+def permute(inputs: jax.Array, topk_ids: jax.Array, *, sorting: Sorting) -> tuple[jax.Array, ...]:
+    offsets, src2dst = permute_prepare(topk_ids, sorting=sorting)
     tokens = jnp.repeat(jnp.arange(len(inputs), dtype=I32), topk_ids.shape[1])
-    sources = jnp.full_like(order["src2dst"], len(inputs))
-    sources = put(sources, order["src2dst"], tokens) if tokens.size else sources
-    return order | {"outputs": take_tokens(inputs, sources)}
+    sources = jnp.full_like(src2dst, len(inputs))
+    sources = put(sources, src2dst, tokens) if tokens.size else sources
+    return take_tokens(inputs, sources), offsets, src2dst
 
 
 def unpermute(
-    *, inputs: jax.Array, src2dst: jax.Array, topk_weights: jax.Array, scale: float
-) -> Results:
+    topk_weights: jax.Array, inputs: jax.Array, src2dst: jax.Array, *, routed_scaling_factor: float
+) -> tuple[jax.Array]:
     rows = src2dst.reshape(topk_weights.shape)
     weighted = take_tokens(inputs, rows).astype(F32) * topk_weights.astype(F32)[..., None]
     total = where_rows((rows >= 0) & (rows < len(inputs)), weighted).sum(axis=1)
-    return {"outputs": (total * scale).astype(inputs.dtype)}
+    return ((total * routed_scaling_factor).astype(inputs.dtype),)

@@ -5,18 +5,25 @@ same arithmetic whatever else is in the batch.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import clear, put, take, take_tokens, where_rows
-from jaxgdn._xla.recurrence import F32, Tokens, prepare, unpack
-from pallas_kernels.gates import NEGLIGIBLE
-from pallas_kernels.launch import Results
-from pallas_kernels.model import Rule, is_live
-from pallas_kernels.prefill.problem import CHUNK, state_rows
+from jaxgdn._xla.indexing import clear, put, take, where_rows
+from jaxgdn._xla.recurrence import F32, Steps, steps
+from pallas_kernels.spec import (
+    CHUNK,
+    NEGLIGIBLE,
+    Heads,
+    InPlace,
+    ReadyTokens,
+    Rule,
+    Tokens,
+    is_live,
+    state_rows,
+)
 
 GROUP = 4
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -36,59 +43,57 @@ class Chunk(NamedTuple):
     scores: jax.Array
 
 
-def prefill(*, rule: Rule, chunk_states: bool, **x: jax.Array) -> Results:
-    pool, slots, like = x["pool"], x["slots"], x["qkv"] if "qkv" in x else x["v"]
-    tokens, (_, HV, V, K) = like.shape[0], pool.shape
-    if "fresh" in x:
-        pool = clear(pool, slots, x["fresh"] != 0)
-    capacity = state_rows(tokens, len(slots))
-    results = {"pool": pool, "out": jnp.zeros_like(pool, like.dtype, (tokens, HV, V))}
-    if chunk_states:
-        results["states"] = jnp.zeros_like(pool, like.dtype, (capacity, HV, V, K))
-    if not tokens or not len(slots):
-        return results
-    starts = jnp.clip(x["cu_seqlens"][:-1], 0, tokens)
-    ends = jnp.clip(x["cu_seqlens"][1:], starts, tokens)
+def prefill(
+    tokens: Tokens | ReadyTokens,
+    pool: InPlace,
+    slots: jax.Array,
+    cu_seqlens: jax.Array,
+    fresh: jax.Array | None,
+    *,
+    rule: Rule,
+    chunk_states: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    heads, total, dtype = Heads.of(tokens, pool), len(tokens[0]), tokens[0].dtype
+    if fresh is not None:
+        clear(pool, slots, fresh != 0)
+    capacity, state = state_rows(total, len(slots)), jnp.zeros_like(pool.value, F32, pool.shape[1:])
+    out = jnp.zeros_like(state, dtype, (total, heads.HV, heads.V))
+    states = jnp.zeros_like(state, dtype, (capacity, *state.shape)) if chunk_states else None
+    if not total or not len(slots):
+        return out, states
+    starts = jnp.clip(cu_seqlens[:-1], 0, total)
+    ends = jnp.clip(cu_seqlens[1:], starts, total)
     counts = (ends - starts + CHUNK - 1) // CHUNK
     stops = jnp.cumsum(counts)
 
-    def group(index: jax.Array, carry: tuple[jax.Array, Results]) -> tuple[jax.Array, Results]:
+    def group(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         numbers = index * GROUP + jnp.arange(GROUP, dtype=jnp.int32)
         sequence = jnp.minimum(jnp.searchsorted(stops, numbers, side="right"), len(slots) - 1)
         within = numbers - (stops - counts)[sequence]
         places = (starts[sequence] + within * CHUNK)[:, None] + jnp.arange(CHUNK)
         slot = jnp.where(numbers < stops[-1], slots[sequence], -1)
         present = (places < ends[sequence, None]) & is_live(slot, pool)[:, None]
-        chunks = jax.vmap(_prepare)(_tokens(x, places, present, rule))
+        # [chunk, HV, token, ...], with zeros past the end of a sequence.
+        padded = (where_rows(present, x).swapaxes(1, 2) for x in steps(tokens, heads, rule, places))
+        chunks = jax.vmap(_prepare)(Steps(*padded))
 
-        def step(i: jax.Array, carry: tuple[jax.Array, Results]) -> tuple[jax.Array, Results]:
-            state, results = carry[0], dict(carry[1])
-            state = jnp.where(within[i] == 0, take(results["pool"], slot[i]).astype(F32), state)
+        def step(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            pool, out, states, state = carry
+            state = jnp.where(within[i] == 0, take(pool, slot[i]).astype(F32), state)
             if chunk_states:
-                number = jnp.where(is_live(slot[i], pool), numbers[i], -1)
-                results["states"] = put(results["states"], number, state)
-            state, out = _advance(state, jax.tree.map(lambda y: y[i], chunks))
-            results["out"] = put(results["out"], places[i], out, present[i])
-            is_last = numbers[i] == stops[sequence[i]] - 1
-            return state, results | {"pool": put(results["pool"], slot[i], state, is_last)}
+                states = put(states, jnp.where(is_live(slot[i], pool), numbers[i], -1), state)
+            state, outputs = _advance(state, jax.tree.map(lambda y: y[i], chunks))
+            pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
+            return pool, put(out, places[i], outputs, present[i]), states, state
 
         return lax.fori_loop(0, GROUP, step, carry)
 
     groups = (jnp.minimum(stops[-1], capacity) + GROUP - 1) // GROUP
-    return lax.fori_loop(0, groups, group, (jnp.zeros_like(pool, F32, (HV, V, K)), results))[1]
+    pool.value, out, states, _ = lax.fori_loop(0, groups, group, (pool.value, out, states, state))
+    return out, states
 
 
-def _tokens(x: dict[str, jax.Array], places: jax.Array, present: jax.Array, rule: Rule) -> Tokens:
-    """[chunk, HV, token, ...], with zeros past the end of a sequence."""
-    if "qkv" in x:
-        tokens = unpack(x | {k: take_tokens(x[k], places) for k in ("qkv", "a", "b")}, rule)
-    else:
-        q, k, v, g, beta = (take_tokens(x[name], places) for name in Tokens._fields)
-        tokens = prepare(q, k, v, g, beta, rule)
-    return Tokens(*(where_rows(present, y).swapaxes(1, 2) for y in tokens))
-
-
-def _prepare(tokens: Tokens) -> Chunk:
+def _prepare(tokens: Steps) -> Chunk:
     q, k, v, g, beta = tokens
     G = jnp.cumsum(jnp.maximum(g, NEGLIGIBLE), axis=1)
     between = jnp.exp(jnp.minimum(G[:, :, None] - G[:, None], 0.0))

@@ -1,103 +1,115 @@
 """Replay decode, flush, verify and commit: each rebuilds the state from its checkpoint and ring."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
-from jaxgdn._xla.indexing import (
-    draft_places,
-    put,
-    put_tokens,
-    take,
-    take_tokens,
-    targets,
-    where_rows,
+from jaxgdn._xla.indexing import draft_places, put_tokens, read, targets, where_rows, write
+from jaxgdn._xla.recurrence import F32, Steps, step, steps
+from pallas_kernels.spec import (
+    DRAFT_START,
+    DRAFTS,
+    LENGTH,
+    NEGLIGIBLE,
+    Heads,
+    InPlace,
+    Ring,
+    Rule,
+    Tokens,
+    is_live,
 )
-from jaxgdn._xla.recurrence import F32, Tokens, step, unpack
-from pallas_kernels.gates import NEGLIGIBLE
-from pallas_kernels.launch import Results
-from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Rule, is_live
-
-RINGS = ("deltas", "keys", "log_decays")
-Arrays = Mapping[str, jax.Array]
 
 
-def cursor(x: Arrays, field: int) -> jax.Array:
-    """One field of each row's cursor, on which all heads agree."""
-    return jnp.clip(take(x["cursors"], x["slots"])[:, 0, field], 0, x["deltas"].shape[2])
+def _cursors(ring: Ring, slots: jax.Array) -> jax.Array:
+    """[field, row]. All heads agree on them."""
+    return jnp.clip(read(ring.cursors, slots)[:, 0].T, 0, ring.length)
 
 
-def current_state(x: Arrays, count: jax.Array) -> jax.Array:
+def current_state(pool: InPlace, ring: Ring, slots: jax.Array, count: jax.Array) -> jax.Array:
     """Each row's checkpoint, advanced by its first `count` records."""
-    live = (jnp.arange(x["deltas"].shape[2]) < count[:, None])[:, None]
-    deltas, keys, g = (where_rows(live, take(x[name], x["slots"]).astype(F32)) for name in RINGS)
+    live = (jnp.arange(ring.length) < count[:, None])[:, None]
+    deltas, keys, g = (where_rows(live, read(x, slots).astype(F32)) for x in ring[:3])
     g = g if g.ndim == 4 else g[..., None]
     since = lax.cumsum(g, axis=2, reverse=True)
     later = jnp.concatenate([since[:, :, 1:], jnp.zeros_like(g[:, :, :1])], axis=2)
     keys = jnp.repeat(keys, deltas.shape[1] // keys.shape[1], axis=1) * jnp.exp(later)
     added = jnp.einsum("bhjv,bhjk->bhvk", deltas, keys, precision=lax.Precision.HIGHEST)
-    return take(x["pool"], x["slots"]).astype(F32) * jnp.exp(since[:, :, :1]) + added
+    return read(pool, slots).astype(F32) * jnp.exp(since[:, :, :1]) + added
 
 
-def replay_decode(*, rule: Rule, out_dtype: DTypeLike | None = None, **x: jax.Array) -> Results:
-    slots, ring_length = x["slots"], x["deltas"].shape[2]
-    live = is_live(slots, x["pool"])
-    if "cursors" in x:
-        count = cursor(x, LENGTH)
+def replay_decode(
+    tokens: Tokens,
+    pool: InPlace,
+    ring: Ring,
+    slots: jax.Array,
+    force_flush: jax.Array | None,
+    write_pos: jax.Array | None = None,
+    *,
+    rule: Rule,
+    out_dtype: str | None,
+) -> tuple[jax.Array]:
+    heads, live = Heads.of(tokens, pool), is_live(slots, pool)
+    if write_pos is None:
+        count = _cursors(ring, slots)[LENGTH]
     else:
-        count = x["write_pos"]
-        live &= (count >= 0) & (count < ring_length)
-    flushes = (count >= ring_length - 1) | (x.get("force_flush", 0) != 0)
-    token = unpack(x, rule)
-    state, out, delta = step(current_state(x, count), token)
-    records = _records(x, token, delta)
-    results = _write(x, count[:, None], [r[:, None] for r in records], (live & ~flushes)[:, None])
-    if "cursors" in x:
-        results |= _set_cursors(x, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
-    out = where_rows(live, out)[:, None].astype(out_dtype or x["qkv"].dtype)
-    return results | {"out": out, "pool": put(x["pool"], slots, state, live & flushes)}
+        count = write_pos
+        live &= (count >= 0) & (count < ring.length)
+    flushes = (count >= ring.length - 1) | (force_flush is not None and force_flush != 0)
+    token = steps(tokens, heads, rule)
+    state, out, delta = step(current_state(pool, ring, slots, count), token)
+    records = [record[:, None] for record in _records(heads, token, delta)]
+    _append(ring, slots, count[:, None], records, (live & ~flushes)[:, None])
+    if write_pos is None:
+        _set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
+    write(pool, slots, state, live & flushes)
+    return (where_rows(live, out)[:, None].astype(out_dtype or tokens.qkv.dtype),)
 
 
-def flush(**x: jax.Array) -> Results:
-    count = cursor(x, LENGTH)
-    pool = put(x["pool"], x["slots"], current_state(x, count), count > 0)
-    return {name: x[name] for name in RINGS} | {"pool": pool} | _set_cursors(x, {LENGTH: 0 * count})
+def flush(pool: InPlace, ring: Ring, slots: jax.Array, *, drop_drafts: bool) -> tuple[()]:
+    count = _cursors(ring, slots)[LENGTH]
+    write(pool, slots, current_state(pool, ring, slots, count), count > 0)
+    _set_cursors(ring, slots, dict.fromkeys([LENGTH, *[DRAFTS] * drop_drafts], 0 * count))
+    return ()
 
 
-def ancestry(x: Arrays, max_draft: int) -> jax.Array:
+def ancestry(parents: jax.Array | None, rows: int, max_draft: int) -> jax.Array:
     """[rows, t, s]: whether draft s is draft t or an ancestor of it."""
-    eye, rows = jnp.eye(max_draft, dtype=bool), x["slots"].shape[0]
-    if "parents" not in x:
+    eye = jnp.eye(max_draft, dtype=bool)
+    if parents is None:
         return jnp.broadcast_to(jnp.tri(max_draft, dtype=bool), (rows, max_draft, max_draft))
     lines = jnp.broadcast_to(eye, (rows, max_draft, max_draft))
     for t in range(1, max_draft):
-        is_parent = x["parents"][:, t, None] == jnp.arange(t)
+        is_parent = parents[:, t, None] == jnp.arange(t)
         lines = lines.at[:, t].set(eye[t] | (is_parent[..., None] & lines[:, :t]).any(axis=1))
     return lines
 
 
-def verify(*, rule: Rule, max_draft: int, **x: jax.Array) -> Results:
-    slots, tokens = x["slots"], x["qkv"].shape[0]
-    places, present = draft_places(x, tokens, max_draft)
-    present &= is_live(slots, x["pool"])[:, None]
-    drafts = unpack(x | {k: take_tokens(x[k], places) for k in ("qkv", "a", "b")}, rule)
-    count = cursor(x, LENGTH)
-    state = current_state(x, count)
-    out, deltas = _solve(state, drafts, ancestry(x, max_draft))
+def verify(
+    tokens: Tokens,
+    pool: InPlace,
+    ring: Ring,
+    slots: jax.Array,
+    cu_seqlens: jax.Array,
+    parents: jax.Array | None,
+    *,
+    rule: Rule,
+    max_draft: int,
+) -> tuple[jax.Array]:
+    heads, total = Heads.of(tokens, pool), len(tokens.qkv)
+    places, present = draft_places(cu_seqlens, total, max_draft)
+    present &= is_live(slots, pool)[:, None]
+    drafts, count = steps(tokens, heads, rule, places), _cursors(ring, slots)[LENGTH]
+    state = current_state(pool, ring, slots, count)
+    out, deltas = _solve(state, drafts, ancestry(parents, len(slots), max_draft))
 
     length = present.sum(axis=1, dtype=jnp.int32)
-    folds = count + length > x["deltas"].shape[2]
+    folds = count + length > ring.length
     first = jnp.where(folds, 0, count)
+    write(pool, slots, state, folds)
     entries = first[:, None] + jnp.arange(max_draft)
-    return {
-        "out": put_tokens(out.astype(x["qkv"].dtype), places, present, tokens),
-        "pool": put(x["pool"], slots, state, folds),
-        **_write(x, entries, _records(x, drafts, deltas), present),
-        **_set_cursors(x, {LENGTH: first, DRAFTS: length, DRAFT_START: first}),
-    }
+    _append(ring, slots, entries, _records(heads, drafts, deltas), present)
+    _set_cursors(ring, slots, {LENGTH: first, DRAFTS: length, DRAFT_START: first})
+    return (put_tokens(out.astype(tokens.qkv.dtype), places, present, total),)
 
 
 def accepted_path(accepted: jax.Array, drafts: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
@@ -110,56 +122,52 @@ def accepted_path(accepted: jax.Array, drafts: jax.Array, most: int) -> tuple[ja
     return accepted, jnp.cumsum(~valid, axis=1) == 0
 
 
-def commit(**x: jax.Array) -> Results:
-    ring_length = x["deltas"].shape[2]
-    length, start = cursor(x, LENGTH), cursor(x, DRAFT_START)
-    drafts = jnp.minimum(cursor(x, DRAFTS), ring_length - jnp.maximum(start, length))
-    path, keep = accepted_path(x["accepted"], drafts, ring_length)
-    sources = x["slots"][:, None], slice(None), start[:, None] + path
-    records = [x[name].at[sources].get(mode="clip") for name in RINGS]
-    entries = length[:, None] + jnp.arange(path.shape[1])
-    cursors = {LENGTH: length + keep.sum(axis=1, dtype=jnp.int32), DRAFTS: 0 * length}
-    return _write(x, entries, records, keep) | _set_cursors(x, cursors)
+def commit(ring: Ring, slots: jax.Array, accepted: jax.Array) -> tuple[()]:
+    length, drafts, start = _cursors(ring, slots)
+    drafts = jnp.minimum(drafts, ring.length - jnp.maximum(start, length))
+    path, keep = accepted_path(accepted, drafts, ring.length)
+    sources = jnp.arange(len(slots))[:, None], slice(None), start[:, None] + path
+    records = [read(x, slots).at[sources].get(mode="clip") for x in ring[:3]]
+    _append(ring, slots, length[:, None] + jnp.arange(path.shape[1]), records, keep)
+    kept = keep.sum(axis=1, dtype=jnp.int32)
+    _set_cursors(ring, slots, {LENGTH: length + kept, DRAFTS: 0 * length})
+    return ()
 
 
-def _solve(state: jax.Array, drafts: Tokens, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _solve(state: jax.Array, drafts: Steps, lines: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Outputs and deltas [rows, draft, HV, V], with no state but the one they all start from."""
-    steps = jnp.maximum(drafts.g, NEGLIGIBLE)
-    paths = where_rows(lines, steps[:, None]).sum(axis=2)
+    paths = where_rows(lines, jnp.maximum(drafts.g, NEGLIGIBLE)[:, None]).sum(axis=2)
 
     def one(deltas: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         since = jnp.exp(jnp.minimum(paths[:, t, None] - paths, 0.0))
 
-        def read(probe: jax.Array, deltas: jax.Array) -> jax.Array:
+        def times(probe: jax.Array, deltas: jax.Array) -> jax.Array:
             dots = jnp.sum(drafts.k * since * probe[:, None], axis=-1, keepdims=True)
             old = jnp.sum(state * (probe * jnp.exp(paths[:, t]))[..., None, :], axis=-1)
             return old + where_rows(lines[:, t], deltas * dots).sum(axis=1)
 
-        delta = drafts.beta[:, t] * (drafts.v[:, t] - read(drafts.k[:, t], deltas))
+        delta = drafts.beta[:, t] * (drafts.v[:, t] - times(drafts.k[:, t], deltas))
         deltas = deltas.at[:, t].set(delta)
-        return deltas, read(drafts.q[:, t], deltas)
+        return deltas, times(drafts.q[:, t], deltas)
 
     deltas, out = lax.scan(one, jnp.zeros_like(drafts.v), jnp.arange(lines.shape[1]))
     return out.swapaxes(0, 1), deltas
 
 
-def _records(x: Arrays, tokens: Tokens, deltas: jax.Array) -> list[jax.Array]:
-    group = x["deltas"].shape[1] // x["keys"].shape[1]
-    g = tokens.g if x["log_decays"].ndim == 4 else tokens.g[..., 0]
-    return [deltas, tokens.k[..., ::group, :], g]
+def _records(heads: Heads, tokens: Steps, deltas: jax.Array) -> list[jax.Array]:
+    return [deltas, tokens.k[..., :: heads.group, :], tokens.g if heads.kda else tokens.g[..., 0]]
 
 
-def _write(x: Arrays, entries: jax.Array, records: list[jax.Array], keep: jax.Array) -> Results:
+def _append(
+    ring: Ring, slots: jax.Array, entries: jax.Array, records: list[jax.Array], keep: jax.Array
+) -> None:
     """Stores records [rows, n, heads, ...] at `entries` [rows, n]."""
-    index = targets(x["deltas"], x["slots"][:, None], keep), slice(None), entries
-    return {
-        name: x[name].at[index].set(record.astype(x[name].dtype), mode="drop")
-        for name, record in zip(RINGS, records, strict=True)
-    }
+    index = targets(ring.deltas, slots[:, None], keep), slice(None), entries
+    for x, record in zip(ring[:3], records, strict=True):
+        x.value = x.value.at[index].set(record.astype(x.dtype), mode="drop")
 
 
-def _set_cursors(x: Arrays, fields: Mapping[int, jax.Array]) -> Results:
-    cursors, slots = x["cursors"], targets(x["cursors"], x["slots"])
+def _set_cursors(ring: Ring, slots: jax.Array, fields: dict[int, jax.Array]) -> None:
     for field, value in fields.items():
-        cursors = cursors.at[slots, :, field].set(value[:, None], mode="drop")
-    return {"cursors": cursors}
+        place = ring.cursors.value.at[targets(ring.cursors, slots), :, field]
+        ring.cursors.value = place.set(value[:, None], mode="drop")

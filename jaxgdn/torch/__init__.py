@@ -1,8 +1,7 @@
 """jaxgdn on torch tensors: SGLang's functions under their own names, and jaxgdn's, in place."""
 
 from interop.dlpack import to_jax, to_torch, wrap
-from jaxgdn._debug import debug
-from jaxgdn._ragged import (
+from jaxgdn._compat.ragged import (
     RaggedVerifyMode,
     build_capture_verify_lens,
     build_ragged_target_verify_geometry,
@@ -11,17 +10,20 @@ from jaxgdn._ragged import (
     read_ragged_verify_mode,
     round_up_grid,
 )
-from jaxgdn.torch._cache import ReplayCache, copy_slots, flush, reset
-from jaxgdn.torch._dispatcher import Dispatcher, RaggedVerifyLayout
-from jaxgdn.torch._layer import (
-    causal_conv1d_fn,
-    causal_conv1d_update,
-    conv_commit,
-    conv_verify,
-    fused_decode,
-    rms_norm_gated,
+from jaxgdn._core.debug import debug
+from jaxgdn.torch._compat.decode import (
+    fused_recurrent_gated_delta_rule_packed_decode,
+    fused_recurrent_gdn_replayssm_decode,
+    fused_recurrent_kda_packed_decode,
+    fused_recurrent_linear_replayssm_decode,
 )
-from jaxgdn.torch._moe import (
+from jaxgdn.torch._compat.layer import causal_conv1d_fn, causal_conv1d_update, rms_norm_gated
+from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule, fla_chunk_gated_delta_rule
+from jaxgdn.torch._compat.transformers import patch_transformers
+from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, reset
+from jaxgdn.torch._ops.dispatcher import Dispatcher, RaggedVerifyLayout
+from jaxgdn.torch._ops.layer import conv_commit, conv_verify, fused_decode
+from jaxgdn.torch._ops.moe import (
     fused_topk,
     moe_permute,
     moe_permute_prepare,
@@ -29,15 +31,7 @@ from jaxgdn.torch._moe import (
     route,
     topk_gating,
 )
-from jaxgdn.torch._prefill import chunk_gated_delta_rule, fla_chunk_gated_delta_rule, prefill
-from jaxgdn.torch._recurrent import commit, decode, replay_decode, verify
-from jaxgdn.torch._sglang_decode import (
-    fused_recurrent_gated_delta_rule_packed_decode,
-    fused_recurrent_gdn_replayssm_decode,
-    fused_recurrent_kda_packed_decode,
-    fused_recurrent_linear_replayssm_decode,
-)
-from jaxgdn.torch._transformers import patch_transformers
+from jaxgdn.torch._ops.recurrent import commit, decode, prefill, replay_decode, verify
 
 __all__ = [
     "Dispatcher",

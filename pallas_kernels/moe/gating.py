@@ -1,106 +1,89 @@
 """Top-k gating. A warp owns a token, and takes its best remaining expert k times."""
 
-import dataclasses
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import gates
-from pallas_kernels.compat import Ref
-from pallas_kernels.intrinsics import await_inputs, gather, scatter, sync
-from pallas_kernels.launch import Buffer, Results, ceil_div, launch, round_up
-from pallas_kernels.layouts import F32, I32, THREADS, WARP, full, iota, per_thread
-from pallas_kernels.moe import sort as sorting
-from pallas_kernels.moe.sort import WARPS, Sort
-from pallas_kernels.sequences import Count, rows_in_use
-from pallas_kernels.warps import warp_max, warp_sum
+from pallas_kernels.common import gates
+from pallas_kernels.moe import sort
+from pallas_kernels.moe.sort import WARPS, Buffers, Sort
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
+from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
+from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, full, iota, per_thread
+from pallas_kernels.mosaic.target import Live, fixed
+from pallas_kernels.mosaic.warps import warp_max, warp_sum
+from pallas_kernels.spec import NAN_SCORE, Array, Gating, Sorting
 
-#: A NaN score ranks as this.
-NAN_SCORE = -1e30
 #: Up to here one block gates and sorts faster than two launches.
 FUSED_TOKENS = WARPS
 _LEAST = -(2**31)
 
 
-@dataclasses.dataclass(frozen=True)
-class Gating:
-    top_k: int
-    scoring: str
-    renormalize: bool
-    scale: float
+class Router(NamedTuple):
+    logits: Ref
+    bias: Ref
+    topk_weights: Ref
+    topk_ids: Ref
+    tokens: Any
+
+    @classmethod
+    def of(cls, logits: Array, bias: Array | None, gating: Gating) -> "Router":
+        shape = logits.shape[0], gating.top_k
+        return cls(logits, bias, Output(shape, F32), Output(shape, I32), Live(shape[0]))
 
 
-def obstacle(experts: int, gating: Gating) -> str | None:
+def obstacle(logits: Array, gating: Gating, **_: Any) -> str | None:
     if gating.top_k > WARP:
         return f"the Mosaic kernel takes up to {WARP} experts a token, not {gating.top_k}"
-    return sorting.obstacle(0, experts)
+    return sort.obstacle(0, logits.shape[1])
 
 
-def topk_gating(*, gating: Gating, **x: Buffer) -> Results:
-    tokens = x["logits"].shape[0]
-
-    def body(r: SimpleNamespace, block: jax.Array) -> None:
+def topk_gating(logits: Array, bias: Array | None, *, gating: Gating) -> tuple[Array, ...]:
+    def body(block: jax.Array, r: Router) -> None:
         await_inputs()
-        _gate(r, gating, block, rows_in_use(r, tokens))
+        _gate(r, gating, block)
 
-    blocks, outputs = ceil_div(tokens, WARPS), _outputs(tokens, gating)
-    return launch(body, name="moe_gating", blocks=blocks, reads=x, outputs=outputs)
+    blocks = ceil_div(logits.shape[0], WARPS)
+    return launch(body, Router.of(logits, bias, gating), name="moe_gating", blocks=blocks)
 
 
-def route(*, gating: Gating, **x: Buffer) -> Results:
-    tokens, experts = x["logits"].shape
-    if tokens > FUSED_TOKENS or "count" in x:
-        gated = topk_gating(gating=gating, **x)
-        options: dict[str, Any] = {"num_experts": experts, "is_ep": False, "wide": False}
-        options |= {"count": x["count"]} if "count" in x else {}
-        return gated | sorting.permute_prepare(topk_ids=gated["topk_ids"], **options)
-    sort = Sort(tokens * gating.top_k, experts, is_ep=False, wide=False)
+def route(logits: Array, bias: Array | None, *, gating: Gating) -> tuple[Array, ...]:
+    tokens, sorting = logits.shape[0], Sorting(logits.shape[1])
+    if fixed(tokens > FUSED_TOKENS):
+        weights, ids = topk_gating(logits, bias, gating=gating)
+        return weights, ids, *sort.permute_prepare(ids, sorting=sorting)
+    few = Sort.of(tokens * gating.top_k, sorting)
 
-    def body(r: SimpleNamespace, block: jax.Array) -> None:
-        sort.clear(r)
+    def body(block: jax.Array, router: Router, r: Buffers, ids_smem: Ref, *outputs: Ref) -> None:
+        few.clear(r)
         await_inputs()
-        pl.loop(0, ceil_div(tokens, WARPS))(lambda i: _gate(r, gating, i, tokens, r.ids_smem))
+        _gate(router, gating, 0, ids_smem)
         sync()
-        sort.place(r, r.ids_smem, sort.ids, block)
+        few.place(r, ids_smem, block, None, *outputs)
 
-    return launch(
-        body,
-        name="moe_route",
-        blocks=1,
-        reads=x,
-        outputs=_outputs(tokens, gating) | sort.outputs(),
-        scratch=sort.scratch() | {"ids_smem": plgpu.SMEM((round_up(sort.ids, 4),), I32)},
-    )
+    ids_smem = plgpu.SMEM((FUSED_TOKENS * gating.top_k,), I32)
+    buffers = Router.of(logits, bias, gating), few.buffers(), ids_smem, *few.outputs()
+    return launch(body, *buffers, name="moe_route", blocks=1)
 
 
-def _outputs(tokens: int, gating: Gating) -> dict[str, jax.ShapeDtypeStruct]:
-    return {
-        "topk_weights": jax.ShapeDtypeStruct((tokens, gating.top_k), F32),
-        "topk_ids": jax.ShapeDtypeStruct((tokens, gating.top_k), I32),
-    }
-
-
-def _gate(
-    r: SimpleNamespace, gating: Gating, group: jax.Array, tokens: Count, ids_smem: Ref = None
-) -> None:
+def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None:
     """Gates four tokens. Lane j of a warp ends with its token's j-th expert."""
     experts, layout = r.logits.shape[1], per_thread()
     lane, token = iota(THREADS) & 31, group * WARPS + (iota(THREADS) >> 5)
     ids = [lane + i for i in range(0, experts, WARP)]
 
     def logit(expert: jax.Array) -> jax.Array:
-        x = gather(r.logits, [token, expert], (token < tokens) & (expert < experts), layout)
+        x = gather(r.logits, [token, expert], (token < r.tokens) & (expert < experts), layout)
         return x.astype(F32)
 
     logits = scores = [logit(expert) for expert in ids]
     if gating.scoring == "sigmoid":
         scores = [gates.sigmoid(x) for x in logits]
-        if hasattr(r, "bias"):
+        if r.bias is not None:
             biases = [gather(r.bias, [e], e < experts, layout).astype(F32) for e in ids]
             scores = [x + bias for x, bias in zip(scores, biases, strict=True)]
     keys = [jnp.where(e < experts, _ordered(x), _LEAST) for e, x in zip(ids, scores, strict=True)]
@@ -131,7 +114,7 @@ def _gate(
     if gating.renormalize:
         total = warp_sum(jnp.where(mine, weight, 0.0))
         weight /= jnp.where(total > 0, total, 1.0)
-    mine &= token < tokens
+    mine &= token < r.tokens
     scatter(r.topk_weights, [token, lane], weight * gating.scale, mine, layout)
     scatter(r.topk_ids, [token, lane], chosen, mine, layout)
     if ids_smem is not None:

@@ -9,10 +9,10 @@ Few ids take one block. More take a first launch, in which each block counts its
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import await_inputs, gather, scatter, sync, tally
-from pallas_kernels.launch import Buffer, Results, ceil_div, launch, round_up
-from pallas_kernels.layouts import I32, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.sequences import Count, rows_in_use
-from pallas_kernels.warps import sync_warp, warp_cumsum, warp_rank
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync, tally
+from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch, round_up
+from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.target import Live, at_least, fixed
+from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_rank
+from pallas_kernels.spec import Array, Sorting
 
 MAX_EXPERTS, MAX_IDS = 1024, 2**22
 WARPS = THREADS // WARP
@@ -36,112 +37,119 @@ BATCH = 8
 BLOCKS = ((1024, 1), (2**19, 64), (math.inf, 128))
 
 
+class Buffers(NamedTuple):
+    """What the blocks of a sort work with, besides its ids and results."""
+
+    cursors_smem: Ref
+    sums_smem: Ref
+    dropped_smem: Ref
+    id_count: Any
+    blocks: Any
+    #: How many times each warp takes 32 ids.
+    steps: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Sort:
+    sorting: Sorting
     ids: int
-    num_experts: int
-    is_ep: bool
-    #: Whether each offset is followed by a zero, which makes it a little-endian int64.
-    wide: bool
+    blocks: int
+    steps: int
+    #: How many steps' ids, and how many blocks' counts, are loaded at once.
+    step_batch: int
+    block_batch: int
+
+    @classmethod
+    def of(cls, ids: int, sorting: Sorting) -> "Sort":
+        most = next(blocks for limit, blocks in BLOCKS if ids <= limit)
+        steps = ceil_div(ids, most * THREADS)
+        steps = max(steps, 4 * (most > 1)) if steps <= BATCH else round_up(steps, BATCH)
+        blocks = ceil_div(ids, steps * THREADS)
+        batches = at_least(min(steps, BATCH)), at_least(min(blocks, 2 * BATCH))
+        return cls(sorting, ids, blocks, steps, *batches)
 
     @property
     def bins(self) -> int:
         """With at least one spare, whose start is the total."""
-        return round_up(self.num_experts + 2, THREADS)
+        return round_up(self.sorting.num_experts + 2, THREADS)
 
-    @property
-    def steps(self) -> int:
-        """How many times each warp takes 32 ids."""
-        blocks = next(blocks for most, blocks in BLOCKS if self.ids <= most)
-        steps = ceil_div(self.ids, blocks * THREADS)
-        return max(steps, 4 * (blocks > 1)) if steps <= BATCH else round_up(steps, BATCH)
+    def outputs(self) -> tuple[Output, Output]:
+        """`expert_offsets` and `src2dst`."""
+        return Output(self.sorting.offsets_shape, I32), Output((self.ids,), I32)
 
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.ids, self.steps * THREADS)
+    def buffers(self) -> Buffers:
+        shapes = (WARPS, self.bins), (self.bins // WARP,), (1,)
+        cursors, sums, dropped = (plgpu.SMEM(shape, I32) for shape in shapes)
+        return Buffers(cursors, sums, dropped, Live(self.ids), Live(self.blocks), Live(self.steps))
 
-    def outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        offsets = (self.num_experts + 1, 2) if self.wide else (self.num_experts + 1,)
-        return {
-            "expert_offsets": jax.ShapeDtypeStruct(offsets, I32),
-            "src2dst": jax.ShapeDtypeStruct((self.ids,), I32),
-        }
-
-    def scratch(self) -> dict[str, Any]:
-        return {
-            "cursors_smem": plgpu.SMEM((WARPS, self.bins), I32),
-            "sums_smem": plgpu.SMEM((self.bins // WARP,), I32),
-            "dropped_smem": plgpu.SMEM((1,), I32),
-        }
-
-    def walk(self, ids: Ref, count: Count, block: Any, visit: Callable[..., None]) -> None:
+    def walk(self, r: Buffers, ids: Ref, block: Any, visit: Callable[..., None]) -> None:
         """Calls `visit(position, bin, present)` on each warp's run in order, an id a thread."""
-        thread, batch = iota(THREADS), min(self.steps, BATCH)
-        first = (block * WARPS + (thread >> 5)) * (self.steps * WARP) + (thread & 31)
+        thread, batch = iota(THREADS), self.step_batch
+        first = (block * WARPS + (thread >> 5)) * (r.steps * WARP) + (thread & 31)
 
-        @pl.loop(0, self.steps // batch)
+        @pl.loop(0, _batches(r.steps, batch) if batch == BATCH else 1)
         def _batch(i: jax.Array) -> None:
             positions = [first + (i * batch + j) * WARP for j in range(batch)]
-            values = [gather(ids, [p], p < count, per_thread()) for p in positions]
-            for position, value in zip(positions, values, strict=True):
-                visit(position, jnp.clip(value, -1, self.num_experts) + 1, position < count)
+            values = [gather(ids, [p], p < r.id_count, per_thread()) for p in positions]
+            for j, (position, value) in enumerate(zip(positions, values, strict=True)):
+                bin = jnp.clip(value, -1, self.sorting.num_experts) + 1
+                step = functools.partial(visit, position, bin, position < r.id_count)
+                pl.when(2 * j < batch or j < r.steps)(step)
 
-    def clear(self, r: SimpleNamespace) -> None:
+    def clear(self, r: Buffers) -> None:
         for warp in range(WARPS):
             store(r.cursors_smem.at[warp], full((self.bins,), 0, dtype=I32))
         sync()
 
-    def count(self, r: SimpleNamespace, ids: Ref, count: Count, block: Any) -> list[jax.Array]:
+    def count(self, r: Buffers, ids: Ref, block: Any) -> list[jax.Array]:
         """Each warp's count for each bin. Follows `clear`."""
         warp = iota(THREADS) >> 5
-        self.walk(
-            ids, count, block, lambda _, bin, present: tally(r.cursors_smem, [warp, bin], present)
-        )
+        self.walk(r, ids, block, lambda _, bin, on: tally(r.cursors_smem, [warp, bin], on))
         sync()
         return [load(r.cursors_smem.at[warp], dtype=I32) for warp in range(WARPS)]
 
-    def place(self, r: SimpleNamespace, ids: Ref, count: Count, block: Any) -> None:
+    def place(self, r: Buffers, ids: Ref, block: Any, counts: Ref, *outputs: Ref) -> None:
         """Writes this block's part of the outputs. Follows `clear`."""
-        by_warp = self.count(r, ids, count, block)
+        (offsets, src2dst), by_warp = outputs, self.count(r, ids, block)
         total = sum(by_warp[1:], by_warp[0])
         earlier: Count = 0
-        if self.blocks > 1:
-            total, earlier = self._all_blocks(r.counts, block)
+        if counts is not None:
+            total, earlier = self._all_blocks(r, counts, block)
         starts = self._starts(r, total)
-        pl.when(block == 0)(lambda: self._write_offsets(r, starts))
-        for warp, counts in enumerate(by_warp):
+        pl.when(block == 0)(lambda: self._write_offsets(offsets, starts))
+        for warp, own in enumerate(by_warp):
             store(r.cursors_smem.at[warp], starts + earlier)
-            earlier += counts
+            earlier += own
         sync()
 
         def visit(position: jax.Array, bin: jax.Array, present: jax.Array) -> None:
-            index, spare = [iota(THREADS) >> 5, bin], self.num_experts + 1
+            index, spare = [iota(THREADS) >> 5, bin], self.sorting.num_experts + 1
             rank, same = warp_rank(jnp.where(present, bin, spare), spare.bit_length())
             cursor = gather(r.cursors_smem, index, present, per_thread())
             sync_warp()  # Every lane has read its cursor before the first of its bin moves it.
             scatter(r.cursors_smem, index, cursor + same, present & (rank == 0), per_thread())
             sync_warp()
             place = jnp.where(bin != spare, cursor + rank, -1)
-            scatter(r.src2dst, [position], place, present, per_thread())
+            scatter(src2dst, [position], place, present, per_thread())
 
-        self.walk(ids, count, block, visit)
+        self.walk(r, ids, block, visit)
 
-    def _all_blocks(self, counts: Ref, block: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _all_blocks(self, r: Buffers, counts: Ref, block: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each bin's count in all blocks, and in those before this one."""
-        batch = min(self.blocks, 2 * BATCH)
+        batch = self.block_batch
 
         def add(i: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             others = [i * batch + j for j in range(batch)]
-            rows = [load(counts.at[lax.min(b, self.blocks - 1)], dtype=I32) for b in others]
+            rows = [load(counts.at[lax.min(b, r.blocks - 1)], dtype=I32) for b in others]
             for other, row in zip(others, rows, strict=True):
-                weights = ((other < limit).astype(I32) for limit in (self.blocks, block))
+                weights = ((other < limit).astype(I32) for limit in (r.blocks, block))
                 sums = tuple(s + row * w for s, w in zip(sums, weights, strict=True))  # type: ignore[assignment]
             return sums
 
         zeros = full((self.bins,), 0, dtype=I32)
-        return lax.fori_loop(0, ceil_div(self.blocks, batch), add, (zeros, zeros))
+        return lax.fori_loop(0, _batches(r.blocks, batch), add, (zeros, zeros))
 
-    def _starts(self, r: SimpleNamespace, total: jax.Array) -> jax.Array:
+    def _starts(self, r: Buffers, total: jax.Array) -> jax.Array:
         """The place of each bin's first id."""
         thread, parts = iota(THREADS), []
         for i in range(self.bins // THREADS):
@@ -152,7 +160,7 @@ class Sort:
             parts.append(running - counts)
         scatter(r.dropped_smem, [0], total[:THREADS], thread == 0, per_thread())
         sync()
-        before = -r.dropped_smem[0] if self.is_ep else jnp.int32(0)
+        before = -r.dropped_smem[0] if self.sorting.is_ep else jnp.int32(0)
         for i in range(len(parts)):
             offset = full((THREADS,), before, dtype=I32)
             for warp in range(WARPS):
@@ -161,12 +169,16 @@ class Sort:
             parts[i] += offset
         return jnp.concatenate(parts)
 
-    def _write_offsets(self, r: SimpleNamespace, starts: jax.Array) -> None:
-        expert, layout = iota(self.bins) - 1, per_thread()
-        exists = (expert >= 0) & (expert <= self.num_experts)
-        scatter(r.expert_offsets, [expert, 0] if self.wide else [expert], starts, exists, layout)
-        if self.wide:
-            scatter(r.expert_offsets, [expert, 1], starts * 0, exists, layout)
+    def _write_offsets(self, offsets: Ref, starts: jax.Array) -> None:
+        expert, layout, wide = iota(self.bins) - 1, per_thread(), self.sorting.wide
+        exists = (expert >= 0) & (expert <= self.sorting.num_experts)
+        scatter(offsets, [expert, 0] if wide else [expert], starts, exists, layout)
+        if wide:
+            scatter(offsets, [expert, 1], starts * 0, exists, layout)
+
+
+def _batches(count: Count, batch: int) -> Count:
+    return ceil_div(count, batch) if isinstance(count, int) else lax.div(count + batch - 1, batch)
 
 
 def obstacle(ids: int, num_experts: int) -> str | None:
@@ -177,29 +189,22 @@ def obstacle(ids: int, num_experts: int) -> str | None:
     return None
 
 
-def permute_prepare(
-    *, topk_ids: Buffer, num_experts: int, is_ep: bool, wide: bool, **count: Buffer
-) -> Results:
-    per_token = math.prod(topk_ids.shape[1:])
-    sort = Sort(math.prod(topk_ids.shape), num_experts, is_ep, wide)
-    reads = {"ids": topk_ids.reshape(sort.ids), **count}
+def permute_prepare(topk_ids: Array, *, sorting: Sorting) -> tuple[Array, ...]:
+    sort = Sort.of(math.prod(topk_ids.shape), sorting)
 
-    def start(r: SimpleNamespace) -> Count:
+    def count(block: jax.Array, r: Buffers, ids: Ref, counts: Ref) -> None:
         sort.clear(r)
         await_inputs()
-        return rows_in_use(r, sort.ids // per_token) * per_token
+        first, *rest = sort.count(r, ids, block)
+        store(counts.at[block], sum(rest, first))
 
-    def count_block(r: SimpleNamespace, block: jax.Array) -> None:
-        first, *rest = sort.count(r, r.ids, start(r), block)
-        store(r.counts.at[block], sum(rest, first))
+    def place(block: jax.Array, r: Buffers, ids: Ref, *refs: Ref) -> None:
+        sort.clear(r)
+        await_inputs()
+        sort.place(r, ids, block, *refs)
 
-    common: dict[str, Any] = {"blocks": sort.blocks, "reads": reads, "scratch": sort.scratch()}
-    if sort.blocks > 1:
-        counts = jax.ShapeDtypeStruct((sort.blocks, sort.bins), I32)
-        reads |= launch(count_block, name="moe_count", outputs={"counts": counts}, **common)
-    return launch(
-        lambda r, block: sort.place(r, r.ids, start(r), block),
-        name="moe_place",
-        outputs=sort.outputs(),
-        **common,
-    )
+    buffers, counts = (sort.buffers(), topk_ids.reshape(sort.ids)), None
+    if fixed(sort.blocks > 1):
+        counts = Output((sort.blocks, sort.bins), I32)
+        [counts] = launch(count, *buffers, counts, name="moe_count", blocks=sort.blocks)
+    return launch(place, *buffers, counts, *sort.outputs(), name="moe_place", blocks=sort.blocks)

@@ -1,43 +1,58 @@
 """Prefill from end to end: its kernels in order, and when they apply."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.launch import Buffer, Results
-from pallas_kernels.model import Rule
+from pallas_kernels.common.sequences import Packing
+from pallas_kernels.mosaic import target
 from pallas_kernels.prefill.prepare import prepare
-from pallas_kernels.prefill.problem import SIZE, Problem
+from pallas_kernels.prefill.problem import SIZE, Batch, Problem
 from pallas_kernels.prefill.scan import scan
 from pallas_kernels.prefill.split import chain, summarize, useful_pieces
+from pallas_kernels.spec import Array, Device, Heads, InPlace, ReadyTokens, Rule, Tokens
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 5
 
 
-def obstacle(x: Mapping[str, Any], **_: Any) -> str | None:
-    if (x["a"] if "a" in x else x["g"]).ndim == 3:
+def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
+    if Heads.of(tokens, pool).kda:
         return "the Mosaic prefill kernel serves GDN, not KDA"
-    if x["pool"].shape[2:] != (SIZE, SIZE):
-        return (
-            f"the Mosaic prefill kernel serves K = V = {SIZE}, not [V, K] = {x['pool'].shape[2:]}"
-        )
-    if (x["qkv"] if "qkv" in x else x["v"]).dtype == jnp.float32:
+    if pool.shape[2:] != (SIZE, SIZE):
+        return f"the Mosaic prefill kernel serves K = V = {SIZE}, not [V, K] = {pool.shape[2:]}"
+    if tokens[0].dtype == jnp.float32:
         return "the Mosaic prefill kernel serves bfloat16 and float16 activations, not float32"
     return None
 
 
-def prefers_split(x: Mapping[str, Any], *, rule: Rule, **_: Any) -> bool:
-    return x["slots"].size > 0 and useful_pieces(Problem.of(x, rule)) >= WORTHWHILE_PIECES
+def prefers_split(
+    tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule, device: Device, **_: Any
+) -> bool:
+    problem = Problem.of(tokens, pool, slots, rule)
+    return problem.sequences > 0 and useful_pieces(problem, device) >= WORTHWHILE_PIECES
 
 
-def prefill(*, rule: Rule, chunk_states: bool, split: bool = False, **x: Buffer) -> Results:
-    problem = Problem.of(x, rule)
-    x |= {k: x[k].reshape(problem.tokens, x[k].shape[1] * SIZE) for k in "qkv" if k in x}
-    x |= prepare(problem, x)
-    pieces = max(2, useful_pieces(problem)) if split else 1
+def prefill(
+    tokens: Tokens | ReadyTokens,
+    pool: InPlace,
+    slots: Array,
+    cu_seqlens: Array,
+    fresh: Array | None,
+    *,
+    rule: Rule,
+    chunk_states: bool,
+    split: bool = False,
+) -> tuple[Array, ...]:
+    problem = Problem.of(tokens, pool, slots, rule)
+    if isinstance(tokens, ReadyTokens):
+        q, k, v = (x.reshape(problem.tokens, x.shape[1] * SIZE) for x in tokens[:3])
+        tokens = tokens._replace(q=q, k=k, v=v)
+    batch = Batch(tokens, slots, Packing.of(cu_seqlens, problem.tokens))
+    prepared, pieces, starts = prepare(problem, batch, pool), 1, None
     if split:
-        x |= chain(x, summarize(problem, x, pieces)["maps"])
-    results = scan(problem, x, pieces, chunk_states)
-    return results | {"out": results["out"].reshape(problem.tokens, problem.heads.HV, SIZE)}
+        pieces = max(2, useful_pieces(problem, target.current().device))
+        maps = summarize(problem, batch, prepared, pool, pieces)
+        starts = chain(problem, pool.value, slots, fresh, maps, pieces)
+    out, *states = scan(problem, batch, prepared, pool, fresh, starts, pieces, chunk_states)
+    return out.reshape(problem.tokens, problem.heads.HV, SIZE), states[0] if states else None

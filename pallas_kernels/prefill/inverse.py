@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import select_vectors, with_registers
-from pallas_kernels.launch import interpreting
-from pallas_kernels.layouts import F32, MMA
-from pallas_kernels.tensor_cores import matmul
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import select_vectors, with_registers
+from pallas_kernels.mosaic.layouts import F32, MMA
+from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.tensor_cores import matmul
 
 
 def invert(lower: jax.Array, lower_smem: Ref, inverse_smem: Ref) -> tuple[jax.Array, Ref]:
@@ -41,7 +41,7 @@ def invert(lower: jax.Array, lower_smem: Ref, inverse_smem: Ref) -> tuple[jax.Ar
 
 
 def _invert_blocks_of_16(lower: jax.Array) -> jax.Array:
-    if interpreting.get():
+    if interpreting():
         block = jnp.arange(len(lower)) // 16
         blocks = jnp.where(block[:, None] == block, lower, 0).astype(F32)
         eye = jnp.eye(len(lower), dtype=F32)

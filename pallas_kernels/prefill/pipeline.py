@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import copies
-from pallas_kernels.intrinsics import await_inputs
-from pallas_kernels.layouts import BF16, F32, MMA, floats, load, swizzled
-from pallas_kernels.prefill.problem import CHUNK, KEY_SCALE, QUERY_SCALE, SIZE, STATE_SCALE, Problem
-from pallas_kernels.sequences import first_chunk, rows_in_use, span
-from pallas_kernels.tensor_cores import matmuls
+from pallas_kernels.common.sequences import Packing, first_chunk
+from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import await_inputs
+from pallas_kernels.mosaic.launch import Count
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, floats, load, swizzled
+from pallas_kernels.mosaic.tensor_cores import matmuls
+from pallas_kernels.prefill.problem import (
+    KEY_SCALE,
+    QUERY_SCALE,
+    SIZE,
+    STATE_SCALE,
+    Batch,
+    Prepared,
+    Problem,
+)
+from pallas_kernels.spec import CHUNK
 
 #: Rows of state that one warpgroup holds.
 ROWS = 64
@@ -33,16 +43,9 @@ class Run:
     stop: jax.Array
 
     @classmethod
-    def of(
-        cls,
-        problem: Problem,
-        r: SimpleNamespace,
-        sequence: jax.Array,
-        piece: jax.Array,
-        pieces: int,
-    ) -> "Run":
+    def of(cls, packing: Packing, sequence: jax.Array, piece: jax.Array, pieces: Count) -> "Run":
         """One of `pieces` equal runs. The last ones of a short sequence are empty."""
-        start, end = span(r.cu_seqlens, sequence, rows_in_use(r, problem.tokens))
+        start, end = packing.span(sequence)
         chunks = lax.div(end - start + CHUNK - 1, CHUNK)
         each = lax.div(chunks + pieces - 1, pieces)
         begin, stop = (jnp.minimum(p * each, chunks) for p in (piece, piece + 1))
@@ -52,6 +55,18 @@ class Run:
         """A chunk's first token, and how many it has."""
         first = self.start + chunk * CHUNK
         return first, jnp.minimum(self.end - first, CHUNK)
+
+
+class Stages(NamedTuple):
+    """A pipeline's shared memory, with an entry for each stage."""
+
+    q: Ref
+    k: Ref
+    v: Ref
+    mixers: Ref
+    scales: Ref
+    filled: Ref
+    drained: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,18 +86,21 @@ class Pipeline:
     def drained(self) -> copies.Barriers:
         return copies.Barriers(self.stages, warpgroups=self.workers)
 
-    def scratch(self) -> dict[str, Any]:
-        names = ["k_smem", "mixers_smem", *["q_smem"] * self.reads]
-        return {name: swizzled((self.stages, CHUNK, SIZE), BF16) for name in names} | {
-            "v_smem": swizzled((self.stages, self.workers, CHUNK, ROWS), BF16),
-            "scales_smem": floats(self.stages, 4, CHUNK),
-            "filled": self.filled.scratch(),
-            "drained": self.drained.scratch(),
-        }
+    def scratch(self) -> Stages:
+        matrix = swizzled((self.stages, CHUNK, SIZE), BF16)
+        return Stages(
+            q=matrix if self.reads else None,
+            k=matrix,
+            v=swizzled((self.stages, self.workers, CHUNK, ROWS), BF16),
+            mixers=matrix,
+            scales=floats(self.stages, 4, CHUNK),
+            filled=self.filled.scratch(),
+            drained=self.drained.scratch(),
+        )
 
-    def start(self, r: SimpleNamespace) -> None:
-        self.filled.initialize(r.filled)
-        self.drained.initialize(r.drained)
+    def start(self, smem: Stages) -> None:
+        self.filled.initialize(smem.filled)
+        self.drained.initialize(smem.drained)
         await_inputs()
 
     def specialize(self, feed: Callable[[], None], work: Callable[[jax.Array], None]) -> None:
@@ -100,38 +118,40 @@ class Pipeline:
             lambda: role(232, "increase", lambda: work(worker)),
         )
 
-    def feed(self, r: SimpleNamespace, run: Run, head: jax.Array, first_row: Any) -> None:
+    def feed(
+        self, batch: Batch, ready: Prepared, smem: Stages, run: Run, head: jax.Array, first_row: Any
+    ) -> None:
         problem = self.problem
 
         @pl.loop(0, run.stop - run.begin)
         def _chunk(i: jax.Array) -> None:
             stage, passed = lax.rem(i, self.stages), lax.div(i, self.stages)
-            pl.when(passed > 0)(lambda: copies.wait(r.drained.at[stage], passed - 1))
+            pl.when(passed > 0)(lambda: copies.wait(smem.drained.at[stage], passed - 1))
             number = first_chunk(run.start, run.sequence, CHUNK) + run.begin + i
             first, count = run.tokens(run.begin + i)
             direct, staged, copy = problem.staging(count, run.sequence, number)
-            filled = r.filled.at[stage]
+            filled = smem.filled.at[stage]
 
             def fetch(sources: list[Any], *leading: Any) -> None:
                 (q, q_column), (k, k_column), (v, v_column) = sources
-                copies.copy_in(k, (*leading, k_column), r.k_smem.at[stage], filled)
+                copies.copy_in(k, (*leading, k_column), smem.k.at[stage], filled)
                 if self.reads:
-                    copies.copy_in(q, (*leading, q_column), r.q_smem.at[stage], filled)
+                    copies.copy_in(q, (*leading, q_column), smem.q.at[stage], filled)
                 for w in range(self.workers):
                     corner = *leading, v_column + first_row + w * ROWS
-                    copies.copy_in(v, corner, r.v_smem.at[stage, w], filled)
+                    copies.copy_in(v, corner, smem.v.at[stage, w], filled)
 
-            copied = [(r.staged, column) for column in problem.heads.starts(head)]
+            copied = [(ready.staged, column) for column in problem.heads.starts(head)]
             pl.when(staged)(lambda: fetch(copied, copy, 0))
-            pl.when(direct)(lambda: fetch(problem.sources(r, head), first))
-            copies.copy_in(r.mixers, (number, head, 0, 0), r.mixers_smem.at[stage], filled)
+            pl.when(direct)(lambda: fetch(problem.sources(batch.tokens, head), first))
+            copies.copy_in(ready.mixers, (number, head, 0, 0), smem.mixers.at[stage], filled)
             copies.copy_in(
-                r.scales, (number, head, 0, 0), r.scales_smem.at[stage], filled, swizzle=False
+                ready.scales, (number, head, 0, 0), smem.scales.at[stage], filled, swizzle=False
             )
 
     def advance(
         self,
-        r: SimpleNamespace,
+        smem: Stages,
         run: Run,
         worker: jax.Array,
         state: jax.Array,
@@ -150,12 +170,12 @@ class Pipeline:
 
         def chunk(i: jax.Array, state: jax.Array) -> jax.Array:
             stage = lax.rem(i, self.stages)
-            k, scales = r.k_smem.at[stage], r.scales_smem.at[stage]
-            mixers = r.mixers_smem.at[stage, :, :CHUNK], r.mixers_smem.at[stage, :, CHUNK:]
+            k, scales = smem.k.at[stage], smem.scales.at[stage]
+            mixers = smem.mixers.at[stage, :, :CHUNK], smem.mixers.at[stage, :, CHUNK:]
             rounded = state.astype(BF16)
-            copies.wait(r.filled.at[stage], lax.div(i, self.stages))
-            values = plgpu.load(r.v_smem.at[stage, worker].T, layout=MMA.layout)
-            probes = [k, r.q_smem.at[stage]] if self.reads else [k]
+            copies.wait(smem.filled.at[stage], lax.div(i, self.stages))
+            values = plgpu.load(smem.v.at[stage, worker].T, layout=MMA.layout)
+            probes = [k, smem.q.at[stage]] if self.reads else [k]
             predicted, *old = matmuls(
                 *(([(rounded, x.T)], None) for x in probes),
                 meanwhile=lambda: on_state(run.begin + i, state),
@@ -174,16 +194,14 @@ class Pipeline:
 
             @pl.when(i + self.stages < count)
             def _release() -> None:
-                copies.arrive(r.drained.at[stage])
+                copies.arrive(smem.drained.at[stage])
 
             return state
 
         return lax.fori_loop(0, count, chunk, state)
 
 
-def initial_state(
-    r: SimpleNamespace, sequence: jax.Array, head: jax.Array, rows: pl.Slice
-) -> jax.Array:
+def initial_state(state: Ref, fresh: Ref, sequence: jax.Array) -> jax.Array:
     """Rows of a live sequence's state in the pool, or zeros if it is fresh."""
-    state = load(r.pool.at[r.slots[sequence], head, rows], MMA.layout)
-    return jnp.where(r.fresh[sequence] != 0, 0.0, state) if hasattr(r, "fresh") else state
+    rows = load(state, MMA.layout)
+    return rows if fresh is None else jnp.where(fresh[sequence] != 0, 0.0, rows)

@@ -1,31 +1,40 @@
 """The sizes of a prefill call, and where its tokens lie."""
 
 import dataclasses
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.compat import Ref
-from pallas_kernels.model import Heads, Rule
-from pallas_kernels.sequences import chunk_capacity
+from pallas_kernels.common.sequences import Packing, chunk_capacity
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Tokens
 
-CHUNK, SIZE = 64, 128
+SIZE = 128
 #: The rows of a chunk's `scales`: of K S^T and of Q S^T for each token, and of S itself.
 KEY_SCALE, QUERY_SCALE, STATE_SCALE = range(3)
 
 
-def state_rows(tokens: Any, sequences: int) -> Any:
-    """The most chunks that `sequences` can have between them."""
-    return (tokens + (CHUNK - 1) * sequences) // CHUNK
+class Batch(NamedTuple):
+    """What every prefill kernel reads. Ready-made q, k and v are matrices, with a row a token."""
+
+    tokens: Tokens | ReadyTokens
+    slots: Array
+    packing: Packing
+
+
+class Prepared(NamedTuple):
+    """What `prepare` leaves for each chunk."""
+
+    #: The matrices from R to the state's update, and from R to O.
+    mixers: Array
+    scales: Array
+    #: Copies of the chunks that cannot be read where they lie.
+    staged: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Tokens come packed as `qkv` with raw gate inputs, or as `q`, `k`, `v`, `g` and `beta`."""
-
     heads: Heads
     tokens: int
     sequences: int
@@ -33,11 +42,10 @@ class Problem:
     rule: Rule
 
     @classmethod
-    def of(cls, x: Mapping[str, Any], rule: Rule) -> "Problem":
-        _, HV, V, K = x["pool"].shape
-        values = x["qkv"] if "qkv" in x else x["v"]
-        heads = Heads.of(values, x["pool"]) if "qkv" in x else Heads(x["q"].shape[1], HV, K, V)
-        return cls(heads, values.shape[0], x["slots"].shape[0], values.dtype, rule)
+    def of(cls, tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule) -> "Problem":
+        return cls(
+            Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0], tokens[0].dtype, rule
+        )
 
     @property
     def chunks(self) -> int:
@@ -59,9 +67,9 @@ class Problem:
             return count == CHUNK, count < CHUNK, sequence
         return False, True, number
 
-    def sources(self, r: SimpleNamespace, head: jax.Array) -> list[tuple[Ref, jax.Array]]:
+    def sources(self, tokens: Tokens | ReadyTokens, head: jax.Array) -> list[tuple[Ref, jax.Array]]:
         """For a value head's q, k and v: a matrix with a row a token, and the first column."""
-        if hasattr(r, "qkv"):
-            return [(r.qkv, start) for start in self.heads.starts(head)]
+        if isinstance(tokens, Tokens):
+            return [(tokens.qkv, start) for start in self.heads.starts(head)]
         key_column = self.heads.key_head(head) * SIZE
-        return [(r.q, key_column), (r.k, key_column), (r.v, head * SIZE)]
+        return [(tokens.q, key_column), (tokens.k, key_column), (tokens.v, head * SIZE)]

@@ -2,9 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +10,63 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import copies
-from pallas_kernels.compat import store
-from pallas_kernels.intrinsics import store_rows
-from pallas_kernels.launch import SM_COUNT, Buffer, Results, launch, unravel
-from pallas_kernels.layouts import MMA, Tile, full, load, swizzled
-from pallas_kernels.model import is_live
-from pallas_kernels.prefill.pipeline import ROWS, Pipeline, Run, initial_state
-from pallas_kernels.prefill.problem import CHUNK, SIZE, Problem, state_rows
-from pallas_kernels.sequences import rows_in_use, share, span, zero_uncovered
+from pallas_kernels.common.sequences import Packing, share
+from pallas_kernels.mosaic import copies, target
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import store_rows
+from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
+from pallas_kernels.mosaic.layouts import MMA, Tile, full, load, swizzled
+from pallas_kernels.mosaic.target import Live, fixed
+from pallas_kernels.prefill.pipeline import ROWS, Pipeline, Run, Stages, initial_state
+from pallas_kernels.prefill.problem import SIZE, Batch, Prepared, Problem
+from pallas_kernels.spec import CHUNK, Array, InPlace, is_live, state_rows
 
 OUTPUT = Tile.by_rows(lanes=8, vector=8)
 
 
-def scan(problem: Problem, x: Mapping[str, Buffer], pieces: int, chunk_states: bool) -> Results:
-    """With several `pieces`, each starts from its entry of `x["starts"]` instead of the pool."""
-    HV = problem.heads.HV
+class Results(NamedTuple):
+    """The outputs, and the shared memory that they leave through. Chunk states are optional."""
+
+    out: Ref
+    out_smem: Ref
+    states: Ref = None
+    state_smem: Ref = None
+    state_count: Any = None
+
+
+def scan(
+    problem: Problem,
+    batch: Batch,
+    ready: Prepared,
+    pool: InPlace,
+    fresh: Array | None,
+    starts: Array | None,
+    pieces: int,
+    chunk_states: bool,
+) -> tuple[Array, ...]:
+    """With several `pieces`, each begins from its entry of `starts` instead of the pool."""
+    HV, sms = problem.heads.HV, target.current().device.sms
     # Half heads fill more SMs, and whole ones share their loads. The bits are the same.
-    workers = 1 if 2 * problem.sequences * pieces * HV <= SM_COUNT else 2
+    workers = fixed(1 if 2 * problem.sequences * pieces * HV <= sms else 2)
     stages = 2 if chunk_states and workers == 2 else 3
     pipeline = Pipeline(problem, workers, stages, reads=True)
     grid = problem.sequences, pieces, HV, 2 // workers
 
-    def body(r: SimpleNamespace, block: jax.Array) -> None:
-        sequence, piece, head, half = unravel(block, grid)
-        pipeline.start(r)
-        run, slot = Run.of(problem, r, sequence, piece, pieces), r.slots[sequence]
-        live = is_live(slot, r.pool)
+    def body(
+        block: jax.Array, batch: Batch, ready: Prepared, smem: Stages, r: Results, *refs: Any
+    ) -> None:
+        pool, fresh, starts, pieces = refs
+        pieces = 1 if starts is None else pieces
+        sequence, piece, head, half = unravel(block, (grid[0], pieces, *grid[2:]))
+        pipeline.start(smem)
+        run, slot = Run.of(batch.packing, sequence, piece, pieces), batch.slots[sequence]
+        live = is_live(slot, pool)
 
         def work(worker: jax.Array) -> None:
             rows = pl.ds((half + worker) * ROWS, ROWS)
-            first_state = _chunks_before(problem, r, sequence) if chunk_states else 0
+            first_state = _chunks_before(batch.packing, r, sequence) if chunk_states else 0
             pl.when(piece == 0)(
-                lambda: _zero_unused(problem, r, run, live, first_state, head, rows)
+                lambda: _zero_unused(batch.packing, r, run, live, first_state, head, rows)
             )
 
             @pl.when(live)
@@ -54,38 +76,29 @@ def scan(problem: Problem, x: Mapping[str, Buffer], pieces: int, chunk_states: b
                 if chunk_states:
                     write = functools.partial(_write_state, r, worker, head, rows)
                     callbacks["on_state"] = lambda chunk, state: write(first_state + chunk, state)
-                if pieces == 1:
-                    state = initial_state(r, sequence, head, rows)
+                if starts is None:
+                    state = initial_state(pool.at[slot, head, rows], fresh, sequence)
                 else:
-                    state = load(r.starts.at[sequence, piece, head, rows], MMA.layout)
-                state = pipeline.advance(r, run, worker, state, **callbacks)
-                pl.when(piece == pieces - 1)(lambda: store(r.pool.at[slot, head, rows], state))
+                    state = load(starts.at[sequence * pieces + piece, head, rows], MMA.layout)
+                state = pipeline.advance(smem, run, worker, state, **callbacks)
+                pl.when(piece == pieces - 1)(lambda: store(pool.at[slot, head, rows], state))
                 copies.await_copies_out()
 
-        pipeline.specialize(
-            lambda: pl.when(live)(lambda: pipeline.feed(r, run, head, half * ROWS)), work
-        )
+        feed = functools.partial(pipeline.feed, batch, ready, smem, run, head)
+        pipeline.specialize(lambda: pl.when(live)(lambda: feed(half * ROWS)), work)
 
-    outputs = {"out": jax.ShapeDtypeStruct((problem.tokens, HV * SIZE), problem.dtype)}
-    scratch = pipeline.scratch() | {"out_smem": swizzled((workers, CHUNK, ROWS), problem.dtype)}
+    dtype, count = problem.dtype, state_rows(problem.tokens, problem.sequences)
+    r = Results(Output((problem.tokens, HV * SIZE), dtype), swizzled((workers, CHUNK, ROWS), dtype))
     if chunk_states:
-        shape = state_rows(problem.tokens, problem.sequences), HV, SIZE, SIZE
-        outputs["states"] = jax.ShapeDtypeStruct(shape, problem.dtype)
-        scratch["state_smem"] = swizzled((workers, ROWS, SIZE), problem.dtype)
-    return launch(
-        body,
-        name="prefill_scan",
-        blocks=math.prod(grid),
-        reads={k: v for k, v in x.items() if k != "pool"},
-        updates={"pool": x["pool"]},
-        outputs=outputs,
-        scratch=scratch,
-        warpgroups=workers + 1,
-    )
+        states = Output((count, HV, SIZE, SIZE), dtype), swizzled((workers, ROWS, SIZE), dtype)
+        r = Results(r.out, r.out_smem, *states, Live(count))
+    buffers = batch, ready, pipeline.scratch(), r, pool, fresh, starts, Live(pieces)
+    blocks = math.prod(grid)
+    return launch(body, *buffers, name="prefill_scan", blocks=blocks, warpgroups=workers + 1)
 
 
 def _write_output(
-    r: SimpleNamespace,
+    r: Results,
     run: Run,
     worker: jax.Array,
     head: jax.Array,
@@ -96,7 +109,7 @@ def _write_output(
     smem, (first, count) = r.out_smem.at[worker], run.tokens(chunk)
     column = head * SIZE + rows.start
     # The copy before this one in the queue is a chunk state, if there are any.
-    copies.await_copies_out(pending=int(hasattr(r, "states")))
+    copies.await_copies_out(pending=int(r.states is not None))
     store(smem.T, output)
     plgpu.commit_smem()
     pl.when(count == CHUNK)(lambda: copies.copy_out(smem, r.out, (first, column)))
@@ -107,31 +120,26 @@ def _write_output(
 
 
 def _write_state(
-    r: SimpleNamespace,
-    worker: jax.Array,
-    head: jax.Array,
-    rows: pl.Slice,
-    index: jax.Array,
-    state: jax.Array,
+    r: Results, worker: jax.Array, head: jax.Array, rows: pl.Slice, index: Count, state: jax.Array
 ) -> None:
     copies.await_copies_out(pending=1)  # The last chunk's output may still be on its way.
     store(r.state_smem.at[worker], state)
     plgpu.commit_smem()
-    corner = jnp.minimum(index, r.states.shape[0] - 1), head, rows.start, 0
+    corner = jnp.minimum(index, r.state_count - 1), head, rows.start, 0
     copies.copy_out(r.state_smem.at[worker], r.states, corner)
 
 
-def _chunks_before(problem: Problem, r: SimpleNamespace, sequence: Any) -> jax.Array:
+def _chunks_before(packing: Packing, r: Results, sequence: Count) -> jax.Array:
     def add(i: jax.Array, total: jax.Array) -> jax.Array:
-        start, end = span(r.cu_seqlens, i, rows_in_use(r, problem.tokens))
-        return jnp.minimum(total + lax.div(end - start + CHUNK - 1, CHUNK), r.states.shape[0])
+        start, end = packing.span(i)
+        return jnp.minimum(total + lax.div(end - start + CHUNK - 1, CHUNK), r.state_count)
 
     return lax.fori_loop(jnp.int32(0), jnp.asarray(sequence, jnp.int32), add, jnp.int32(0))
 
 
 def _zero_unused(
-    problem: Problem,
-    r: SimpleNamespace,
+    packing: Packing,
+    r: Results,
     run: Run,
     live: jax.Array,
     first_state: Any,
@@ -146,11 +154,10 @@ def _zero_unused(
     def zero_state(index: jax.Array) -> None:
         store(r.states.at[index, head, rows], full((ROWS, SIZE), 0, OUTPUT.layout))
 
-    tokens, sequences = rows_in_use(r, problem.tokens), problem.sequences
     pl.loop(run.start, jnp.where(live, run.start, run.end))(zero_output)
-    zero_uncovered(r.cu_seqlens, run.sequence, tokens, zero_output)
-    if hasattr(r, "states"):
-        own = jnp.where(live, first_state, _chunks_before(problem, r, run.sequence + 1))
+    packing.zero_uncovered(run.sequence, zero_output)
+    if r.states is not None:
+        own = jnp.where(live, first_state, _chunks_before(packing, r, run.sequence + 1))
         pl.loop(first_state, own)(zero_state)
-        spare = _chunks_before(problem, r, sequences), state_rows(tokens, sequences)
-        share(*spare, run.sequence, sequences, zero_state)
+        spare = _chunks_before(packing, r, packing.sequences), r.state_count
+        share(*spare, run.sequence, packing.sequences, zero_state)

@@ -1,91 +1,141 @@
 """What the ring kernels share: their limits, their launch and their first copies."""
 
 import math
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.fusion import prefetch_conv_state
-from pallas_kernels.head_blocks import RESIDENT_BLOCKS, Body, launch_heads
-from pallas_kernels.intrinsics import prefetch, sync
-from pallas_kernels.launch import SMEM_BYTES, Results, ceil_div, round_up
-from pallas_kernels.model import Heads, head_size_obstacle, is_live
+from pallas_kernels.common.fusion import prefetch_conv_state
+from pallas_kernels.common.head_blocks import Block, launch_heads, resident_blocks
+from pallas_kernels.mosaic.intrinsics import prefetch, sync
+from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
+from pallas_kernels.mosaic.target import Live
 from pallas_kernels.ring.checkpoint import Checkpoint
-from pallas_kernels.ring.records import ARRIVED, Ring
+from pallas_kernels.ring.records import ARRIVED, History, Memory, Records
+from pallas_kernels.spec import (
+    Array,
+    Device,
+    Ends,
+    Heads,
+    InPlace,
+    Ring,
+    head_size_obstacle,
+    is_live,
+)
 
 MAX_RING, MAX_DRAFT = 32, 16
 
 
-def ring_obstacle(x: Mapping[str, Any], max_draft: int = 1) -> str | None:
+def ring_obstacle(
+    pool: Array, ring: Ring, device: Device, max_draft: int = 1, **_: Any
+) -> str | None:
     """Why the ring kernels cannot serve this cache, or None if they can."""
-    if obstacle := head_size_obstacle(x["pool"]):
+    heads = Heads.of(ring, pool)
+    K, V, probes = heads.K, heads.V, round_up(2 * max_draft, 8)
+    if obstacle := head_size_obstacle(K, V):
         return obstacle
-    if (length := x["deltas"].shape[2]) > MAX_RING:
-        return f"the Mosaic kernels serve rings of up to {MAX_RING} records, not {length}"
+    if ring.length > MAX_RING:
+        return f"the Mosaic kernels serve rings of up to {MAX_RING} records, not {ring.length}"
     if max_draft > MAX_DRAFT:
         return f"the Mosaic kernel verifies up to {MAX_DRAFT} drafts, not {max_draft}"
     # An upper bound on the scratch of `solve`; that of a fold always fits.
-    (_, _, V, K), probes = x["pool"].shape, round_up(2 * max_draft, 8)
-    held = sum(
-        math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
-        for ref in (Checkpoint.scratch(x["pool"]) | Ring.scratch(x)).values()
-    )
-    per_probe = (10 + 4 * (x["log_decays"].ndim == 4)) * K + 4 * (V + MAX_RING + probes)
-    if held + probes * per_probe + 8192 > SMEM_BYTES:
+    held = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in Memory.of(pool, ring) if x)
+    per_probe = (10 + 4 * heads.kda) * K + 4 * (V + MAX_RING + probes)
+    if held + probes * per_probe + 8192 > device.smem_bytes:
         return f"{max_draft} drafts at K = {K}, V = {V} with this ring do not fit in shared memory"
     return None
 
 
+class RingBlock(NamedTuple):
+    """What a block of a ring kernel has besides its `Block`."""
+
+    ring: Ring
+    smem: Memory
+    rows: Any
+    #: Only a step that is fused with the conv and the norm has these.
+    ends: Ends | None
+
+    def records(self, block: Block, slot: jax.Array) -> Records:
+        return Records(self.ring, self.smem, block.heads, slot, block.head)
+
+    def slot_ahead(self, block: Block, blocks: int) -> jax.Array:
+        """The slot of the row that starts at least `blocks` blocks later, or else -1."""
+        later = block.row + ceil_div(blocks, block.heads.HV)
+        return jnp.where(later < self.rows, block.slots[jnp.minimum(later, self.rows - 1)], -1)
+
+    def fetch(
+        self,
+        block: Block,
+        slot: jax.Array,
+        count: jax.Array,
+        meanwhile: Callable[[], Any] = lambda: None,
+    ) -> tuple[Checkpoint, Records, History]:
+        """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
+
+        A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
+        """
+        checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
+        records = self.records(block, slot)
+        records.fetch(count)
+        checkpoint.fetch()
+        sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.
+        meanwhile()
+        return checkpoint, records, records.history(count)
+
+
 def launch_ring(
-    body: Body, x: Mapping[str, Any], *, heads: Heads, latency_bound: bool = False, **options: Any
-) -> Results:
-    """`launch_heads`, with what a `Checkpoint` and a `Ring` need among the refs.
+    body: Callable[..., None],
+    pool: InPlace,
+    ring: Ring,
+    slots: Array,
+    *buffers: Any,
+    name: str,
+    ends: Ends | None = None,
+    meet: bool = False,
+    latency_bound: bool = False,
+) -> tuple[Array, ...]:
+    """`launch_heads` for `body(block, ring_block, *refs)`.
 
     A small batch of a `latency_bound` kernel prefetches whole rings, dead entries included.
     """
-    rows, owns_cursors = x["slots"].shape[0], "cursors" in x
+    heads = Heads.of(ring, pool)
 
-    def head_start(r: SimpleNamespace, slot: jax.Array, head: jax.Array) -> None:
-        if "conv_state" in x:
-            prefetch_conv_state(r, heads, slot, head)
-        wanted = [r.cursors.at[slot, head]] if owns_cursors else []
-        if latency_bound and rows * heads.HV <= RESIDENT_BLOCKS:
-            wanted += Ring(r, heads, slot, head).entries
-        prefetch(*wanted, r.pool.at[slot, head])
+    def head_start(block: Block, slot: jax.Array, r: RingBlock, *_: Any) -> None:
+        if r.ends:
+            prefetch_conv_state(block, slot, r.ends)
+        cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[slot, block.head]]
 
-    def with_lookahead(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
+        def start(with_ring: bool) -> None:
+            entries = r.records(block, slot).entries if with_ring else ()
+            prefetch(*cursor, *entries, block.pool.at[slot, block.head])
+
+        few: Count = latency_bound and r.rows * heads.HV <= resident_blocks()
+        if isinstance(few, bool):
+            start(few)
+        else:
+            lax.cond(few, lambda: start(True), lambda: start(False))
+
+    def with_lookahead(block: Block, r: RingBlock, *refs: Any) -> None:
         # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
-        later = slot_ahead(r, row, 2 * RESIDENT_BLOCKS)
-        body(r, row, head)
-        small = [ref.at[later, head] for ref in (r.cursors, r.log_decays) if len(ref.shape) == 3]
-        pl.when(is_live(later, r.pool))(lambda: prefetch(*small))
+        later = r.slot_ahead(block, 2 * resident_blocks())
+        body(block, r, *refs)
+        small: list[Any] = [r.ring.cursors] if heads.kda else [r.ring.cursors, r.ring.log_decays]
+        pl.when(is_live(later, pool))(lambda: prefetch(*(x.at[later, block.head] for x in small)))
 
+    smem = Memory.of(pool, ring)._replace(arrived=ARRIVED.scratch())
     return launch_heads(
-        with_lookahead if owns_cursors else body,
-        x,
+        body if ring.cursors is None else with_lookahead,
+        pool,
+        slots,
+        RingBlock(ring, smem, Live(slots.shape[0]), ends),
+        *buffers,
+        name=name,
         heads=heads,
         head_start=head_start,
-        set_up=lambda r: ARRIVED.initialize(r.arrived),
-        scratch=Checkpoint.scratch(x["pool"]) | Ring.scratch(x) | {"arrived": ARRIVED.scratch()},
-        **options,
+        set_up=lambda r, *_: ARRIVED.initialize(r.smem.arrived),
+        meet=meet,
     )
-
-
-def slot_ahead(r: SimpleNamespace, row: jax.Array, blocks: int) -> jax.Array:
-    """The slot of the row that starts at least `blocks` blocks later, or -1 if there is none."""
-    later, rows = row + ceil_div(blocks, r.pool.shape[1]), r.slots.shape[0]
-    return jnp.where(later < rows, r.slots[jnp.minimum(later, rows - 1)], -1)
-
-
-def fetch(checkpoint: Checkpoint, ring: Ring, count: jax.Array) -> None:
-    """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
-
-    A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
-    """
-    ring.fetch(count)
-    checkpoint.fetch()
-    sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.

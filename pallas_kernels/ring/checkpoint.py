@@ -1,7 +1,6 @@
 """One head's checkpoint in shared memory: multiplying it by vectors, and folding records in."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -9,13 +8,19 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import copies
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import store_swizzled, sync
-from pallas_kernels.launch import Buffer
-from pallas_kernels.layouts import BF16, F32, MMA, floats, load, swizzled
-from pallas_kernels.ring.records import CHECKPOINT, ROWS, History
-from pallas_kernels.tensor_cores import Pair, exact_terms, matmul, matmuls, significant_pairs, split
+from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import store_swizzled, sync
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, floats, load, swizzled
+from pallas_kernels.mosaic.tensor_cores import (
+    Pair,
+    exact_terms,
+    matmul,
+    matmuls,
+    significant_pairs,
+    split,
+)
+from pallas_kernels.ring.records import CHECKPOINT, ROWS, History, Memory
 
 #: The side of the squares in which the checkpoint passes through registers.
 SQUARE = 64
@@ -34,43 +39,38 @@ class Update:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """`pool[slot, head]`. The largest heads do not fit, and pass through in slabs of rows."""
+    """`pool[slot, head]`."""
 
-    refs: SimpleNamespace
+    pool: Ref
+    smem: Memory
     slot: jax.Array
     head: jax.Array
-
-    @staticmethod
-    def scratch(pool: Buffer) -> dict[str, Any]:
-        _, _, V, K = pool.shape
-        rows = min(V, 65536 // (K * pool.dtype.itemsize))
-        return {"state_smem": swizzled((rows, K), pool.dtype)}
 
     @property
     def terms(self) -> int:
         """bfloat16 terms for what meets the checkpoint: all of float32, or well past the pool."""
-        return 3 if self.refs.pool.dtype == F32 else 2
+        return 3 if self.pool.dtype == F32 else 2
 
     @property
     def slabs(self) -> range:
         """The first row of each slab."""
-        return range(0, self.refs.pool.shape[2], self.refs.state_smem.shape[0])
+        return range(0, self.pool.shape[2], self.smem.state.shape[0])
 
     def fetch(self, first_row: int = 0) -> None:
-        r, corner = self.refs, (self.slot, self.head, first_row, 0)
-        copies.copy_in(r.pool, corner, r.state_smem, r.arrived.at[CHECKPOINT])
+        corner = self.slot, self.head, first_row, 0
+        copies.copy_in(self.pool, corner, self.smem.state, self.smem.arrived.at[CHECKPOINT])
 
     def multiply(self, terms_smem: Ref, products_smem: Ref) -> None:
         """Sets column p of `products_smem` to the checkpoint times vector p. Follows `fetch()`.
 
         `terms_smem` holds the vectors as rows: all their first terms, then all their second.
         """
-        state_smem, count = self.refs.state_smem, terms_smem.shape[0] // self.terms
+        state_smem, count = self.smem.state, terms_smem.shape[0] // self.terms
         for passed, first_row in enumerate(self.slabs):
             if passed:
                 plgpu.commit_smem()  # Every warp has finished with the slab that this one replaces.
                 self.fetch(first_row)
-            copies.wait(self.refs.arrived.at[CHECKPOINT], passed)
+            copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
 
             @pl.loop(0, state_smem.shape[0] // SQUARE)
             def _rows(i: jax.Array, first_row: int = first_row) -> None:
@@ -82,7 +82,7 @@ class Checkpoint:
         self, history: History, update: Update | None = None, *, multiplied: bool = True
     ) -> None:
         """Stores the state that `history` and then `update` lead to as the new checkpoint."""
-        r, (_, _, V, K) = self.refs, self.refs.pool.shape
+        _, _, V, K = self.pool.shape
         kept = history.decay * update.decay if update else history.decay
 
         def stage(x: jax.Array, terms_smem: list[Ref]) -> None:
@@ -103,7 +103,7 @@ class Checkpoint:
         def rewrite(first_row: int, vectors_smem: Ref, keys_smem: Any, deltas_smem: Any) -> None:
             shape = SQUARE, SQUARE
 
-            @pl.loop(0, r.state_smem.shape[0] // SQUARE)
+            @pl.loop(0, self.smem.state.shape[0] // SQUARE)
             def _rows(i: jax.Array) -> None:
                 rows = _side(i, first_row)
                 stage(history.deltas(rows), deltas_smem)
@@ -121,12 +121,12 @@ class Checkpoint:
                     scale = kept
                     if kept.ndim:
                         scale = MMA.load_columns(vectors_smem.at[0, columns], shape)
-                    square = r.state_smem.at[_side(i), columns]
+                    square = self.smem.state.at[_side(i), columns]
                     store(square, load(square, MMA.layout) * scale + added)
 
                 plgpu.commit_smem()  # For the copy out, and before the next deltas are staged.
                 corner = self.slot, self.head, rows.start, 0
-                copies.copy_out(r.state_smem.at[_side(i)], r.pool, corner)
+                copies.copy_out(self.smem.state.at[_side(i)], self.pool, corner)
 
         def run(*scratch: Any) -> None:
             sync()  # The scratch may reuse memory that other warps were still reading.
@@ -137,11 +137,12 @@ class Checkpoint:
                 if i:
                     self.fetch(first_row)
                 if i or not multiplied:
-                    copies.wait(r.arrived.at[CHECKPOINT], i + len(order) - 1 if multiplied else i)
+                    passed = i + len(order) - 1 if multiplied else i
+                    copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
                 rewrite(first_row, *scratch)
                 copies.await_copies_out()
 
-        delta_terms = min(self.terms, exact_terms(r.deltas.dtype))
+        delta_terms = min(self.terms, exact_terms(self.smem.deltas.dtype))
         deltas = [swizzled((history.depth, SQUARE), BF16, RECORD_SWIZZLE)] * delta_terms
         keys = [swizzled((history.depth, K), BF16, RECORD_SWIZZLE)] * self.terms
         pl.run_scoped(run, floats(4, max(K, V)), keys, deltas)

@@ -1,17 +1,27 @@
 """Keeps the accepted drafts. In a chain that only moves the cursor; a tree's path moves down."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import await_inputs, scatter, sync
-from pallas_kernels.launch import Buffer, Results, launch, round_up, unravel
-from pallas_kernels.layouts import I32, THREADS, full, iota, load, per_thread
-from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, is_live
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
+from pallas_kernels.mosaic.launch import launch, round_up, unravel
+from pallas_kernels.mosaic.layouts import I32, THREADS, full, iota, load, per_thread
+from pallas_kernels.spec import (
+    DRAFT_START,
+    DRAFTS,
+    LENGTH,
+    Array,
+    Ring,
+    head_size_obstacle,
+    is_live,
+)
+
+
+def obstacle(ring: Ring, **_: object) -> str | None:
+    return head_size_obstacle(K=ring.keys.shape[3], V=ring.deltas.shape[3])
 
 
 def accepted_count(accepted: Ref, row: jax.Array, drafts: jax.Array) -> jax.Array:
@@ -31,35 +41,35 @@ def accepted_draft(accepted: Ref, row: jax.Array, i: jax.Array) -> jax.Array:
     return i if len(accepted.shape) == 1 else accepted[row, i]
 
 
-def commit(*, slots: Buffer, accepted: Buffer, **ring: Buffer) -> Results:
+def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
     """A block owns a row of chains. Paths have records to move, so there it owns one key head."""
-    (_, HV, ring_length, _), H = ring["deltas"].shape, ring["keys"].shape[1]
+    (_, HV, ring_length, _), H = ring.deltas.shape, ring.keys.shape[1]
     grid, group = (slots.shape[0], 1 if accepted.ndim == 1 else H), HV // H
     key_heads = H // grid[1]
 
-    def body(r: SimpleNamespace, block: jax.Array) -> None:
+    def body(block: jax.Array, ring: Ring, slots: Ref, accepted: Ref) -> None:
         row, part = unravel(block, grid)
         first_head = part * key_heads * group
         await_inputs()
-        slot = r.slots[row]
+        slot = slots[row]
 
-        @pl.when(is_live(slot, r.cursors))
+        @pl.when(is_live(slot, ring.cursors))
         def _live() -> None:
-            cursor = r.cursors.at[slot, first_head]
+            cursor = ring.cursors.at[slot, first_head]
             start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
             length = jnp.clip(cursor[LENGTH], 0, ring_length)
             drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
-            count = accepted_count(r.accepted, row, drafts)
-            in_place = (start == length) & (accepted.ndim == 1)
+            count = accepted_count(accepted, row, drafts)
+            in_place = (start == length) & (len(accepted.shape) == 1)
 
             @pl.loop(0, jnp.where(in_place, 0, count * key_heads))
             def _move(index: jax.Array) -> None:
                 i, offset = unravel(index, (ring_length, key_heads))
                 key_head = part * key_heads + offset
                 heads = [key_head * group + j for j in range(group)]
-                source = start + accepted_draft(r.accepted, row, i)
-                rings = [r.keys.at[slot, key_head]]
-                rings += [ref.at[slot, head] for ref in (r.deltas, r.log_decays) for head in heads]
+                source = start + accepted_draft(accepted, row, i)
+                rings = [ring.keys.at[slot, key_head]]
+                rings += [x.at[slot, j] for x in (ring.deltas, ring.log_decays) for j in heads]
                 records = [load(ref.at[source]) for ref in rings]
                 for ref, record in zip(rings, records, strict=True):
                     store(ref.at[length + i], record)
@@ -69,7 +79,7 @@ def commit(*, slots: Buffer, accepted: Buffer, **ring: Buffer) -> Results:
             head = iota(round_up(key_heads * group, THREADS))
             for field, value in ((LENGTH, length + count), (DRAFTS, 0)):
                 values, exists = full(head.shape, value, dtype=I32), head < key_heads * group
-                scatter(r.cursors, [slot, first_head + head, field], values, exists, per_thread())
+                place = [slot, first_head + head, field]
+                scatter(ring.cursors, place, values, exists, per_thread())
 
-    reads = {"slots": slots, "accepted": accepted}
-    return launch(body, name="commit", blocks=grid[0] * grid[1], reads=reads, updates=ring)
+    return launch(body, ring, slots, accepted, name="commit", blocks=grid[0] * grid[1])

@@ -1,21 +1,20 @@
 """Reads and appends ring records."""
 
 import dataclasses
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import copies, gates
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import gather, sync
-from pallas_kernels.launch import round_up
-from pallas_kernels.layouts import Tile, full, iota, load
-from pallas_kernels.model import Heads
+from pallas_kernels.common import gates
+from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import gather, sync
+from pallas_kernels.mosaic.launch import round_up
+from pallas_kernels.mosaic.layouts import Tile, full, iota, load, swizzled
+from pallas_kernels.spec import Array, Heads, Ring
 
 #: The layout of a few records or tokens, one a row, eight at a time.
 ROWS = Tile.by_rows(lanes=16, vector=4)
@@ -31,11 +30,31 @@ def factor(log: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.exp(log) if log.ndim == 2 else ROWS.rows(jnp.exp(log), shape)
 
 
+class Memory(NamedTuple):
+    """A ring kernel's shared memory."""
+
+    #: The checkpoint. The largest heads do not fit, and pass through in slabs of rows.
+    state: Ref
+    deltas: Ref
+    keys: Ref
+    #: Only KDA has this.
+    ages: Ref
+    arrived: Ref = None
+
+    @classmethod
+    def of(cls, pool: Array, ring: Ring) -> "Memory":
+        heads = Heads.of(ring, pool)
+        rows = min(heads.V, 65536 // (heads.K * pool.dtype.itemsize))
+        depth = round_up(ring.length, 16)  # The tensor cores fold 16 records at once.
+        deltas, keys, ages = (plgpu.SMEM((depth, x.shape[-1]), x.dtype) for x in ring[:3])
+        return cls(swizzled((rows, heads.K), pool.dtype), deltas, keys, ages if heads.kda else None)
+
+
 @dataclasses.dataclass(frozen=True)
 class History:
     """A ring's live records, in shared memory. What lies past them there is never used."""
 
-    refs: SimpleNamespace
+    smem: Memory
     count: jax.Array
     #: The checkpoint's decay since it was written: a scalar, or a channel a thread for KDA.
     decay: jax.Array
@@ -44,15 +63,15 @@ class History:
 
     @property
     def depth(self) -> int:
-        return self.refs.keys_smem.shape[0]
+        return self.smem.keys.shape[0]
 
     def deltas(self, channels: pl.Slice) -> jax.Array:
-        return self._live(load(self.refs.deltas_smem.at[:, channels], ROWS.layout))
+        return self._live(load(self.smem.deltas.at[:, channels], ROWS.layout))
 
     def keys(self) -> jax.Array:
         """Each key times the decay since it was written."""
-        keys = load(self.refs.keys_smem, ROWS.layout)
-        ages = load(self.refs.ages_smem, ROWS.layout) if self.ages is None else self.ages
+        keys = load(self.smem.keys, ROWS.layout)
+        ages = load(self.smem.ages, ROWS.layout) if self.ages is None else self.ages
         return self._live(keys * factor(ages, keys.shape))
 
     def _live(self, x: jax.Array) -> jax.Array:
@@ -60,46 +79,38 @@ class History:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ring:
+class Records:
     """The ring of one value head."""
 
-    refs: SimpleNamespace
+    ring: Ring
+    smem: Memory
     heads: Heads
     slot: jax.Array
     head: jax.Array
 
-    @staticmethod
-    def scratch(x: Mapping[str, Any]) -> dict[str, Any]:
-        rings = {"deltas_smem": x["deltas"], "keys_smem": x["keys"]}
-        if x["log_decays"].ndim == 4:
-            rings["ages_smem"] = x["log_decays"]
-        depth = round_up(x["deltas"].shape[2], 16)  # The tensor cores fold 16 records at once.
-        return {k: plgpu.SMEM((depth, v.shape[3]), v.dtype) for k, v in rings.items()}
-
     @property
     def entries(self) -> tuple[Ref, Ref, Ref]:
         """This head's deltas, keys and log decays."""
-        r, slot, head = self.refs, self.slot, self.head
-        keys = r.keys.at[slot, self.heads.key_head(head)]
-        return r.deltas.at[slot, head], keys, r.log_decays.at[slot, head]
+        ring, slot, head = self.ring, self.slot, self.head
+        keys = ring.keys.at[slot, self.heads.key_head(head)]
+        return ring.deltas.at[slot, head], keys, ring.log_decays.at[slot, head]
 
     def fetch(self, count: jax.Array) -> None:
         """Starts loading the first `count` records, and never touches the rest."""
-        r, (deltas, keys, logs) = self.refs, self.entries
-        copies.copy_rows_in(keys, count, r.keys_smem, r.arrived.at[KEYS])
-        copies.copy_rows_in(deltas, count, r.deltas_smem, r.arrived.at[DELTAS])
-        if len(logs.shape) == 2:
-            copies.copy_rows_in(logs, count, r.ages_smem, r.arrived.at[LOG_DECAYS])
+        smem, (deltas, keys, logs) = self.smem, self.entries
+        copies.copy_rows_in(keys, count, smem.keys, smem.arrived.at[KEYS])
+        copies.copy_rows_in(deltas, count, smem.deltas, smem.arrived.at[DELTAS])
+        if self.heads.kda:
+            copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
 
     def history(self, count: jax.Array) -> History:
-        """Follows `fetch`. The deltas and keys may be used after `await_records`."""
-        kda = len(self.refs.log_decays.shape) == 4
-        total, ages = self._channel_ages(count) if kda else self._ages(count)
-        return History(self.refs, count, gates.decay(total), ages)
+        """Follows `fetch`. The deltas and keys may be used after `wait`."""
+        total, ages = self._channel_ages(count) if self.heads.kda else self._ages(count)
+        return History(self.smem, count, gates.decay(total), ages)
 
-    def await_records(self) -> None:
-        copies.wait(self.refs.arrived.at[KEYS], 0)
-        copies.wait(self.refs.arrived.at[DELTAS], 0)
+    def wait(self) -> None:
+        copies.wait(self.smem.arrived.at[KEYS], 0)
+        copies.wait(self.smem.arrived.at[DELTAS], 0)
 
     def write(self, entry: jax.Array, delta: jax.Array, key: jax.Array, log: jax.Array) -> None:
         deltas, keys, logs = self.entries
@@ -108,7 +119,7 @@ class Ring:
         pl.when(self.heads.leads(self.head))(lambda: store(keys.at[entry], key))
 
     def _ages(self, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shape = (self.refs.keys_smem.shape[0],) * 2
+        shape = (self.smem.keys.shape[0],) * 2
         entry = iota(shape[1], _PAIRS.per_column)
         logs = gather(self.entries[2], [entry], entry < count, _PAIRS.per_column)
         row, column = _PAIRS.indices(shape)
@@ -116,11 +127,10 @@ class Ring:
         return jnp.sum(logs), jnp.sum(later, axis=1)
 
     def _channel_ages(self, count: jax.Array) -> tuple[jax.Array, None]:
-        r = self.refs
-        copies.wait(r.arrived.at[LOG_DECAYS], 0)
+        copies.wait(self.smem.arrived.at[LOG_DECAYS], 0)
 
         def age(i: jax.Array, later: jax.Array) -> jax.Array:
-            entry = r.ages_smem.at[count - 1 - i]
+            entry = self.smem.ages.at[count - 1 - i]
             log = load(entry)
             if self.heads.K < 128:
                 sync()  # Two threads hold each channel, and both must read before one writes.

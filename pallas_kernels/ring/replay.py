@@ -1,89 +1,103 @@
 """Replay decode: one token for each row, appended to the ring or folded in with it."""
 
 import functools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
-from pallas_kernels import gates
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.fusion import Fusion
-from pallas_kernels.head_blocks import done_reading
-from pallas_kernels.intrinsics import sync
-from pallas_kernels.launch import Buffer, Results
-from pallas_kernels.layouts import floats, full
-from pallas_kernels.model import DRAFTS, LENGTH, GatedNorm, Heads, Rule, is_live
-from pallas_kernels.ring.block import fetch, launch_ring
-from pallas_kernels.ring.checkpoint import Checkpoint, Update
-from pallas_kernels.ring.records import Ring
+from pallas_kernels.common import gates
+from pallas_kernels.common.fusion import Fusion
+from pallas_kernels.common.head_blocks import Block
+from pallas_kernels.common.tokens import load_token
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.launch import Output
+from pallas_kernels.mosaic.layouts import floats, full
+from pallas_kernels.ring.block import RingBlock, launch_ring
+from pallas_kernels.ring.checkpoint import Update
 from pallas_kernels.ring.solve import solve
-from pallas_kernels.tokens import load_token
+from pallas_kernels.spec import (
+    DRAFTS,
+    LENGTH,
+    Array,
+    Ends,
+    GatedNorm,
+    Heads,
+    InPlace,
+    Ring,
+    Rule,
+    Tokens,
+    is_live,
+)
 
 
 def replay_decode(
-    *, rule: Rule, norm: GatedNorm | None = None, out_dtype: DTypeLike | None = None, **x: Buffer
-) -> Results:
-    """One step on a ring whose cursors are `cursors` (advanced here) or `write_pos` (left alone).
+    tokens: Tokens,
+    pool: InPlace,
+    ring: Ring,
+    slots: Array,
+    force_flush: Array | None,
+    write_pos: Array | None = None,
+    *,
+    rule: Rule,
+    out_dtype: str | None = None,
+    fused: tuple[Ends, GatedNorm] | None = None,
+) -> tuple[Array, ...]:
+    """One step on a ring whose cursors are its own (advanced here) or `write_pos` (left alone).
 
-    With `norm` the step is fused with the conv before it and the gated norm after it.
+    With `fused` the step has the conv before it and the gated norm after it.
     """
-    heads, ring_length = Heads.of(x["qkv"], x["pool"]), x["deltas"].shape[2]
+    heads, (ends, norm) = Heads.of(tokens, pool), fused or (None, None)
 
-    def body(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
-        slot, out = r.slots[row], r.out.at[row, 0, head]
-        live = is_live(slot, r.pool)
-        if "write_pos" in x:
-            live &= (r.write_pos[row] >= 0) & (r.write_pos[row] < ring_length)
-        pl.when(live)(lambda: step(r, row, head, slot))
+    def body(
+        block: Block, r: RingBlock, tokens: Tokens, force_flush: Ref, write_pos: Ref, out: Ref
+    ) -> None:
+        row, head, cursors = block.row, block.head, r.ring.cursors
+        slot, out = block.slots[row], out.at[row, 0, head]
+        live = is_live(slot, pool)
+        if cursors is None:
+            live &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
+
+        @pl.when(live)
+        def _step() -> None:
+            count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
+            count = jnp.clip(count, 0, ring.length)
+            flushes = count >= ring.length - 1
+            if force_flush is not None:
+                flushes |= force_flush[row] != 0
+            token = load_token(tokens, row, head, heads, rule)
+            if fusion := r.ends and norm and Fusion(block, slot, r.ends, token, norm):
+                token = fusion.token
+            checkpoint, records, history = r.fetch(block, slot, count)
+
+            def await_history() -> None:
+                block.done_reading()
+                records.wait()
+
+            solution = solve(checkpoint, history, [token], None, heads, rule, await_history)
+            [output], [delta], [key] = solution.outputs, solution.deltas, solution.keys
+            if fusion:
+                fusion.advance_conv()
+                normalize = functools.partial(_normalize, fusion, output)
+                output = pl.run_scoped(normalize, floats(heads.V))
+            store(out, output)
+            if cursors is not None:
+                cursors[slot, head, LENGTH] = jnp.where(flushes, 0, count + 1)
+                cursors[slot, head, DRAFTS] = jnp.int32(0)
+            # A key is appended past the entries that the group's other blocks read.
+            pl.when(~flushes)(lambda: records.write(count, delta, key, token.log_decay))
+
+            @pl.when(flushes)
+            def _flush() -> None:
+                checkpoint.fold(history, Update(gates.decay(token.log_decay), delta, key))
+
         pl.when(~live)(lambda: store(out, full(out.shape, 0)))
 
-    def step(r: SimpleNamespace, row: jax.Array, head: jax.Array, slot: jax.Array) -> None:
-        checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
-        count = r.write_pos[row] if "write_pos" in x else r.cursors[slot, head, LENGTH]
-        count = jnp.clip(count, 0, ring_length)
-        flushes = count >= ring_length - 1
-        if "force_flush" in x:
-            flushes |= r.force_flush[row] != 0
-        token = load_token(r, row, head, heads, rule)
-        if norm:
-            fusion = Fusion(r, heads, row, slot, head, token, norm)
-            token = fusion.token
-        fetch(checkpoint, ring, count)
-        history = ring.history(count)
-
-        def await_history() -> None:
-            done_reading(r)
-            ring.await_records()
-
-        solution = solve(checkpoint, history, [token], None, heads, rule, await_history)
-        [output], [delta], [key] = solution.outputs, solution.deltas, solution.keys
-        if norm:
-            fusion.advance_conv()
-            output = pl.run_scoped(functools.partial(_normalize, fusion, output), floats(heads.V))
-        store(r.out.at[row, 0, head], output)
-        if "cursors" in x:
-            r.cursors[slot, head, LENGTH] = jnp.where(flushes, 0, count + 1)
-            r.cursors[slot, head, DRAFTS] = jnp.int32(0)
-        # A key is appended past the entries that the group's other blocks read.
-        pl.when(~flushes)(lambda: ring.write(count, delta, key, token.log_decay))
-
-        @pl.when(flushes)
-        def _flush() -> None:
-            checkpoint.fold(history, Update(gates.decay(token.log_decay), delta, key))
-
-    shape = x["qkv"].shape[0], 1, heads.HV, heads.V
-    return launch_ring(
-        body,
-        x,
-        name="fused_replay_decode" if norm else "replay_decode",
-        heads=heads,
-        outputs={"out": jax.ShapeDtypeStruct(shape, out_dtype or x["qkv"].dtype)},
-        meet=norm is not None,
-        latency_bound=True,
-    )
+    out = Output((slots.shape[0], 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
+    buffers = pool, ring, slots, tokens, force_flush, write_pos, out
+    name = "fused_replay_decode" if fused else "replay_decode"
+    return launch_ring(body, *buffers, name=name, ends=ends, meet=bool(fused), latency_bound=True)
 
 
 def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Array:
@@ -93,25 +107,23 @@ def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Arra
     return fusion.normalize(outputs_smem)
 
 
-def flush(**x: Buffer) -> Results:
-    """Folds each slot's committed records into its checkpoint. Drafts stay where they are."""
-    (_, HV, V, K), (_, H, ring_length, _) = x["pool"].shape, x["keys"].shape
-    heads = Heads(H, HV, K, V)
+def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tuple[Array, ...]:
+    """Folds each slot's committed records into its checkpoint. No draft moves."""
 
-    def body(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
-        slot = r.slots[row]
+    def body(block: Block, r: RingBlock) -> None:
+        slot, cursors = block.slots[block.row], r.ring.cursors
 
-        @pl.when(is_live(slot, r.pool))
+        @pl.when(is_live(slot, pool))
         def _live() -> None:
-            count = jnp.minimum(r.cursors[slot, head, LENGTH], ring_length)
+            count = jnp.minimum(cursors[slot, block.head, LENGTH], ring.length)
+            if drop_drafts:
+                cursors[slot, block.head, DRAFTS] = jnp.int32(0)
 
             @pl.when(count > 0)
             def _fold() -> None:
-                checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
-                fetch(checkpoint, ring, count)
-                history = ring.history(count)
-                ring.await_records()
+                checkpoint, records, history = r.fetch(block, slot, count)
+                records.wait()
                 checkpoint.fold(history, multiplied=False)
-                r.cursors[slot, head, LENGTH] = jnp.int32(0)
+                cursors[slot, block.head, LENGTH] = jnp.int32(0)
 
-    return launch_ring(body, x, name="flush", heads=heads)
+    return launch_ring(body, pool, ring, slots, name="flush")

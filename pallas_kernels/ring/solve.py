@@ -21,16 +21,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import gates
-from pallas_kernels.compat import Ref, store
-from pallas_kernels.intrinsics import sync
-from pallas_kernels.launch import round_up
-from pallas_kernels.layouts import BF16, floats, full, iota, load, swizzled
-from pallas_kernels.model import Heads, Rule
+from pallas_kernels.common import gates
+from pallas_kernels.common.tokens import Token
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.launch import round_up
+from pallas_kernels.mosaic.layouts import BF16, floats, full, iota, load, swizzled
+from pallas_kernels.mosaic.tensor_cores import split
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.records import ROWS, History, factor
-from pallas_kernels.tensor_cores import split
-from pallas_kernels.tokens import Token
+from pallas_kernels.spec import NEGLIGIBLE, Heads, Rule
 
 #: Spare columns that spread a column of the products over the shared-memory banks.
 SKEW = 2
@@ -62,7 +62,7 @@ def solve(
     # Probe 2 t is the k of token t, and probe 2 t + 1 its q.
     probe_count = 2 * len(tokens)
     count, depth = round_up(probe_count, 8), history.depth
-    shape, kda = (count, heads.K), tokens[0].log_decay.ndim == 1
+    shape, kda = (count, heads.K), heads.kda
     paths, ancestors = _paths(tokens, parents)
 
     def share_probes(probes_smem: Ref, paths_smem: Ref, terms_smem: Ref) -> tuple[jax.Array, ...]:
@@ -72,13 +72,13 @@ def solve(
                 store(probes_smem.at[p], x)
                 store(paths_smem.at[p], paths[t])
         decay = history.decay
-        if decay.ndim:
+        if kda:
             store(paths_smem.at[count], decay)
         sync()
         probes = _normalized(load(probes_smem, ROWS.layout), rule)
         store(probes_smem, probes)
         path = load(paths_smem.at[:count], ROWS.layout if kda else ROWS.per_row)
-        decay = ROWS.load_columns(paths_smem.at[count], shape) if decay.ndim else decay
+        decay = ROWS.load_columns(paths_smem.at[count], shape) if kda else decay
         for i, part in enumerate(split(probes * factor(path, shape) * decay, checkpoint.terms)):
             store(terms_smem.at[i * count : (i + 1) * count], part)
         plgpu.commit_smem()
@@ -104,7 +104,7 @@ def solve(
         sync()
 
     def add_record(j: jax.Array, totals: list[jax.Array], dots_smem: Ref) -> list[jax.Array]:
-        delta = load(checkpoint.refs.deltas_smem.at[j])
+        delta = load(history.smem.deltas.at[j])
         return [total + delta * dots_smem[j, p] for p, total in enumerate(totals)]
 
     def run(
@@ -160,7 +160,7 @@ def _paths(
     lines: list[jax.Array] = []  # Bit s is set for the token itself and its ancestors.
     ancestors: list[list[jax.Array | None]] = []
     for t, token in enumerate(tokens):
-        step = jnp.maximum(token.log_decay, gates.NEGLIGIBLE)
+        step = jnp.maximum(token.log_decay, NEGLIGIBLE)
         if parents is None:
             paths.append(paths[-1] + step if t else step)
             ancestors.append([None] * t)

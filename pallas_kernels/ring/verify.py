@@ -1,91 +1,110 @@
 """Speculative verify: a row's drafts become ring records past its cursor, for `commit` to keep."""
 
 import functools
-from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.compat import store
-from pallas_kernels.head_blocks import await_group, done_reading
-from pallas_kernels.intrinsics import prefetch
-from pallas_kernels.launch import Buffer, Results
-from pallas_kernels.layouts import full
-from pallas_kernels.model import DRAFT_START, DRAFTS, LENGTH, Heads, Rule, is_live
-from pallas_kernels.ring.block import fetch, launch_ring, slot_ahead
-from pallas_kernels.ring.checkpoint import Checkpoint
-from pallas_kernels.ring.records import Ring
+from pallas_kernels.common.head_blocks import Block, group_obstacle
+from pallas_kernels.common.sequences import Packing
+from pallas_kernels.common.tokens import load_token
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import prefetch
+from pallas_kernels.mosaic.launch import Output
+from pallas_kernels.mosaic.layouts import full
+from pallas_kernels.ring.block import RingBlock, launch_ring, ring_obstacle
 from pallas_kernels.ring.solve import solve
-from pallas_kernels.sequences import span, zero_uncovered
-from pallas_kernels.tokens import load_token
+from pallas_kernels.spec import (
+    DRAFT_START,
+    DRAFTS,
+    LENGTH,
+    Array,
+    Heads,
+    InPlace,
+    Ring,
+    Rule,
+    Tokens,
+    is_live,
+)
 
 #: A block prefetches the checkpoint of the block this much later. That gains 2% in float32, where
 #: an SM holds only two blocks. Eight times as far loses at batch 256.
 AHEAD = 32
 
 
-def verify(*, rule: Rule, max_draft: int, **x: Buffer) -> Results:
-    """Where the drafts do not fit behind the committed records, those are folded in first."""
-    heads, tokens = Heads.of(x["qkv"], x["pool"]), x["qkv"].shape[0]
-    ring_length = x["deltas"].shape[2]
+def obstacle(pool: Array, ring: Ring, **more: Any) -> str | None:
+    return ring_obstacle(pool, ring, **more) or group_obstacle(Heads.of(ring, pool))
 
-    def body(r: SimpleNamespace, row: jax.Array, head: jax.Array) -> None:
-        slot = r.slots[row]
-        start, end = span(r.cu_seqlens, row, tokens)
-        live = is_live(slot, r.pool)
+
+def verify(
+    tokens: Tokens,
+    pool: InPlace,
+    ring: Ring,
+    slots: Array,
+    cu_seqlens: Array,
+    parents: Array | None,
+    *,
+    rule: Rule,
+    max_draft: int,
+) -> tuple[Array, ...]:
+    """Where the drafts do not fit behind the committed records, those are folded in first."""
+    heads, total = Heads.of(tokens, pool), tokens.qkv.shape[0]
+
+    def body(
+        block: Block, r: RingBlock, tokens: Tokens, packing: Packing, parents: Ref, out: Ref
+    ) -> None:
+        row, head, cursors = block.row, block.head, r.ring.cursors
+        slot, (start, end) = block.slots[row], packing.span(row)
+        live = is_live(slot, pool)
         drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
-        pl.when(drafts > 0)(lambda: step(r, row, head, slot, start, drafts))
+
+        @pl.when(drafts > 0)
+        def _step() -> None:
+            count = jnp.clip(cursors[slot, head, LENGTH], 0, ring.length)
+            upcoming = r.slot_ahead(block, AHEAD)
+            # Places past the row's end repeat its last token, and their results are dropped.
+            indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
+            inputs = [load_token(tokens, index, head, heads, rule) for index in indices]
+            tree = None if parents is None else [parents[row, t] for t in range(max_draft)]
+
+            def look_ahead() -> None:
+                pl.when(is_live(upcoming, pool))(lambda: prefetch(block.pool.at[upcoming, head]))
+
+            checkpoint, records, history = r.fetch(block, slot, count, look_ahead)
+
+            def await_history() -> None:
+                records.wait()
+                block.done_reading()
+
+            solution = solve(checkpoint, history, inputs, tree, heads, rule, await_history)
+            folds = count + drafts > ring.length
+            first = jnp.where(folds, 0, count)
+            cursors[slot, head, LENGTH] = first
+            cursors[slot, head, DRAFTS] = drafts
+            cursors[slot, head, DRAFT_START] = first
+            block.await_group()  # After a fold the drafts overwrite keys that the group has read.
+
+            def keep(t: int) -> None:
+                store(out.at[start + t, head], solution.outputs[t])
+                records.write(first + t, solution.deltas[t], solution.keys[t], inputs[t].log_decay)
+
+            for t in range(max_draft):
+                pl.when(t < drafts)(functools.partial(keep, t))
+            pl.when(folds)(lambda: checkpoint.fold(history))
 
         @pl.when(live & (drafts == 0))
         def _no_drafts() -> None:
-            r.cursors[slot, head, DRAFTS] = jnp.int32(0)
+            cursors[slot, head, DRAFTS] = jnp.int32(0)
 
         def zero(token: jax.Array) -> None:
-            store(r.out.at[token, head], full((heads.V,), 0))
+            store(out.at[token, head], full((heads.V,), 0))
 
         pl.loop(start + drafts, end)(zero)
-        zero_uncovered(r.cu_seqlens, row, tokens, zero)
+        packing.zero_uncovered(row, zero)
 
-    def step(
-        r: SimpleNamespace,
-        row: jax.Array,
-        head: jax.Array,
-        slot: jax.Array,
-        start: jax.Array,
-        drafts: jax.Array,
-    ) -> None:
-        checkpoint, ring = Checkpoint(r, slot, head), Ring(r, heads, slot, head)
-        count = jnp.clip(r.cursors[slot, head, LENGTH], 0, ring_length)
-        upcoming = slot_ahead(r, row, AHEAD)
-        # Places past the row's end repeat its last token, and their results are dropped.
-        indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
-        inputs = [load_token(r, index, head, heads, rule) for index in indices]
-        parents = [r.parents[row, t] for t in range(max_draft)] if "parents" in x else None
-        fetch(checkpoint, ring, count)
-        pl.when(is_live(upcoming, r.pool))(lambda: prefetch(r.pool.at[upcoming, head]))
-        history = ring.history(count)
-
-        def await_history() -> None:
-            ring.await_records()
-            done_reading(r)
-
-        solution = solve(checkpoint, history, inputs, parents, heads, rule, await_history)
-        folds = count + drafts > ring_length
-        first = jnp.where(folds, 0, count)
-        r.cursors[slot, head, LENGTH] = first
-        r.cursors[slot, head, DRAFTS] = drafts
-        r.cursors[slot, head, DRAFT_START] = first
-        await_group(r)  # After a fold the drafts overwrite keys that the whole group has read.
-
-        def keep(t: int) -> None:
-            store(r.out.at[start + t, head], solution.outputs[t])
-            ring.write(first + t, solution.deltas[t], solution.keys[t], inputs[t].log_decay)
-
-        for t in range(max_draft):
-            pl.when(t < drafts)(functools.partial(keep, t))
-        pl.when(folds)(lambda: checkpoint.fold(history))
-
-    out = jax.ShapeDtypeStruct((tokens, heads.HV, heads.V), x["qkv"].dtype)
-    return launch_ring(body, x, name="verify", heads=heads, outputs={"out": out}, meet=True)
+    out = Output((total, heads.HV, heads.V), tokens.qkv.dtype)
+    buffers = pool, ring, slots, tokens, Packing.of(cu_seqlens, total), parents, out
+    return launch_ring(body, *buffers, name="verify", meet=True)

@@ -1,0 +1,56 @@
+"""Runs compiled kernels on torch's own memory and current stream.
+
+A call costs a few allocations and launches, and a CUDA graph can capture it.
+"""
+
+import operator
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from interop import plugin
+
+
+class Kernel(NamedTuple):
+    launcher: plugin.Launcher
+    #: Which of a call's buffers it takes.
+    buffers: Sequence[int]
+    #: What its launcher reads after their addresses.
+    words: Sequence[int]
+
+
+class Launches:
+    """A call's buffers are the caller's, and then `allocations`. Threads may share this."""
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        allocations: Sequence[tuple[tuple[int, ...], torch.dtype]],
+        device: torch.device,
+    ) -> None:
+        self._allocations, self._device, self._index = allocations, device, device.index or 0
+        self._kernels = [
+            (
+                launcher,
+                struct.Struct(f"{len(buffers)}Q").pack,
+                operator.itemgetter(*buffers),
+                struct.pack(f"{len(words)}q", *words),
+            )
+            for launcher, buffers, words in kernels
+        ]
+
+    def __call__(self, addresses: list[int]) -> list[torch.Tensor]:
+        """Returns the allocations."""
+        # The public forms of both queries cost more than a launch.
+        if torch._C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                return self(addresses)
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        plugin.bind_thread(self._index)
+        new = [torch.empty(s, dtype=d, device=self._device) for s, d in self._allocations]
+        addresses += [tensor.data_ptr() for tensor in new]
+        for launch, pack, pick, words in self._kernels:
+            launch(stream, pack(*pick(addresses)) + words)
+        return new

@@ -1,0 +1,202 @@
+"""The rules that arguments must meet, each one chex assertion, for the JAX and torch front ends."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import chex
+import jax
+
+from jaxgdn._core.signature import Field
+from pallas_kernels.spec import INDICES, Heads, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Arg:
+    """What the rules can see of an array, under the name that the caller knows it by."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype_name: str
+    #: In elements. None for a JAX array, which is always dense.
+    strides: tuple[int, ...] | None = None
+    device: Any = None
+    #: A tensor's bytes past the boundary that kernels assume.
+    offset: int = 0
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "Arg":
+        """Describes a JAX or NumPy array."""
+        if not hasattr(getattr(array, "dtype", None), "name"):
+            needs = f"`{name}` must be a JAX or NumPy array, got {type(array).__name__}"
+            raise TypeError(f"{needs}; torch tensors go to jaxgdn.torch")
+        return cls(name, tuple(array.shape), array.dtype.name)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return jax.numpy.dtype(self.dtype_name)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Result(NamedTuple):
+    """The type of an operation's output."""
+
+    shape: tuple[int, ...]
+    dtype_name: str
+
+
+def _assert(
+    assertion: Callable[..., None], *args: Any, message: str, error: type[Exception] = ValueError
+) -> None:
+    try:
+        # These rules keep kernels inside their buffers, so `chex.disable_asserts` must not apply.
+        inspect.unwrap(assertion)(*args)
+    except AssertionError:
+        raise error(message) from None
+
+
+def require(condition: Any, message: str, error: type[Exception] = ValueError) -> None:
+    _assert(chex.assert_equal, bool(condition), True, message=message, error=error)
+
+
+def rank(x: Arg, ranks: int | set[int], needs: str) -> None:
+    _assert(chex.assert_rank, x, ranks, message=f"`{x.name}` must be {needs}, got shape {x.shape}")
+
+
+def shape(
+    x: Arg,
+    expected: Sequence[int | None],
+    axes: str = "",
+    *,
+    phrase: str = "must have shape",
+    hint: str = "",
+) -> None:
+    """`axes` names the axes for the message. None in `expected` stands for any size."""
+    sizes = str(tuple(expected)).replace("None", "any")
+    message = f"`{x.name}` {phrase} {f'{axes} = ' if axes else ''}{sizes}, got {x.shape}{hint}"
+    _assert(chex.assert_shape, x, tuple(expected), message=message)
+
+
+def dtype(x: Arg, allowed: Sequence[str], error: type[Exception] = TypeError) -> None:
+    names = ", ".join(allowed).replace(", ".join(INDICES), "integers")
+    needs = f"`{x.name}` must be {' or '.join(names.rsplit(', ', 1))}, got {x.dtype_name}"
+    require(x.dtype_name in allowed, f"{needs}; cast it with {cast(x, allowed[-1])}", error)
+
+
+def cast(x: Arg, to: str) -> str:
+    """The call that casts `x`, in its own library."""
+    return f".astype(jnp.{to})" if x.strides is None else f".to(torch.{to})"
+
+
+def is_contiguous(x: Arg, first_axis: int = 0) -> bool:
+    """Whether the axes from `first_axis` on are dense. Axes of size 1 may have any stride."""
+    strides, axes = x.strides or (), range(x.ndim)[first_axis:] if x.strides and x.size else ()
+    return all(x.shape[i] == 1 or strides[i] == math.prod(x.shape[i + 1 :]) for i in axes)
+
+
+def contiguous(x: Arg, first_axis: int = 0) -> None:
+    where = {0: "", -1: " in the last dim", 1: " within each slot"}[first_axis]
+    message = f"`{x.name}` must be contiguous{where}, got strides {x.strides} for shape {x.shape}"
+    require(is_contiguous(x, first_axis), message)
+
+
+def same_device(args: Iterable[Arg | None]) -> None:
+    first, *rest = filter(None, args)
+    for other in rest:
+        message = (
+            f"`{other.name}` is on {other.device} and `{first.name}` on {first.device}. "
+            "All tensors must be on the same device"
+        )
+        _assert(chex.assert_equal, other.device, first.device, message=message)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    require(integral, f"`{name}` must be a Python int, got {value!r}", TypeError)
+    require(value >= least, f"`{name}` must be at least {least}, got {value}")
+    return int(value)
+
+
+def option(field: Field, value: Any) -> Any:
+    """An option is compiled into the kernel, so it cannot be an array or a tracer."""
+    if value is None and field.optional:
+        return None
+    if field.kind is float:
+        message = f"`{field.name}` must be a Python number, got {type(value).__name__}"
+        require(isinstance(value, numbers.Real), message, TypeError)
+        require(math.isfinite(value), f"`{field.name}` must be finite, got {value}")
+    return count(field.name, value) if field.kind is int else field.kind(value)
+
+
+def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
+    """Operands have the axes and dtypes of their declarations. The pool sets its sizes first."""
+    sizes: dict[str, Any] = {}
+    for field, x in sorted(zip(fields, args, strict=True), key=lambda pair: pair[0].name != "pool"):
+        if x is None:
+            continue
+        axes, by_slot = field.operand.axes.split(), field.first_axis == "slots"
+        if axes[-1].endswith("?") and not sizes.setdefault(axes[-1], x.ndim >= len(axes)):
+            axes.pop()
+        terms = [re.findall(r"(\w+)([+-]1)?", axis)[0] for axis in axes]
+        expected = [
+            int(name) if name.isdigit() else sizes[name] + int(more or 0) if name in sizes else None
+            for name, more in terms
+        ]
+        names = f"[{', '.join(axes)}]".replace("?", "")
+        if not field.operand.hint and all(size is None for size in expected) and len(axes) > 1:
+            rank(x, len(axes), f"a {len(axes)}D tensor {names}")
+        shape(x, expected, names, hint=field.operand.hint)
+        for (name, more), size in zip(terms, x.shape, strict=True):
+            sizes |= {} if name == "_" else {name: size - int(more or 0)}
+        if field.operand.dtypes:
+            dtype(x, field.operand.dtypes)
+        if by_slot:
+            state(x, dense=field.operand.memory == "vectors")
+
+
+def state(x: Arg, dense: bool = True) -> None:
+    require(x.size, f"`{x.name}` must have no empty axis, got shape {x.shape}")
+    if dense:
+        contiguous(x, -1)
+        contiguous(x, 1)
+
+
+def pool(x: Arg, needs: str = "a 4D tensor") -> None:
+    rank(x, 4, f"{needs} [slots, HV, V, K]")
+    state(x)
+
+
+def packed_heads(qkv: Arg, states: Arg) -> Heads:
+    """The heads that a pool and the width of a packed token imply."""
+    (_, HV, V, K), width = states.shape, qkv.shape[-1]
+    qk = width - HV * V
+    sizes = f"`{states.name}` is [slots, HV, V, K] = {states.shape}"
+    needs = f"{width}: it must be 2 H K + HV V, and {sizes}"
+    require(qk > 0 and qk % 2 == 0, f"Invalid packed `{qkv.name}` last dim {needs}")
+    message = f"Invalid packed Q size {qk // 2}. Invalid packed `{qkv.name}` last dim {needs}"
+    _assert(chex.assert_is_divisible, qk // 2, K, message=message)
+    H = qk // (2 * K)
+    head_groups(H, HV, f"`{qkv.name}` has H = {H} key heads")
+    return Heads(H, HV, K, V)
+
+
+def head_groups(H: int, HV: int, source: str) -> None:
+    message = f"Invalid head config: {source}, which must divide the HV = {HV} value heads"
+    require(H > 0, message)
+    _assert(chex.assert_is_divisible, HV, H, message=message)
+
+
+def rule(given: Rule) -> None:
+    message = f"`lower_bound` bounds a log decay, so it is <= 0; got {given.lower_bound}"
+    require((given.lower_bound or 0) <= 0, message)

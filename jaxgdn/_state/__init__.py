@@ -1,0 +1,1 @@
+"""How states are stored, and the operations on whole slots of them."""

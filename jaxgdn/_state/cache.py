@@ -1,0 +1,111 @@
+"""The replay cache: the one place that knows how it is made up and what makes it valid."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxgdn._core import contracts, debug
+from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._xla.indexing import take
+from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring, is_live
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ReplayCache:
+    """States held as a checkpoint and a ring of the records written since. A pytree.
+
+    The operations advance the cursors. `pool[slot]` is a slot's true state only after `flush`.
+
+    Attributes:
+      pool: [slots, HV, V, K], the checkpoints.
+      deltas: [slots, HV, L, V].
+      keys: [slots, H, L, K].
+      log_decays: float32 [slots, HV, L] for GDN, [slots, HV, L, K] for KDA.
+      cursors: int32 [slots, HV, 3]: committed records, drafts that await `commit`, and the entry
+        of the first draft. Each head has a copy, so that no two blocks of a kernel share one.
+    """
+
+    pool: jax.Array
+    deltas: jax.Array
+    keys: jax.Array
+    log_decays: jax.Array
+    cursors: jax.Array
+
+    @classmethod
+    def create(
+        cls,
+        pool: jax.Array,
+        *,
+        num_key_heads: int,
+        ring_length: int = 16,
+        ring_dtype: DTypeLike | None = None,
+        kda: bool = False,
+    ) -> "ReplayCache":
+        """Gives `pool` empty rings, in its own dtype unless `ring_dtype` is given."""
+        name = None if ring_dtype is None else jnp.dtype(ring_dtype).name
+        rings = ring_types(Arg.of("pool", pool), num_key_heads, ring_length, name, kda)
+        pool = jnp.asarray(pool)
+        return cls(pool, *(jnp.zeros_like(pool, dtype, shape) for shape, dtype in rings))
+
+    @property
+    def ring_length(self) -> int:
+        return self.deltas.shape[2]
+
+
+def ring_types(pool: Arg, H: int, L: int, dtype: str | None, kda: bool) -> Ring:
+    """The types of a new ring for `pool`."""
+    contracts.pool(pool)
+    contracts.dtype(pool, FLOATS)
+    contracts.count("num_key_heads", H)
+    contracts.count("ring_length", L)
+    (slots, HV, V, K), dtype = pool.shape, dtype or pool.dtype_name
+    contracts.head_groups(H, HV, f"`num_key_heads` is {H}")
+    message = f"`ring_dtype` must be one of {FLOATS}, got {dtype}"
+    contracts.require(dtype in FLOATS, message, TypeError)
+    return Ring(
+        deltas=Result((slots, HV, L, V), dtype),
+        keys=Result((slots, H, L, K), dtype),
+        log_decays=Result((slots, HV, L, K) if kda else (slots, HV, L), "float32"),
+        cursors=Result((slots, HV, 3), "int32"),
+    )
+
+
+def parts(cache: Any, kind: Any = ReplayCache) -> tuple[Array, Ring]:
+    """A cache's checkpoints and its ring. `kind` is the front end's class."""
+    if not isinstance(cache, kind):
+        given = type(cache).__name__
+        raise TypeError(f"`cache` must be a ReplayCache from ReplayCache.create, got {given}")
+    return cache.pool, Ring(cache.deltas, cache.keys, cache.log_decays, cache.cursors)
+
+
+def split(state: Any, kind: Any = ReplayCache) -> tuple[Array, Ring | None]:
+    """`parts`, for what may also be a plain pool."""
+    return parts(state, kind) if isinstance(state, kind) else (state, None)
+
+
+def join(pool: Array, ring: Ring | None) -> Any:
+    """The reverse of `split`."""
+    return ReplayCache(pool, *ring) if ring else pool
+
+
+def check_ring(ring: Ring, H: int | None = None) -> None:
+    """What the declarations leave open. H is that of the call's tokens."""
+    keys = ring.keys
+    contracts.shape(keys, (None, H, None, None), "[slots, H, L, K]")
+    contracts.head_groups(keys.shape[1], ring.deltas.shape[1], f"`{keys.name}` is {keys.shape}")
+    contracts.dtype(ring.log_decays, ("float32",), ValueError)
+
+
+def ring_faults(ring: Ring, slots: jax.Array, write_pos: jax.Array | None = None, **_: Any) -> None:
+    debug.distinct(slots, ring.deltas)
+    if write_pos is None:
+        name, count, most = "the cache's cursor", take(ring.cursors, slots)[:, 0, LENGTH], 0
+    else:
+        name, count, most = "`write_pos`", write_pos, -1
+    wrong = is_live(slots, ring.deltas) & ((count < 0) | (count > ring.length + most))
+    message = f"{name} is out of range: {{value}} in row {{row}}, for a ring of {ring.length}"
+    debug.forbid(wrong, message, count)

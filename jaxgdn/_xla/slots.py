@@ -1,0 +1,21 @@
+"""Empties and copies whole slots."""
+
+from typing import Any
+
+import jax
+
+from jaxgdn._xla.indexing import clear, read, write
+from pallas_kernels.spec import InPlace, Ring, is_live
+
+
+def reset(pool: InPlace, ring: Ring | None, conv: InPlace | None, slots: jax.Array) -> tuple[()]:
+    for held in filter(None, (pool, ring and ring.cursors, conv)):
+        clear(held, slots)
+    return ()
+
+
+def copy(*operands: Any) -> tuple[()]:
+    *states, sources, destinations = operands
+    for held in jax.tree.leaves(states):
+        write(held, destinations, read(held, sources), is_live(sources, held))
+    return ()

@@ -1,0 +1,1 @@
+"""The signatures of SGLang and FLA, and the patch for transformers."""

@@ -1,0 +1,1 @@
+"""jaxgdn's own functions on tensors."""

@@ -1,0 +1,133 @@
+"""jaxgdn's own recurrent functions on tensors. Each updates its pool or cache in place."""
+
+from typing import Any
+
+from torch import Tensor
+
+from jaxgdn._ops.decode import DECODE
+from jaxgdn._ops.prefill import PREFILL
+from jaxgdn._ops.replay import REPLAY
+from jaxgdn._ops.verify import COMMIT, VERIFY
+from jaxgdn.torch._ops.cache import FLUSH_BRIDGE, ReplayCache, parts, split
+from jaxgdn.torch._runtime.bridge import Bridge
+from pallas_kernels.spec import Rule, Tokens
+
+_DECODE, _REPLAY, _VERIFY, _COMMIT, _PREFILL = map(
+    Bridge, (DECODE, REPLAY, VERIFY, COMMIT, PREFILL)
+)
+
+
+def decode(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    *,
+    scale: float | None = None,
+    l2norm: bool = True,
+    lower_bound: float | None = None,
+    backend: str = "auto",
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`jaxgdn.decode`."""
+    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound)
+    [out] = _DECODE(
+        tokens, pool, slots, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+    )
+    return out, pool
+
+
+def replay_decode(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    cache: ReplayCache,
+    slots: Tensor,
+    force_flush: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    l2norm: bool = True,
+    lower_bound: float | None = None,
+    backend: str = "auto",
+    deterministic: bool = False,
+) -> tuple[Tensor, ReplayCache]:
+    """`jaxgdn.replay_decode`."""
+    operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, force_flush, None
+    rule = Rule(scale, l2norm, lower_bound)
+    [out] = _REPLAY(
+        *operands, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+    )
+    return out, cache
+
+
+def verify(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    cache: ReplayCache,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    max_draft: int,
+    parents: Tensor | None = None,
+    scale: float | None = None,
+    l2norm: bool = True,
+    lower_bound: float | None = None,
+    backend: str = "auto",
+    deterministic: bool = False,
+) -> tuple[Tensor, ReplayCache]:
+    """`jaxgdn.verify`."""
+    operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
+    rule = Rule(scale, l2norm, lower_bound)
+    [out] = _VERIFY(
+        *operands, rule=rule, max_draft=max_draft, backend=backend, deterministic=deterministic
+    )
+    return out, cache
+
+
+def commit(
+    cache: ReplayCache, slots: Tensor, accepted: Tensor, *, backend: str = "auto"
+) -> ReplayCache:
+    """`jaxgdn.commit`."""
+    _COMMIT(parts(cache)[1], slots, accepted, backend=backend)
+    return cache
+
+
+def prefill(
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    pool: Tensor | ReplayCache,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    fresh: Tensor | None = None,
+    *,
+    chunk_states: bool = False,
+    scale: float | None = None,
+    l2norm: bool = True,
+    lower_bound: float | None = None,
+    backend: str = "auto",
+    deterministic: bool = False,
+) -> tuple[Any, ...]:
+    """`jaxgdn.prefill`, in place."""
+    states, ring = split(pool)
+    operands = Tokens(qkv, a, b, A_log, dt_bias), states, slots, cu_seqlens, fresh
+    options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound), "backend": backend}
+    options |= {"chunk_states": chunk_states, "deterministic": deterministic}
+    if ring:
+        _PREFILL.validate(*operands, **options)
+        family = PREFILL.family(backend)
+        FLUSH_BRIDGE(
+            states, ring, slots, drop_drafts=True, backend=family, deterministic=deterministic
+        )
+    out, chunks = _PREFILL(*operands, **options)
+    return (out, pool, chunks) if chunk_states else (out, pool)

@@ -1,0 +1,161 @@
+"""Makes an operation callable on tensors: planned once for each signature, then launched."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from interop.dlpack import dtype_name
+from jaxgdn._core import debug
+from jaxgdn._core.contracts import Arg
+from jaxgdn._core.operation import Operation
+from jaxgdn.torch._runtime import routes
+from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe, plan
+from pallas_kernels.spec import FLOATS
+
+#: How many signatures of each operation keep their plans.
+PLANS = 4096
+
+
+class Bridge:
+    """Takes an operation's arguments as tensors, updates them in place, and returns its outputs.
+
+    Under `torch.compile` it is the custom op `jaxgdn::<name>`. An eager call skips torch's
+    dispatcher, which would cost more than all the rest.
+
+    Args:
+      into: The name of one more tensor, `out` in a call, that receives the first output.
+      labels: The caller's names for operands, where they differ.
+      adapt: Another library's rules, applied first. It gets descriptions of the tensors by name,
+        and may return new ones for some: views that start at the same address.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        name: str = "",
+        *,
+        into: str = "",
+        labels: Mapping[str, str] | None = None,
+        adapt: Callable[..., Mapping[str, Any]] = lambda **_: {},
+    ) -> None:
+        self.operation, self.signature, self.adapt = operation, operation.signature, adapt
+        self.into, self.operand_count = into, len(self.signature.operands)
+        fields = self.signature.operands
+        self.names = [(labels or {}).get(x.name, x.name) for x in fields] + [into] * bool(into)
+        self._route = functools.lru_cache(maxsize=PLANS)(self._build)
+
+        parameters = [
+            f"Tensor{f'({x.name}!)' * x.updated}{'?' * x.optional} {x.name}" for x in fields
+        ]
+        parameters += ["Tensor(out!) out"] * bool(into)
+        for x in self.signature.fields[len(fields) :]:
+            parameters.append(f"{x.kind.__name__}{'?' * x.optional} {x.name}")
+        results = ", ".join(["Tensor"] * (self.signature.result_count - bool(into)))
+        self.custom_op = torch.library.custom_op(
+            f"jaxgdn::{name or operation.name}",
+            lambda *args: _as_a_custom_op(self._run(*self._parts(args)), args),
+            mutates_args=[x.name for x in fields if x.updated] + ["out"] * bool(into),
+            schema=f"({', '.join(parameters)}, str backend, bool deterministic) -> ({results})",
+        )
+        self.custom_op.register_fake(
+            lambda *args: _as_a_custom_op(
+                self._plan(*self._parts(args)).allocate(torch.empty), args
+            )
+        )
+
+    def __call__(
+        self,
+        *operands: Any,
+        backend: str,
+        deterministic: bool = False,
+        out: Any = None,
+        **options: Any,
+    ) -> Sequence[Any]:
+        flat = self.signature.flatten(operands, options)
+        tensors, settings = (
+            flat[: self.operand_count],
+            (*flat[self.operand_count :], backend, deterministic),
+        )
+        if self.into:
+            tensors.append(out)
+        if not torch.compiler.is_compiling():
+            return self._run(tensors, settings)
+        # These are inference kernels, and a weight that requires grad must not ask for one.
+        tensors = [x.detach() if getattr(x, "requires_grad", False) else x for x in tensors]
+        results = self.custom_op(*tensors, *settings)
+        return [results] if isinstance(results, torch.Tensor) else results or []
+
+    def validate(self, *operands: Any, backend: str, deterministic: bool, **options: Any) -> None:
+        """Raises what the call would, for a caller that has something to write before it."""
+        if not torch.compiler.is_compiling():
+            flat = self.signature.flatten(operands, options)
+            self._prepare(*self._parts((*flat, backend, deterministic)))
+
+    def _parts(self, args: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
+        return args[: len(self.names)], args[len(self.names) :]
+
+    def _run(self, tensors: Tensors, settings: tuple[Any, ...]) -> list[Any]:
+        route, addresses = self._prepare(tensors, settings)
+        return route(tensors, addresses)
+
+    def _prepare(
+        self, tensors: Tensors, settings: tuple[Any, ...]
+    ) -> tuple[routes.Route, list[int]]:
+        try:
+            addresses = [x.data_ptr() for x in tensors if x is not None]
+            planned, route = self._route(
+                settings,
+                tuple([address % BOUNDARY for address in addresses]),
+                *[None if x is None else (x.shape, x.dtype, x.stride(), x.device) for x in tensors],
+            )
+        except (AttributeError, TypeError) as error:
+            failure = error
+        else:
+            if debug.is_enabled():
+                _report_faults(planned, tensors)
+            return route, addresses
+        self._plan(tensors, settings)  # Names the argument that is of the wrong type.
+        raise failure
+
+    def _build(
+        self, settings: tuple[Any, ...], offsets: tuple[int, ...], *layouts: Any
+    ) -> tuple[Plan, routes.Route]:
+        offset = iter(offsets)
+        args = [
+            x and Arg(name, tuple(x[0]), dtype_name(x[1]), *x[2:], offset=next(offset))  # type: ignore[misc]
+            for name, x in zip(self.names, layouts, strict=True)
+        ]
+        planned = self._plan(args, settings)
+        return planned, routes.route(planned)
+
+    def _plan(self, tensors: Tensors, settings: tuple[Any, ...]) -> Plan:
+        """From tensors or from descriptions of them."""
+        optional = [field.optional for field in self.signature.operands] + [False]
+        args = [
+            x if isinstance(x, Arg) or (x is None and may_lack) else describe(name, x)
+            for name, x, may_lack in zip(self.names, tensors, optional, strict=False)
+        ]
+        into, options = args.pop() if self.into else None, self.operation.options(settings[:-2])
+        arguments = self.signature.unflatten([*args, *options])
+        arguments |= self.adapt(**arguments, out=into)
+        operands = [x for name, x in arguments.items() if name not in self.signature.options]
+        args = self.signature.flatten(operands, arguments)
+        count = self.operand_count
+        return plan(self.operation, args[:count], into, tuple(args[count:]), *settings[-2:])
+
+
+def _report_faults(planned: Plan, tensors: Tensors) -> None:
+    """Debug mode. Only the integer tensors come to the host."""
+    operation, values = planned.program.operation, list(planned.args)
+    for i, _, arg in planned.operands:
+        if arg.dtype_name not in FLOATS:
+            values[i] = dense_copy(tensors[i]).cpu().numpy()  # type: ignore[call-overload]
+    debug.report(operation.faults, operation.signature, values, planned.program.options)
+
+
+def _as_a_custom_op(results: list[Any], args: Sequence[Any]) -> Any:
+    """It returns one tensor bare, and cannot return None for one."""
+    tensors = [args[0].new_empty(0) if x is None else x for x in results]
+    return tensors[0] if len(tensors) == 1 else tuple(tensors) or None

@@ -1,0 +1,96 @@
+"""The first step of a call on tensors: from their descriptions to what is to run. It is pure."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from interop.dlpack import ALIGNMENT, dtype_name
+from jaxgdn._core import contracts
+from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.operation import Operation, Program
+from jaxgdn._core.signature import Field
+from pallas_kernels.spec import Device
+
+#: Mosaic compiles for buffers that start on this boundary, and computes wrong addresses for any
+#: other. So a kernel is given the boundary below a tensor, and the offset from there.
+BOUNDARY = ALIGNMENT["cuda"]
+
+Tensors = Sequence[Any]
+
+
+class Plan(NamedTuple):
+    program: Program
+    #: One for each operand. A tensor may need a `view` to have its shape.
+    args: Sequence[Arg | None]
+    results: tuple[Result | None, ...]
+    #: The caller's tensor for the first result, if it gives one.
+    into: Arg | None
+
+    @property
+    def operands(self) -> list[tuple[int, Field, Arg]]:
+        """Those that were given, each with its place."""
+        pairs = zip(self.program.operation.signature.operands, self.args, strict=True)
+        return [(i, field, arg) for i, (field, arg) in enumerate(pairs) if arg]
+
+    @property
+    def device(self) -> torch.device:
+        return self.operands[0][2].device
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the batch has no rows."""
+        rows = [arg for _, field, arg in self.operands if field.name == "slots"]
+        return not [*rows, self.operands[0][2]][0].size
+
+    def allocate(self, make: Any) -> list[Any]:
+        """New tensors for the results, but for one that goes `into` the caller's."""
+        return [
+            x and make(x.shape, dtype=getattr(torch, x.dtype_name), device=self.device)
+            for x in self.results[bool(self.into) :]
+        ]
+
+    def viewed(self, tensors: Tensors) -> list[Any]:
+        pairs = zip(self.args, tensors, strict=False)
+        return [arg and (x if x.shape == arg.shape else x.view(arg.shape)) for arg, x in pairs]
+
+
+def plan(
+    operation: Operation,
+    args: Sequence[Arg | None],
+    into: Arg | None,
+    options: tuple[Any, ...],
+    backend: str,
+    deterministic: bool,
+) -> Plan:
+    """Checks a call, and resolves its backend."""
+    contracts.same_device([*args, into])
+    results, device = operation.check(args, options), device_of(next(filter(None, args)).device)
+    program = operation.resolve(backend, device, deterministic, args, options)
+    operation.refuse(backend, program.backend.family.hardware_obstacle(device))
+    return Plan(program, args, results, into)
+
+
+def describe(name: str, tensor: Any) -> Arg:
+    """What the contracts see of a tensor."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"`{name}` must be a torch tensor, got {type(tensor).__name__}")
+    return Arg(name, tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stride(), tensor.device)
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    if device.type != "cuda" or torch.version.hip:
+        return Device(device.type)
+    gpu = torch.cuda.get_device_properties(device)
+    sizes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    return Device(gpu.name, (gpu.major, gpu.minor), *sizes)
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense, aligned copy in a dtype that kernels take. A huge index stays out of range."""
+    dtype = tensor.dtype if tensor.is_floating_point() else torch.int32
+    if dtype != tensor.dtype and tensor.element_size() >= 4:
+        tensor = tensor.long().clamp(-1, 2**31 - 1)
+    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,1 @@
+"""Pieces of the model that several kernels share."""

@@ -1,0 +1,85 @@
+"""The frame of kernels with one block for each value head of each row."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import await_inputs, peek
+from pallas_kernels.mosaic.launch import launch, unravel
+from pallas_kernels.spec import Array, Heads, InPlace, is_live
+
+#: The largest cluster that every Hopper GPU can schedule.
+MAX_GROUP = 8
+
+
+def resident_blocks() -> int:
+    """Blocks that can start while the kernel before is still running."""
+    return 4 * target.current().device.sms
+
+
+def group_obstacle(heads: Heads) -> str | None:
+    if heads.group <= MAX_GROUP:
+        return None
+    return f"this kernel serves up to {MAX_GROUP} value heads for each key head, not {heads.group}"
+
+
+class Block(NamedTuple):
+    heads: Heads
+    row: jax.Array
+    head: jax.Array
+    pool: Ref
+    slots: Ref
+    #: The barrier of the blocks that share a key head, if they meet.
+    group: Ref | None
+
+    def done_reading(self) -> None:
+        """Says that this block has read all that it shares with its group."""
+        if self.group is not None:
+            plgpu.barrier_arrive(self.group)
+
+    def await_group(self) -> None:
+        """Waits for `done_reading` from the whole group. A block calls both or neither."""
+        if self.group is not None:
+            plgpu.barrier_wait(self.group)
+
+
+def launch_heads(
+    body: Callable[..., None],
+    pool: InPlace,
+    slots: Array,
+    *buffers: Any,
+    name: str,
+    heads: Heads,
+    head_start: Callable[..., None],
+    set_up: Callable[..., None] = lambda *refs: None,
+    meet: bool = False,
+) -> tuple[Array, ...]:
+    """Runs `set_up(*refs)` and then `body(block, *refs)`, with `refs` as for `launch`.
+
+    Before their inputs are ready, the first blocks call `head_start(block, slot, *refs)` to
+    prefetch. With `meet`, the blocks of a key head form a cluster, so that one of them can
+    overwrite what all of them read.
+    """
+    grid, cluster = (slots.shape[0], heads.HV), heads.group if meet else 1
+    group = plgpu.ClusterBarrier(collective_axes=("cluster",)) if cluster > 1 else None
+
+    def frame(index: jax.Array, pool: Ref, slots: Ref, group: Ref, *refs: Any) -> None:
+        row, head = unravel(index, grid)
+        block = Block(heads, row, head, pool, slots, group)
+
+        @pl.when(index < resident_blocks())
+        def _early() -> None:
+            slot = peek(slots.at[row])
+            pl.when(is_live(slot, pool))(lambda: head_start(block, slot, *refs))
+
+        set_up(*refs)
+        await_inputs()
+        body(block, *refs)
+
+    blocks = grid[0] * grid[1]
+    return launch(frame, pool, slots, group, *buffers, name=name, blocks=blocks, cluster=cluster)

@@ -1,0 +1,1 @@
+"""Plain decode, alone or fused with the conv and the norm."""

@@ -1,0 +1,90 @@
+"""Conv, plain decode and gated norm in one launch.
+
+The norm needs all of a head's outputs, so a block owns a whole head. It does the conv while the
+first rows of the state arrive, and then streams the state through registers.
+"""
+
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common import gates
+from pallas_kernels.common.fusion import Fusion, prefetch_conv_state
+from pallas_kernels.common.head_blocks import Block, group_obstacle, launch_heads
+from pallas_kernels.common.tokens import load_token
+from pallas_kernels.decode import plain
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import prefetch, sync
+from pallas_kernels.mosaic.launch import Output
+from pallas_kernels.mosaic.layouts import floats, full, load
+from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.replay import replay_decode
+from pallas_kernels.spec import Array, Ends, GatedNorm, Heads, InPlace, Ring, Rule, Tokens, is_live
+
+#: Elements of state in each of the two tiles that are in registers at a time.
+TILE = 8192
+
+
+def obstacle(tokens: Tokens, pool: Array, ring: Ring | None, **more: Any) -> str | None:
+    sizes = ring_obstacle(pool, ring, **more) if ring else plain.obstacle(pool)
+    return sizes or group_obstacle(Heads.of(tokens, pool))
+
+
+def fused_decode(
+    tokens: Tokens,
+    ends: Ends,
+    pool: InPlace,
+    ring: Ring | None,
+    slots: Array,
+    force_flush: Array | None,
+    *,
+    rule: Rule,
+    norm: GatedNorm,
+) -> tuple[Array, ...]:
+    if ring:
+        return replay_decode(tokens, pool, ring, slots, force_flush, rule=rule, fused=(ends, norm))
+    heads, dtype = Heads.of(tokens, pool), pool.dtype
+    tile, shape = plain.state_tile(heads.K, dtype), (min(TILE // heads.K, heads.V), heads.K)
+
+    def head_start(block: Block, slot: jax.Array, ends: Ends, *_: Any) -> None:
+        prefetch_conv_state(block, slot, ends)
+        prefetch(block.pool.at[slot, block.head])
+
+    def body(block: Block, ends: Ends, tokens: Tokens, out: Ref, smem: list[Ref]) -> None:
+        slot, out = block.slots[block.row], out.at[block.row, 0, block.head]
+        pl.when(is_live(slot, pool))(lambda: store(out, advance(block, slot, ends, tokens, smem)))
+        pl.when(~is_live(slot, pool))(lambda: store(out, full(out.shape, 0)))
+
+    def advance(
+        block: Block, slot: jax.Array, ends: Ends, tokens: Tokens, smem: list[Ref]
+    ) -> jax.Array:
+        (keys_smem, values_smem, outputs_smem), head = smem, block.head
+        parts = [pl.ds(start, shape[0]) for start in range(0, heads.V, shape[0])]
+        upcoming = load(block.pool.at[slot, head, parts[0]], tile.layout, dtype)
+        fusion = Fusion(block, slot, ends, load_token(tokens, block.row, head, heads, rule), norm)
+        token, decay = fusion.token, gates.decay(fusion.token.log_decay)
+        for i, vector in enumerate([token.q, token.k, decay][: 2 + heads.kda]):
+            store(keys_smem.at[i], vector)
+        store(values_smem, token.v)
+        sync()
+        block.done_reading()
+        q, k = (load(keys_smem.at[i], tile.per_column) for i in range(2))
+        decay = tile.load_columns(keys_smem.at[2], shape) if heads.kda else decay
+        step = plain.Step(tile, q, k, decay, token.beta, rule)
+        fusion.advance_conv()
+        for i, rows in enumerate(parts):
+            state = upcoming
+            if i + 1 < len(parts):
+                upcoming = load(block.pool.at[slot, head, parts[i + 1]], tile.layout, dtype)
+            state, output = step(state, load(values_smem.at[rows], tile.per_row))
+            store(block.pool.at[slot, head, rows], state)
+            store(outputs_smem.at[rows], output)
+        sync()
+        return fusion.normalize(outputs_smem)
+
+    out = Output((slots.shape[0], 1, heads.HV, heads.V), tokens.qkv.dtype)
+    buffers = pool, slots, ends, tokens, out, [floats(3, heads.K), floats(heads.V), floats(heads.V)]
+    return launch_heads(
+        body, *buffers, name="fused_decode", heads=heads, head_start=head_start, meet=True
+    )

@@ -1,0 +1,1 @@
+"""The toolkit that the Mosaic kernels are written in. It knows nothing of the model."""

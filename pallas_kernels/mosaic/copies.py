@@ -1,0 +1,221 @@
+"""Asynchronous copies (TMA) between a window of a global array and shared memory.
+
+Pallas's own copies take only dense arrays, and only windows that start on a tile. A packed
+sequence starts on any token and a torch pool has a stride of its own, so on the GPU these
+functions describe the window to the copy engine themselves. The interpreter gets Pallas's
+copies and barriers, and checks those for races.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
+
+from pallas_kernels.mosaic.compat import Ref, ref_type
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx
+from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms
+from pallas_kernels.mosaic.target import interpreting
+
+_REF = ref_type(writes=True)
+_pointer = mgpu.utils.memref_ptr
+
+
+@dataclasses.dataclass(frozen=True)
+class Barriers:
+    """`count` barriers, each passed by a number of `copies` or of `warpgroups` that `arrive`."""
+
+    count: int = 1
+    copies: int = 0
+    warpgroups: int = 0
+
+    def scratch(self) -> Any:
+        if interpreting():
+            arrivals = self.copies + self.warpgroups
+            return plgpu.Barrier(num_arrivals=arrivals, num_barriers=self.count)
+        return plgpu.SMEM((self.count, 2), I32)
+
+    def initialize(self, ref: Ref) -> None:
+        """Every thread of the block calls this before any use."""
+
+        def initialize(_: Any, words: ir.Value) -> None:
+            first, i32 = _pointer(words), ir.IntegerType.get_signless(32)
+            with mgpu.single_thread():
+                for i in range(self.count):
+                    barrier = mgpu.utils.getelementptr(first, [2 * i], i32)
+                    nvvm.mbarrier_init(
+                        barrier, mgpu.c(self.copies + THREADS * self.warpgroups, i32)
+                    )
+            nvvm.fence_mbarrier_init()
+            gpu.barrier()
+
+        if not interpreting():
+            plgpu.inline_mgpu(arg_types=(_REF,))(initialize)(ref)
+
+
+def wait(barrier: Ref, passed: Index) -> None:
+    """Waits for `barrier` to be passed once more than the `passed` times already waited for."""
+    if interpreting():
+        plgpu.barrier_wait(barrier)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(_REF, SCALAR))
+    def spin(_: Any, words: ir.Value, parity: Any) -> None:
+        bit = arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item())
+        _barrier(words).wait_parity(bit)
+
+    spin(barrier, jnp.asarray(passed, I32))
+
+
+def arrive(barrier: Ref) -> None:
+    if interpreting():
+        plgpu.barrier_arrive(barrier)
+    else:
+        plgpu.inline_mgpu(arg_types=(_REF,))(lambda _, words: _barrier(words).arrive())(barrier)
+
+
+def copy_in(
+    source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool = True
+) -> None:
+    """Fills the matrix `smem` from the last two axes of `source`, starting at `corner`.
+
+    The window must lie inside `source`, and start a multiple of 128 bytes into its row.
+    `swizzle` says whether `smem` is `swizzled`, which a reference does not tell in JAX 0.12.
+    """
+    if interpreting():
+        plgpu.copy_gmem_to_smem(_window(source, corner, smem), smem, barrier)
+    else:
+        _copy(source, corner, smem, barrier, swizzle)
+
+
+def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None:
+    """Copies the first `count` rows of a dense matrix, and reads nothing of the rest."""
+    if interpreting():
+
+        @pl.loop(0, count)
+        def _row(i: jax.Array) -> None:
+            smem[i] = source[i]
+
+        plgpu.barrier_arrive(barrier)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), SCALAR, _REF, _REF))
+    def copy(_: Any, rows: ir.Value, size: Any, target: ir.Value, words: ir.Value) -> None:
+        ptx = """{
+            .reg .pred some;
+            mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2;
+            setp.ne.u32 some, $2, 0;
+            @some cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];
+        }"""  # noqa: E501
+        operands = [_pointer(target), _pointer(rows), size.registers.item(), _pointer(words)]
+        with mgpu.single_thread():
+            run_ptx(ptx, operands, "r,l,r,r")
+
+    copy(source, count * (source.shape[1] * jnp.dtype(source.dtype).itemsize), smem, barrier)
+
+
+def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
+    """From swizzled `smem`, after `plgpu.commit_smem`. `await_copies_out` frees it again."""
+    if interpreting():
+        plgpu.copy_smem_to_gmem(smem, _window(target, corner, smem))
+    else:
+        _copy(target, corner, smem, None, swizzle=True)
+
+
+def await_copies_out(pending: int = 0) -> None:
+    """Waits until all but the last `pending` copies have read their source. Includes a `sync`."""
+    # The interpreter takes a copy that is still writing when its kernel ends for a fault.
+    plgpu.wait_smem_to_gmem(pending, wait_read_only=not interpreting())
+
+
+def _window(ref: Ref, corner: Sequence[Index], smem: Ref) -> Ref:
+    *leading, row, column = corner
+    return ref.at[*leading, pl.ds(row, smem.shape[0]), pl.ds(column, smem.shape[1])]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Box(mgpu.MemRefTransform):
+    """Replaces a buffer's geometry with the one the copy engine is to see."""
+
+    offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    corner: tuple[ir.Value, ...] = dataclasses.field(compare=False)
+
+    def apply(self, ref: ir.Value) -> ir.Value:
+        layout = ir.StridedLayoutAttr.get(self.offset, list(self.strides))
+        result = ir.MemRefType.get(self.sizes, ir.MemRefType(ref.type).element_type, layout)
+        return memref.reinterpret_cast(
+            result, ref, [], [], [], [self.offset], self.sizes, self.strides
+        )
+
+    def transform_index(self, idx: Sequence[ir.Value]) -> tuple[ir.Value, ...]:
+        return self.corner
+
+    def transform_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.box
+
+    def transform_gmem_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.sizes
+
+    def transform_strides(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return self.strides
+
+
+def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool) -> None:
+    """Into `smem`, or out of it if `barrier` is None."""
+    rows, columns = smem.shape
+    tile_rows, tile_columns = (8, 128 // jnp.dtype(smem.dtype).itemsize) if swizzle else smem.shape
+
+    # Axes between the first and the last two are dense, so they count as more rows.
+    *leading, row, column = (jnp.asarray(x, I32) for x in corner)
+    height = array.shape[-2]
+    for index, size in reversed(list(zip(leading, array.shape, strict=False))[1:]):
+        row, height = row + index * height, height * size
+    first = leading[0] if leading else jnp.int32(0)
+    coordinates = [first, jnp.int32(0), jnp.int32(column // tile_columns), row, jnp.int32(0)]
+
+    smem_type = plgpu.RefType(swizzle_transforms(smem.dtype) if swizzle else ())
+    barriers = [] if barrier is None else [barrier]
+    gmem_type = ref_type(writes=barrier is None)
+    types = gmem_type, gmem_type, smem_type, [SCALAR] * 5, [_REF] * len(barriers)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def copy(
+        ctx: Any, root: ir.Value, view: ir.Value, tiles: ir.Value, at: Any, words: Any
+    ) -> None:
+        strides, offset = ir.MemRefType(view.type).get_strides_and_offset()
+        # Tiles of rows and rows within a tile are two axes over the same memory. The whole row
+        # number goes in the second, so a window may start on any row.
+        box = _Box(
+            offset,
+            sizes=(
+                array.shape[0] if leading else 1,
+                rows // tile_rows,
+                array.shape[-1] // tile_columns,
+                height,
+                tile_columns,
+            ),
+            strides=(strides[0], tile_rows * strides[-2], tile_columns, strides[-2], 1),
+            box=(1, rows // tile_rows, columns // tile_columns, tile_rows, tile_columns),
+            corner=tuple(arith.index_cast(ir.IndexType.get(), x.registers.item()) for x in at),
+        )
+        tiles = mgpu.memref_reshape(tiles, box.box)
+        ends = {"src_ref": tiles, "dst_ref": root}
+        if words:
+            ends = {"src_ref": root, "dst_ref": tiles, "barrier": _barrier(words[0])}
+        ctx.async_copy(**ends, gmem_transform=box, swizzle=128 if swizzle else None)
+
+    copy(getattr(array, "ref", array), array, smem, coordinates, barriers)
+
+
+def _barrier(words: ir.Value) -> Any:
+    zero = mgpu.c(0, ir.IntegerType.get_signless(32))
+    return mgpu.BarrierRef(_pointer(words), zero, None, 1)  # type: ignore[arg-type]

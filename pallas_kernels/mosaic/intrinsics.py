@@ -1,0 +1,260 @@
+"""GPU operations that Pallas does not offer, each with a plain twin for the interpreter."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf, vector
+
+from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
+from pallas_kernels.mosaic.layouts import I32, Tile, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.target import interpreting
+
+Index = jax.Array | int
+SCALAR = plgpu.Layout.WG_SPLAT(())
+CACHE_LINE = 128
+
+
+def sync() -> None:
+    """A barrier for the warpgroup: its earlier loads and stores precede its later ones."""
+    if not interpreting():
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def await_inputs() -> None:
+    """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
+
+    Every kernel calls this before it reads or writes global memory. It is what allows a launch
+    to overlap the kernel before it (programmatic dependent launch).
+    """
+    if not interpreting():
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def peek(index: Ref) -> jax.Array:
+    """Reads an int32 before `await_inputs`. It may be stale, so it can only guide a `prefetch`."""
+    if interpreting():
+        return index[...]
+
+    result = plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=False),), return_type=result)
+    def load(_: Any, memref: ir.Value) -> Any:
+        # Volatile, so that the stale value stays out of the L1 cache.
+        i32 = ir.IntegerType.get_signless(32)
+        value = llvm.load(i32, mgpu.utils.memref_ptr(memref), volatile_=True)
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    return load(index)
+
+
+def prefetch(*refs: Ref) -> None:
+    """Starts moving contiguous global memory into the L2 cache.
+
+    Safe before `await_inputs`, because that cache is coherent with later writes.
+    """
+    if interpreting():
+        return
+
+    @plgpu.inline_mgpu(arg_types=[ref_type(writes=False)] * len(refs))
+    def start(_: Any, *memrefs: ir.Value) -> None:
+        with mgpu.single_thread():
+            for ref, memref in zip(refs, memrefs, strict=True):
+                size = math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
+                ptx = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
+                ptx = ptx if size > CACHE_LINE else "prefetch.global.L2 [$0];"
+                run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l")
+
+    start(*refs)
+
+
+def prefetch_at(ref: Ref, indices: Sequence[jax.Array | int], layout: Layout) -> None:
+    """`prefetch` for the cache lines of `ref[indices]`, all of which are in bounds."""
+    if interpreting():
+        return
+
+    def start(pointer: ir.Value) -> None:
+        run_ptx("prefetch.global.L2 [$0];", [pointer], "l")
+
+    _at_each_register(start, ref, indices, layout)
+
+
+def gather(ref: Ref, indices: Sequence[Index], mask: jax.Array, layout: Layout) -> jax.Array:
+    """`ref[indices]` where `mask` holds, and zero elsewhere without touching memory.
+
+    Within one vector of `layout` the mask must be constant and the elements adjacent and aligned.
+    """
+    if interpreting():
+        return jnp.where(mask, ref[...][_in_bounds(ref, indices, mask)], 0)
+
+    def load(pointer: ir.Value, live: ir.Value) -> ir.Value:
+        element = mgpu.utils.dtype_to_ir_type(ref.dtype)
+        register = ir.VectorType.get((layout.to_mgpu().vector_length,), element)
+        branch = scf.IfOp(first_element(live), [register], has_else=True)  # type: ignore[call-arg,arg-type]
+        with ir.InsertionPoint(branch.then_block):
+            scf.yield_([llvm.load(register, pointer, alignment=mgpu.bytewidth(register))])
+        with ir.InsertionPoint(branch.else_block):
+            scf.yield_([mgpu.c(0, register)])
+        return branch.result
+
+    return _at_each_register(load, ref, indices, layout, mask, returns=True)
+
+
+def scatter(
+    ref: Ref, indices: Sequence[Index], value: jax.Array, mask: jax.Array, layout: Layout
+) -> None:
+    """`ref[indices] = value` where `mask` holds, under the same rules as `gather`."""
+    value = value.astype(ref.dtype)
+    if interpreting():
+        ref[...] = ref[...].at[_dropped(ref, indices, mask)].set(value, mode="drop")
+        return
+
+    def store(pointer: ir.Value, live: ir.Value, register: ir.Value) -> None:
+        with mgpu.when(first_element(live)):
+            llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
+
+    _at_each_register(store, ref, indices, layout, mask, value, writes=True)
+
+
+def store_rows(
+    ref: Ref, corner: Sequence[Index], value: jax.Array, count: Index, tile: Tile
+) -> None:
+    """Stores the first `count` rows of `value` in a matrix, from `corner` on."""
+    first, column = corner
+    if interpreting():  # `scatter` would count as a write of all of `ref`.
+
+        @pl.loop(0, count)
+        def _row(i: jax.Array) -> None:
+            ref[first + i, pl.ds(column, value.shape[1])] = value[i]
+
+        return
+    row, offset = tile.indices(value.shape)
+    scatter(ref, [first + row, column + offset], value, row < count, tile.layout)
+
+
+def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> None:
+    """A store to swizzled shared memory that may have bank conflicts, which JAX 0.11 refuses."""
+    if interpreting():
+        ref[...] = value
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle_transforms(ref.dtype, width)), layout))
+    def store(_: Any, memref: ir.Value, array: Any) -> None:
+        array.store_tiled(memref, swizzle=width, optimized=False)
+
+    store(ref, value)
+
+
+def select_vectors(mask: jax.Array, x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:
+    """`where(mask, x, y)` for a mask that is constant within each vector, which stays packed."""
+    if interpreting():
+        return jnp.where(mask, x, y)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
+    def select(_: Any, *arrays: Any) -> Any:
+        registers = zip(*(array.registers.flat for array in arrays), strict=True)
+        return with_registers(
+            arrays[1], [arith.select(first_element(m), a, b) for m, a, b in registers], None
+        )
+
+    return select(mask, x, y)
+
+
+def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
+    """Atomically adds one to `counts[indices]` for each thread whose `mask` holds."""
+    if interpreting():
+        counts[...] = counts[...].at[_dropped(counts, indices, mask)].add(1, mode="drop")
+        return
+
+    def add(pointer: ir.Value, live: ir.Value) -> None:
+        one = mgpu.c(1, ir.IntegerType.get_signless(32))
+        with mgpu.when(first_element(live)):
+            llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, one, llvm.AtomicOrdering.monotonic)
+
+    _at_each_register(add, counts, indices, per_thread(), mask, writes=True)
+
+
+def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)
+
+
+def _at_each_register(
+    access: Callable[..., Any],
+    ref: Ref,
+    indices: Sequence[Index],
+    layout: Layout,
+    *operands: jax.Array,
+    writes: bool = False,
+    returns: bool = False,
+) -> Any:
+    """Calls `access(pointer, *registers)` for each register of the `operands`.
+
+    With `returns`, the registers that it gives back make an array of `ref`'s dtype.
+    """
+    *earlier, last = getattr(ref, "transforms", None) or [None]
+    if hasattr(last, "permutation"):  # Inline code cannot take a transposed reference.
+        indices = [indices[last.permutation.index(axis)] for axis in range(len(indices))]
+        ref = dataclasses.replace(ref, transforms=tuple(earlier))
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (*indices, *operands)))
+    arrays = [jnp.broadcast_to(jnp.asarray(x, I32), shape) for x in indices]
+    arrays = [plgpu.layout_cast(x, layout) for x in (*arrays, *operands)]
+    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout) if returns else None
+    types = ref_type(writes=writes), *[layout] * len(arrays)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
+    def run(_: Any, memref: ir.Value, *fragments: Any) -> Any:
+        element, i64 = ir.MemRefType(memref.type).element_type, ir.IntegerType.get_signless(64)
+        base, strides = mgpu.utils.memref_ptr(memref), _strides(memref)
+        results = []
+        for registers in zip(*(x.registers.flat for x in fragments), strict=True):
+            coordinates = [arith.extsi(i64, first_element(r)) for r in registers[: len(indices)]]
+            offset = mgpu.utils.dyn_dot(coordinates, [mgpu.c(s, i64) for s in strides])
+            pointer = mgpu.utils.getelementptr(base, [offset], element)
+            results.append(access(pointer, *registers[len(indices) :]))
+        if returns:
+            return with_registers(fragments[0], results, mgpu.utils.is_signed(ref.dtype))
+        return None
+
+    return run(ref, *arrays)
+
+
+def _in_bounds(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:
+    """The indices, with an error for a live one outside `ref`, which a GPU would not report."""
+
+    def require(ok: np.ndarray) -> None:
+        if not ok:
+            raise IndexError(f"a kernel indexed outside a buffer of shape {ref.shape}")
+
+    arrays = tuple(jnp.where(mask, i, 0) for i in indices)
+    inside = [((i >= 0) & (i < size)).all() for i, size in zip(arrays, ref.shape, strict=True)]
+    jax.debug.callback(require, jnp.stack(inside).all())
+    return arrays
+
+
+def _dropped(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:
+    first, *rest = _in_bounds(ref, indices, mask)
+    return jnp.where(mask, first, ref.shape[0]), *rest
+
+
+def with_registers(array: Any, registers: Sequence[ir.Value], is_signed: bool | None) -> Any:
+    grid = np.asarray(registers, dtype=object).reshape(array.registers.shape)
+    return mgpu.FragmentedArray(_registers=grid, _layout=array.layout, _is_signed=is_signed)
+
+
+def first_element(register: ir.Value) -> ir.Value:
+    return vector.extract(register, [], [0])
+
+
+def _strides(memref: ir.Value) -> list[int]:
+    return ir.MemRefType(memref.type).get_strides_and_offset()[0]

@@ -1,0 +1,136 @@
+"""Launches a kernel body, on the GPU or in Pallas's interpreter."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.target import Launch, Live, Sketch
+from pallas_kernels.mosaic.views import View
+from pallas_kernels.spec import Array, InPlace
+
+#: The plugin's launcher takes an array of addresses. A launch's words follow from this index on.
+FIRST_WORD = 32
+Output = jax.ShapeDtypeStruct
+Count = jax.Array | int
+
+
+def launch(
+    body: Callable[..., None],
+    *buffers: Any,
+    name: str,
+    blocks: int,
+    cluster: int = 1,
+    warpgroups: int = 1,
+) -> tuple[Array, ...]:
+    """Runs `body(block, *refs)` once for each block, and returns the outputs in order.
+
+    `refs` are the pytrees `buffers` with a reference for each leaf: an array to read, an `InPlace`
+    to update, an `Output` to fill, or scratch. A `Live` becomes its value.
+
+    The grid is flat because only CUDA's first axis passes 65,535.
+    Consecutive runs of `cluster` blocks are scheduled together and may share a cluster barrier.
+    No barriers are inserted for the body: it calls `intrinsics.sync` where threads hand over.
+    """
+    leaves, tree = jax.tree.flatten(buffers, is_leaf=lambda x: isinstance(x, View))
+    values = [x.value if isinstance(x, InPlace) else x for x in leaves]
+
+    def of_kind(kind: Any, among: list[Any] = leaves) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(among) if isinstance(x, kind)}
+
+    views, outputs, sizes = of_kind(View, values), of_kind(Output), target.current().sizes
+    words = {i: x.value for i, x in of_kind(Live).items()}
+    words |= {i: x.offset for i, x in views.items() if x.floats}
+    if isinstance(sizes, Sketch):
+        sizes.launches.append(Launch([blocks, *words.values()], list(outputs.values())))
+        return tuple(map(View.dense, outputs.values()))
+
+    memory = [x.parent if isinstance(x, View) else x for x in values]
+    inputs = {i: memory[i] for i in of_kind(jax.Array | View)}
+    updates = {i: jax.new_ref(memory[i]) for i in of_kind(InPlace)}
+    scratch = {i: x for i, x in enumerate(leaves) if i not in inputs | updates | outputs | words}
+
+    def kernel(*given: Ref) -> None:
+        live = words
+        if sizes is not None:
+            live = dict(zip(words, _words_from_caller(len(words)), strict=True))
+        refs = live | updates | dict(zip([*inputs, *outputs, *scratch], given, strict=True))
+        refs |= {i: x.within(refs[i], live.get(i, x.offset)) for i, x in views.items()}
+        block = lax.axis_index("block")
+        if cluster > 1:
+            block = block * cluster + lax.axis_index("cluster")
+        body(block, *jax.tree.unflatten(tree, [refs[i] for i in range(len(leaves))]))
+
+    clusters = (blocks if sizes is None else 2**31 - 1) // cluster
+    mesh: dict[str, Any] = {"grid": (clusters,), "grid_names": ("block",)}
+    if cluster > 1:
+        mesh |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
+    if warpgroups > 1:
+        mesh |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    with jax.enable_x64(False):
+        results = plgpu.kernel(
+            kernel,
+            out_type=tuple(outputs.values()),
+            scratch_types=list(scratch.values()),
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                unsafe_no_auto_barriers=True,
+                approx_math=True,
+                reduction_scratch_bytes=0,
+            ),
+            interpret=plgpu.InterpretGPUParams() if target.interpreting() else None,
+            kernel_name=f"jaxgdn_{name}",
+            **mesh,
+        )(*inputs.values())
+    for i, ref in updates.items():
+        new = jax.freeze(ref)
+        leaves[i].value = dataclasses.replace(views[i], parent=new) if i in views else new
+    return tuple(results)
+
+
+def _words_from_caller(count: int) -> list[jax.Array]:
+    """Makes the kernel's host code take its grid, and `count` parameters, from a launch's words.
+
+    Pallas has no way to ask for either.
+    """
+    scalar = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(return_type=[scalar] * (count + 1))
+    def read(context: Any) -> list[Any]:
+        i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
+        [start] = [op for op in context.buffers.owner if op.operation.name == "gpu.launch"]
+        with ir.InsertionPoint(start):
+            words = [
+                llvm.load(i32, mgpu.utils.getelementptr(context.buffers, [FIRST_WORD + i], i64))
+                for i in range(count + 1)
+            ]
+            start.operands[1] = arith.index_cast(ir.IndexType.get(), words[0])
+        return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in words]
+
+    return read()[1:]
+
+
+def unravel(index: jax.Array, shape: Sequence[Count]) -> list[jax.Array]:
+    """The coordinates of a flat, non-negative index. The first is not wrapped."""
+    coordinates = []
+    for size in reversed(shape[1:]):
+        coordinates.append(lax.rem(index, size))
+        index = lax.div(index, size)
+    return [index, *reversed(coordinates)]
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple

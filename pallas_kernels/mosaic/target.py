@@ -1,0 +1,78 @@
+"""What the kernel that is being traced is for: which device, and one size of call or all.
+
+A JAX program has one size. A torch caller gets kernels that serve every size, so their entry
+point runs twice: for each new size it is only sketched, which takes no tracing, and once it is
+traced with sizes that no call reaches. It must therefore pass all that depends on a call's size
+to its kernels as `Live`, or else through `fixed`.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from pallas_kernels.spec import Device
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Live:
+    """A size, which a kernel sees as a Python int or else as an int32 that each launch passes."""
+
+    value: int
+
+
+class Launch(NamedTuple):
+    #: The number of blocks, and then each live value.
+    words: list[int]
+    outputs: list[jax.ShapeDtypeStruct]
+
+
+@dataclasses.dataclass
+class Sketch:
+    """The `fixed` values and the launches of one call, in order."""
+
+    choices: list[Any] = dataclasses.field(default_factory=list)
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+
+
+class Target(NamedTuple):
+    device: Device
+    #: Pallas's interpreter cannot run inline PTX.
+    interpret: bool = False
+    #: For kernels that serve every size: the sketch to fill in, or the choices of one to follow.
+    sizes: Sketch | Iterator[Any] | None = None
+
+
+_current: contextvars.ContextVar[Target] = contextvars.ContextVar("target")
+current = _current.get
+
+
+@contextlib.contextmanager
+def building(target: Target) -> Iterator[None]:
+    token = _current.set(target)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def interpreting() -> bool:
+    return current().interpret
+
+
+def fixed(value: T) -> T:
+    """A choice that depends on a call's size, and is compiled in. Each value costs a compile."""
+    sizes = current().sizes
+    if isinstance(sizes, Sketch):
+        sizes.choices.append(value)
+    return next(sizes) if isinstance(sizes, Iterator) else value
+
+
+def at_least(count: int) -> int:
+    """`fixed`, for a count that may be rounded up to a power of two to save compiles."""
+    return count if current().sizes is None else fixed(1 << (count - 1).bit_length())

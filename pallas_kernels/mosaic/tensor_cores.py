@@ -1,0 +1,83 @@
+"""Matrix products on the tensor cores, and float32 accuracy from their bfloat16 inputs.
+
+A float32 number is exactly the sum of three bfloat16 numbers, and the tensor cores multiply
+those exactly and add in float32.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full
+from pallas_kernels.mosaic.target import interpreting
+
+Operand = jax.Array | Ref
+Pair = tuple[Operand, Operand]
+
+
+def exact_terms(dtype: DTypeLike) -> int:
+    """How many bfloat16 terms hold any value of `dtype`."""
+    return {"bfloat16": 1, "float16": 2, "float32": 3}[jnp.dtype(dtype).name]
+
+
+def split(x: jax.Array, terms: int) -> list[jax.Array]:
+    """bfloat16 arrays, largest first, whose sum is `x` to 8 bits for each of them."""
+    parts = []
+    for _ in range(terms - 1):
+        # Masking, where rounding and widening again would take the GPU's slow conversions.
+        top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, I32) & -0x10000, F32)
+        parts.append(top.astype(BF16))
+        x -= top
+    return [*parts, x.astype(BF16)]
+
+
+def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:
+    """The products of two splits that reach the precision of the longer one.
+
+    Smallest first, because the tensor cores truncate the running sum.
+    """
+    orders = reversed(range(max(len(left), len(right))))
+    return [
+        (x, right[order - i])
+        for order in orders
+        for i, x in enumerate(left)
+        if 0 <= order - i < len(right)
+    ]
+
+
+def matmul(pairs: Iterable[Pair], start: jax.Array | None = None) -> jax.Array:
+    """`start` plus each `left @ right`. Right operands are in shared memory."""
+    return matmuls((pairs, start))[0]
+
+
+def matmuls(
+    *sums: tuple[Iterable[Pair], jax.Array | None], meanwhile: Callable[[], None] = lambda: None
+) -> list[jax.Array]:
+    """Several `matmul`s, all issued before any is awaited. `meanwhile` runs in between."""
+    products = [list(pairs) for pairs, _ in sums]
+    starts = [
+        full((pairs[0][0].shape[0], pairs[0][1].shape[1]), 0, MMA.layout)
+        if start is None
+        else start
+        for pairs, (_, start) in zip(products, sums, strict=True)
+    ]
+    if interpreting():  # Its wgmma cannot take a left operand from registers.
+        meanwhile()
+        return [
+            sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
+            for pairs, start in zip(products, starts, strict=True)
+        ]
+
+    def accumulate(totals: list[Ref]) -> None:
+        for total, pairs in zip(totals, products, strict=True):
+            for left, right in pairs:
+                plgpu.wgmma(total, left, right)
+        meanwhile()
+
+    return pl.run_state(accumulate)([plgpu.ACC.init(start) for start in starts])

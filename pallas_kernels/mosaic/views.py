@@ -1,0 +1,65 @@
+"""Arrays that are not dense or not aligned, which JAX has no way to express."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic.compat import Ref
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Stands in for such an array. Kernels see it as an ordinary reference.
+
+    From `offset` on, the flat `parent` is cut into rows of `stride` elements. The array is the
+    start of each row, reshaped to `stored` and then transposed by `axes`.
+    """
+
+    parent: Any
+    offset: int = dataclasses.field(metadata=_STATIC)
+    stride: int = dataclasses.field(metadata=_STATIC)
+    stored: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    #: Whether each launch passes the offset. Otherwise it is compiled in.
+    floats: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    @classmethod
+    def dense(cls, like: Any) -> "View":
+        return cls(like, 0, math.prod(like.shape[1:]), like.shape, tuple(range(like.ndim)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored[axis] for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.stored)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.parent.dtype
+
+    @property
+    def is_dense(self) -> bool:
+        return self.stride == math.prod(self.stored[1:]) and self.axes == tuple(range(self.ndim))
+
+    def reshape(self, *shape: int) -> "View":
+        """Regroups the axes. The first must keep its size unless the view is dense."""
+        assert self.is_dense or (shape[0] == self.stored[0] and self.shape == self.stored)
+        stride = math.prod(shape[1:]) if self.is_dense else self.stride
+        return dataclasses.replace(self, stride=stride, stored=shape, axes=tuple(range(len(shape))))
+
+    def within(self, parent: Ref, offset: Any) -> Ref:
+        ref = parent.at[pl.ds(offset, self.stored[0] * self.stride)]
+        if self.is_dense:
+            return ref.reshape(self.stored) if self.ndim > 1 else ref
+        rows, width = ref.reshape(self.stored[0], self.stride), math.prod(self.stored[1:])
+        ref = rows.at[:, 0] if self.ndim == 1 else rows.at[:, :width].reshape(self.stored)
+        return ref if self.axes == tuple(range(self.ndim)) else ref.transpose(self.axes)

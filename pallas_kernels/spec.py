@@ -1,0 +1,230 @@
+"""The vocabulary that operations, references and kernels share. It imports nothing of Pallas."""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import jax
+from jax import lax
+
+#: A JAX array, a tensor, a kernel's reference, or a description of one. All have a `shape`.
+Array = Any
+
+FLOATS = "bfloat16", "float16", "float32"
+#: Kernels get these as int32, in which a value that does not fit stays out of range.
+INDICES = "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "int32"
+
+HEAD_SIZES = 64, 128, 256
+L2_EPSILON = 1e-6
+#: A log decay whose exp is zero. Raising smaller ones to it keeps differences of sums accurate.
+NEGLIGIBLE = -104.0
+#: A router's NaN score ranks as this.
+NAN_SCORE = -1e30
+#: Tokens in a chunk of prefill.
+CHUNK = 64
+#: The fields of `cursors[slot, value head]` in a ring: the committed records, the drafts that
+#: await a commit, and the ring entry of the first draft.
+LENGTH, DRAFTS, DRAFT_START = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Declares an array that operations take, as the annotation of a parameter or a field."""
+
+    #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, "_" is any
+    #: size, and a last axis "n?" is in all of a call's operands that declare it, or in none.
+    #: A first axis of "tokens", "rows" or "routes" is one whose size varies from call to call.
+    axes: str
+    #: Empty where the operation has a rule of its own.
+    dtypes: tuple[str, ...] = FLOATS
+    #: What kernels need of a tensor's memory. All but the last take any stride between "rows",
+    #: "vectors" read 16 aligned bytes at once, and "any order" lets a row's axes be transposed.
+    memory: str = "rows"
+    #: Ends the message about a wrong shape.
+    hint: str = ""
+
+
+@dataclasses.dataclass(eq=False)
+class InPlace:
+    """An operand that a backend updates: it reads `value`, and sets it to the new one."""
+
+    value: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+
+T = TypeVar("T")
+#: Marks an operand, or a bundle of them, that backends get as `InPlace`. Others are only read.
+Updated = Annotated[T, InPlace]
+#: Like `| None`, for a field that nearly all of its readers can count on.
+OPTIONAL = "optional"
+
+Pool = Annotated[Array, Operand("slots HV V K", memory="vectors")]
+Cursors = Annotated[Array, Operand("slots HV 3", ("int32",))]
+ConvState = Annotated[Array, Operand("slots C W-1", memory="any order")]
+ConvDrafts = Annotated[Array, Operand("slots max_draft C")]
+ConvWeight = Annotated[Array, Operand("C W")]
+ConvBias = Annotated[Array, Operand("C")]
+
+# A row is a sequence. In decode each has one token, and elsewhere `Offsets` say which.
+Slots = Annotated[Array, Operand("rows", INDICES)]
+Flags = Annotated[Array, Operand("rows", ("bool", *INDICES))]
+TokenSlots = Annotated[Array, Operand("tokens", INDICES)]
+TokenFlags = Annotated[Array, Operand("tokens", ("bool", *INDICES))]
+Offsets = Annotated[Array, Operand("rows+1", INDICES)]
+Parents = Annotated[Array, Operand("rows max_draft", INDICES)]
+Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
+
+
+class Tokens(NamedTuple):
+    """Packed tokens, and the raw inputs of their gates. KDA has a gate for each of K channels."""
+
+    qkv: Annotated[Array, Operand("tokens C", memory="vectors")]
+    a: Annotated[Array, Operand("tokens HV K?")]
+    b: Annotated[Array, Operand("tokens HV")]
+    A_log: Annotated[Array, Operand("HV")]
+    dt_bias: Annotated[Array, Operand("HV K?")]
+
+
+class ReadyTokens(NamedTuple):
+    """Tokens as FLA takes them, with the log decay and the write strength ready-made."""
+
+    q: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    k: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    v: Annotated[Array, Operand("tokens HV V", memory="vectors")]
+    g: Annotated[Array, Operand("tokens HV K?")]
+    beta: Annotated[Array, Operand("tokens HV")]
+
+
+class Ring(NamedTuple):
+    """The records written since each slot's checkpoint. SGLang's callers keep their own cursors."""
+
+    deltas: Annotated[Array, Operand("slots HV L V", memory="vectors")]
+    keys: Annotated[Array, Operand("slots H L K", memory="vectors")]
+    log_decays: Annotated[
+        Array, Operand("slots HV L K?", (), "vectors", "; KDA needs a cache created with kda=True")
+    ]
+    cursors: Annotated[Cursors, OPTIONAL]
+
+    @property
+    def length(self) -> int:
+        return self.deltas.shape[2]
+
+
+class Ends(NamedTuple):
+    """What the conv before a decode step, and the gated norm after it, work with."""
+
+    z: Annotated[Array, Operand("tokens HV V")]
+    conv_weight: ConvWeight
+    conv_bias: ConvBias | None
+    norm_weight: Annotated[Array, Operand("V")]
+    conv_state: Updated[ConvState]
+
+
+class Rule(NamedTuple):
+    """The options of the delta rule."""
+
+    scale: float | None = None
+    l2norm: bool = True
+    lower_bound: float | None = None
+
+    def query_scale(self, K: int) -> float:
+        return K**-0.5 if self.scale is None else self.scale
+
+
+class GatedNorm(NamedTuple):
+    eps: float
+    activation: str
+
+
+class Gating(NamedTuple):
+    top_k: int
+    scoring: str
+    renormalize: bool
+    scale: float
+
+
+class Sorting(NamedTuple):
+    num_experts: int
+    #: Whether negative ids are dropped.
+    is_ep: bool = False
+    #: Whether each offset is followed by a zero, which makes it a little-endian int64.
+    wide: bool = False
+
+    @property
+    def offsets_shape(self) -> tuple[int, ...]:
+        return (self.num_experts + 1, 2) if self.wide else (self.num_experts + 1,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """H key heads of size K, and HV value heads of size V. KDA has a gate for each of K."""
+
+    H: int
+    HV: int
+    K: int
+    V: int
+    kda: bool = False
+
+    @classmethod
+    def of(cls, given: Tokens | ReadyTokens | Ring, pool: Array) -> "Heads":
+        _, HV, V, K = pool.shape
+        if isinstance(given, Ring):
+            return cls(given.keys.shape[1], HV, K, V, len(given.log_decays.shape) == 4)
+        if isinstance(given, ReadyTokens):
+            return cls(given.q.shape[1], HV, K, V, given.g.ndim == 3)
+        return cls((given.qkv.shape[1] - HV * V) // (2 * K), HV, K, V, given.a.ndim == 3)
+
+    @property
+    def group(self) -> int:
+        """Value heads for each key head."""
+        return self.HV // self.H
+
+    @property
+    def width(self) -> int:
+        """Channels of one packed token."""
+        return 2 * self.H * self.K + self.HV * self.V
+
+    def key_head(self, head: jax.Array) -> jax.Array:
+        return lax.div(head, self.group)
+
+    def leads(self, head: jax.Array) -> jax.Array:
+        """Whether this value head is the one that writes what its group shares."""
+        return lax.rem(head, self.group) == 0
+
+    def starts(self, head: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Where a value head's q, k and v begin in a packed token."""
+        q = self.key_head(head) * self.K
+        return q, q + self.H * self.K, 2 * self.H * self.K + head * self.V
+
+
+class Device(NamedTuple):
+    """Where an operation runs. A host without a GPU builds kernels for an H100 SXM's sizes."""
+
+    name: str
+    #: The compute capability of an NVIDIA GPU, and None for any other device.
+    capability: tuple[int, int] | None = None
+    #: Streaming multiprocessors. Only heuristics use this.
+    sms: int = 132
+    #: The most shared memory that a block can have.
+    smem_bytes: int = 227 * 1024
+
+
+def head_size_obstacle(K: int, V: int) -> str | None:
+    if K in HEAD_SIZES and V in HEAD_SIZES:
+        return None
+    return f"the Mosaic kernels serve K and V of 64, 128 and 256, not K = {K}, V = {V}"
+
+
+def is_live(slot: jax.Array, pool: Array) -> jax.Array:
+    return (slot >= 0) & (slot < pool.shape[0])
+
+
+def state_rows(tokens: int, sequences: int) -> int:
+    """The most chunks that `sequences` can have between them."""
+    return (tokens + (CHUNK - 1) * sequences) // CHUNK

@@ -1,0 +1,241 @@
+"""Real calls of jaxgdn.torch, compiled to cubins and launched on the mock driver.
+
+No kernel runs, so no value is checked here.
+"""
+
+import struct
+
+import mock_driver
+import pytest
+from mock_gpu import HV, SIZE, SLOTS, STREAM, C, H, api, call, empty, tensors
+
+CONV_BLOCKS = C // 128
+
+
+@pytest.fixture(scope="module")
+def worker():
+    pytest.importorskip("torch")
+    if reason := mock_driver.missing():
+        pytest.skip(reason)
+    with mock_driver.Worker() as worker:
+        yield worker
+
+
+def launches(driver, name, rows, tokens, backend="mosaic"):
+    x = tensors(rows, tokens)
+    call(name, x, backend)
+    return driver.take(), {key: tensor.data_ptr() for key, tensor in x.items()}
+
+
+TOKENS, RING = "qkv a b A_log dt_bias slots", "pool deltas keys log_decays cursors"
+ENDS = "z conv_weight conv_state norm_weight"
+#: A call's rows and tokens, its kernels with their blocks, and the tensors that they are given.
+CALLS = {
+    "decode": (3, 3, {"decode": 3 * HV * 8}, f"{TOKENS} pool"),
+    "replay": (3, 3, {"replay_decode": 3 * HV}, f"{TOKENS} {RING}"),
+    "fused": (3, 3, {"fused_decode": 3 * HV}, f"{TOKENS} {ENDS} pool"),
+    "fused-replay": (3, 3, {"fused_replay_decode": 3 * HV}, f"{TOKENS} {ENDS} {RING}"),
+    "flush": (3, 3, {"flush": 3 * HV}, f"slots {RING}"),
+    "verify": (3, 5, {"verify": 3 * HV}, f"{TOKENS} {RING} cu_seqlens parents"),
+    "commit": (3, 3, {"commit": 3}, "deltas keys log_decays cursors slots accepted"),
+    "prefill": (
+        3,
+        200,
+        {"prefill_prepare": 6 * H, "prefill_scan": 3 * HV * 2},
+        f"{TOKENS} pool cu_seqlens",
+    ),
+    "prefill-states": (
+        20,
+        200,
+        {"prefill_prepare": 23 * H, "prefill_scan": 20 * HV},
+        f"{TOKENS} pool cu_seqlens",
+    ),
+    "conv-decode": (3, 3, {"conv_decode": 3 * CONV_BLOCKS}, "qkv conv_weight conv_state slots"),
+    "conv-prefill": (
+        3,
+        200,
+        {"conv_prefill": 6 * CONV_BLOCKS},
+        "qkv conv_weight conv_state slots cu_seqlens",
+    ),
+    "conv-verify": (
+        3,
+        5,
+        {"conv_verify": 3 * CONV_BLOCKS},
+        "qkv conv_weight conv_state conv_drafts slots cu_seqlens parents",
+    ),
+    "conv-commit": (
+        3,
+        3,
+        {"conv_commit": 3 * CONV_BLOCKS},
+        "conv_state conv_drafts cursors slots accepted",
+    ),
+    "norm": (1, 9, {"gated_norm": 3}, "z norm_weight"),
+    "gating": (1, 9, {"moe_gating": 3}, "logits"),
+    "route": (1, 3, {"moe_route": 1}, "logits"),
+    "sort": (1, 300, {"moe_count": 6, "moe_place": 6}, "topk_ids"),
+    "permute": (1, 3, {"moe_place": 1, "moe_permute": 3}, "qkv topk_ids"),
+    "unpermute": (1, 3, {"moe_unpermute": 3}, "routed src2dst topk_weights"),
+}
+
+
+def grids(made):
+    return {x.kernel.partition("jaxgdn_")[2].partition("_mosaic")[0]: x.grid[0] for x in made}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.portability] * (name in ("fused-replay", "prefill")))
+        for name in CALLS
+    ],
+)
+def test_every_kernel_compiles_and_gets_its_grid_and_tensors(worker, name):
+    rows, tokens, blocks, given = CALLS[name]
+    made, addresses = worker.run(launches, name, rows, tokens)
+    assert grids(made) == blocks
+    for x in made:
+        assert x.grid[1:] == (1, 1) and x.stream == STREAM and x.dependent and x.cubin_bytes
+        assert x.cluster[0] == (HV // H if name in ("fused", "fused-replay", "verify") else 1)
+    seen = {p for x in made for p in (*x.parameters, *(d.address for d in x.descriptors))}
+    assert {key for key, address in addresses.items() if address in seen} == set(given.split())
+
+
+def test_a_split_prefill(worker):
+    made, _ = worker.run(launches, "prefill", 1, 3000, "auto")
+    assert list(grids(made).items()) == [
+        ("prefill_prepare", 47 * H),
+        ("prefill_summarize", 4 * HV * 2),
+        ("prefill_chain", HV * 2),
+        ("prefill_scan", 5 * HV * 2),
+    ]
+
+
+def buffers_by_type(driver):
+    """For each buffer of a fused replay step: the caller's tensor there, and the kernel's type."""
+    import re
+
+    from jax._src.interpreters import mlir
+    from jaxlib.mlir import ir
+
+    from interop import plugin
+    from jaxgdn.torch._runtime.compile import compiled
+
+    x, load, seen = tensors(3, 3), plugin.load, []
+    x["b"], x["dt_bias"] = empty(3, HV, dtype="float16"), empty(HV, dtype="float16")
+    plugin.load = lambda module, device: lambda stream, words: seen.append((module, words))
+    try:
+        x["out"], *_ = call("fused-replay", x)
+    finally:
+        plugin.load = load
+        compiled.cache_clear()
+    [(module, words)] = seen
+    with mlir.make_ir_context() as context:
+        context.allow_unregistered_dialects = True
+        host = str(ir.Module.parse(module)).partition("gpu.launch")[0]
+    types = re.findall(r"unrealized_conversion_cast.*-> memref<(\w+)>", host)
+    at = {y.data_ptr(): (str(y.dtype), tuple(y.shape[1:])) for y in x.values()}
+    return [(at[a], t) for (a,), t in zip(struct.iter_unpack("Q", words), types, strict=False)]
+
+
+def test_buffers_come_in_the_order_of_the_kernels_types(worker):
+    pairs = worker.run(buffers_by_type)
+    names = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i32": "int32"}
+    assert len(pairs) >= 16
+    for (dtype, row), memref in pairs:
+        _, *sizes, element = memref.split("x")
+        assert dtype == f"torch.{names[element]}"
+        assert not sizes or tuple(map(int, sizes))[-len(row) :] == row
+
+
+def with_views(driver, name):
+    x, stride = tensors(3, 3), HV * SIZE * SIZE + 260
+    merged, pages = empty(3, C + 2 * HV + 8), empty(12 + SLOTS * stride, dtype="float32")
+    x["qkv"], x["a"], x["b"] = merged[:, 8:].split([C, HV, HV], dim=1)
+    x["pool"] = pages[12:].view(SLOTS, stride)[:, :-260].view(x["pool"].shape)
+    x["conv_state"] = empty(SLOTS, 3, C).mT
+    slots, loaded = empty(80, dtype="int32"), []
+    for start in (0, 1, 7, 70):
+        call(name, x | {"slots": slots[start : start + 3]})
+        loaded.append(driver.modules_loaded)
+    starts = {"merged": merged, "pages": pages, "slots": slots, "conv": x["conv_state"]}
+    return driver.take()[-1], {key: y.data_ptr() for key, y in starts.items()}, loaded
+
+
+@pytest.mark.portability
+def test_views_are_launched_where_they_lie(worker):
+    launch, start, loaded = worker.run(with_views, "fused-replay")
+    pools = {(x.address, x.sizes[0], x.strides[0]) for x in launch.descriptors}
+    assert pools == {(start["pages"] + 4 * 12, SLOTS, 4 * (HV * SIZE * SIZE + 260))}
+    # A kernel gets the 256-byte boundary below a tensor, and the elements from there.
+    boundaries = {start["merged"], start["merged"] + 2 * C, start["slots"] + 256, start["conv"]}
+    assert boundaries | {8, 8 + HV, 70 - 64} <= set(launch.parameters)
+    assert len(set(loaded)) == 1
+
+
+def compiles(driver, name, sizes):
+    """How many kernels these sizes need between them, and each size's launches."""
+    made = []
+    for rows, tokens in sizes:
+        call(name, tensors(rows, tokens))
+        made.append(driver.take())
+    return (
+        len({(x.kernel, x.cubin_bytes) for call in made for x in call}),
+        made,
+        driver.modules_loaded,
+    )
+
+
+@pytest.mark.parametrize("name", ["decode", "replay", "fused", "verify", "conv-decode", "norm"])
+def test_one_compile_serves_every_batch(worker, name):
+    *_, before = worker.run(compiles, name, [(1, 1)])
+    batches = 2, 3, 17, 100, 512
+    _, made, after = worker.run(compiles, name, [(n, n) for n in batches])
+    assert after == before
+    if name != "norm":
+        assert len({launch.grid[0] / n for n, [launch] in zip(batches, made, strict=True)}) == 1
+
+
+def test_prefill_has_two_forms_for_any_tokens_and_requests(worker):
+    *_, before = worker.run(compiles, "prefill", [(1, 1), (40, 40)])
+    sizes = [(rows, tokens) for rows in (1, 2, 7, 300) for tokens in (300, 311, 5000)]
+    kernels, made, after = worker.run(compiles, "prefill", sizes)
+    assert after == before and kernels == 3
+    for (rows, tokens), (prepare, scan) in zip(sizes, made, strict=True):
+        assert prepare.grid[0] == (tokens // 64 + rows) * H
+        assert {rows, tokens} <= set(scan.parameters)
+
+
+def test_routing_has_at_most_ten_forms_up_to_batch_512(worker):
+    def form(made):
+        return tuple((x.kernel, x.cubin_bytes) for x in made)
+
+    _, made, _ = worker.run(
+        compiles, "route", [(1, n) for n in (*range(1, 40), *range(40, 513, 8))]
+    )
+    assert len(set(map(form, made))) <= 10
+
+
+def failing(driver):
+    driver.fail_with(701)
+    call("decode", tensors(1, 1))
+
+
+@pytest.mark.portability
+def test_a_failed_launch_raises(worker):
+    with pytest.raises(RuntimeError, match=r"could not launch.*701"):
+        worker.run(failing)
+
+
+def clients_started(driver):
+    from jax._src import xla_bridge
+
+    call("decode", tensors(2, 2))
+    driver.take()
+    outputs = [call(name, tensors(0, 0)) for name in CALLS]
+    api().moe_permute_prepare(empty(0, dtype="int32"), 4)
+    return xla_bridge.backends_are_initialized(), driver.take(), outputs[0][0].shape
+
+
+@pytest.mark.portability
+def test_no_call_starts_a_jax_client_and_empty_ones_launch_nothing(worker):
+    assert worker.run(clients_started) == (False, [], (0, 1, HV, SIZE))

@@ -1,0 +1,119 @@
+"""Every GPU kernel is built for its GPU, on a host that need not have one."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
+
+import jaxgdn
+
+SLOTS, CU = ints(0, 1), offsets(2, 1)
+
+
+def recurrent(model):
+    cache = cache_for(model, 2, 5, model.state)
+    (qkv, a, b, *gates), (_, weight, _, _) = model.tokens(2), conv_inputs(0, model.width)
+    fused = qkv, model.normal(2, model.HV, model.V), a, b, weight, *gates, model.normal(model.V)
+    tree = {"max_draft": 3, "parents": np.zeros((2, 3), np.int32)}
+    return {
+        f"decode-{model}": (jaxgdn.decode, (*model.tokens(2), cache.pool, SLOTS), {}, 1),
+        f"replay-{model}": (jaxgdn.replay_decode, (*model.tokens(2), cache, SLOTS), {}, 1),
+        f"flush-{model}": (jaxgdn.flush, (cache, SLOTS), {}, 1),
+        f"verify-{model}": (jaxgdn.verify, (*model.tokens(3), cache, SLOTS, CU), tree, 1),
+        f"commit-{model}": (jaxgdn.commit, (cache, SLOTS, tree["parents"]), {}, 1),
+        f"fused-{model}": (
+            jaxgdn.fused_decode,
+            (*fused, model.normal(2, model.width, 3), cache, SLOTS),
+            {},
+            1,
+        ),
+    }
+
+
+def others():
+    model, (x, weight, state, _) = qwen(), conv_inputs(3)
+    prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
+    drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
+    return {
+        "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 2),
+        "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
+        "route-few": (
+            lambda x, **o: jaxgdn.route(x, 4, **o),
+            (logits[:2],),
+            {"scoring": "sigmoid"},
+            1,
+        ),
+        "route-many": (lambda x, **o: jaxgdn.route(x, 8, **o), (logits,), {}, 3),
+        "permute": (lambda *x, **o: jaxgdn.moe_permute(*x, 5, **o), (x, ids), {}, 2),
+        "unpermute": (jaxgdn.moe_unpermute, (logits[:6], ids.ravel(), ids, x[:, :2]), {}, 1),
+        "conv-decode": (jaxgdn.conv_decode, (x[:2], weight, state, SLOTS), {}, 1),
+        "conv-prefill": (jaxgdn.conv_prefill, (x, weight, state, SLOTS, CU), {}, 1),
+        "conv-verify": (jaxgdn.conv_verify, (x, weight, state, drafts, SLOTS, CU), {}, 1),
+        "conv-commit": (
+            jaxgdn.conv_commit,
+            (state, drafts, cache_for(Model(), 4, 2), SLOTS, SLOTS),
+            {},
+            1,
+        ),
+        "norm": (jaxgdn.gated_rms_norm, (x, x, x[0]), {}, 1),
+    }
+
+
+CALLS = recurrent(qwen(state="bfloat16")) | recurrent(Model(HV=3, K=64, V=256, kda=True)) | others()
+
+
+@needs_mosaic
+@pytest.mark.portability
+@pytest.mark.parametrize("name", CALLS)
+def test_mosaic_lowers_for_cuda(name):
+    function, args, options, launches = CALLS[name]
+    text = lower_for_cuda(functools.partial(function, **{"backend": "mosaic"} | options), *args)
+    assert text.count("@mosaic_gpu") == launches
+
+
+@needs_mosaic
+@pytest.mark.portability
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")]
+)
+def test_mosaic_lowers_in_x64_mode(name):
+    with jax.enable_x64():
+        test_mosaic_lowers_for_cuda(name)
+
+
+COMPILE_TRITON = """
+import sys, jax, triton
+from triton.backends.compiler import GPUTarget
+from pallas_kernels.spec import Ring, Rule, Tokens
+from pallas_kernels.triton import launch
+
+def array(*shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+for channel, replays in [((), False), ((), True), ((128,), False), ((128,), True)]:
+    tokens = Tokens(array(2, 512), array(2, 2, *channel), array(2, 2), array(2), array(2, *channel))
+    ring = Ring(array(4, 2, 4, 128), array(), array(), array())
+    rest = (ring, array(2), None, None) if replays else (array(2),)
+    plan = launch.call(lambda x: 2**16, tokens, array(4, 2, 128, 128), *rest, rule=Rule())
+    types = {"qkv": "*bf16", "out": "*bf16"} | dict.fromkeys(plan.constants, "constexpr")
+    types |= dict.fromkeys(("slots", "write_pos", "force_flush", "cursors"), "*i32")
+    warps = plan.constants.pop("num_warps")
+    signature = {name: types.get(name, "*fp32") for name in plan.kernel.arg_names}
+    source = triton.compiler.ASTSource(plan.kernel, signature, plan.constants)
+    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), {"num_warps": warps})
+    assert compiled.asm["cubin"] and f".target sm_{sys.argv[1]}" in compiled.asm["ptx"]
+"""
+
+
+@pytest.mark.parametrize("architecture", ["80", "89"])
+def test_triton_compiles_for_ampere_and_ada(architecture):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run(
+        [sys.executable, "-c", COMPILE_TRITON, architecture], env=environment, check=True
+    )

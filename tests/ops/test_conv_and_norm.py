@@ -1,0 +1,132 @@
+import numpy as np
+import oracle
+import pytest
+from helpers import (
+    ROUNDING,
+    Model,
+    assert_close,
+    assert_same_bits,
+    cache_for,
+    compiled_backends,
+    conv_inputs,
+    conv_sequences,
+    every_backend,
+    ints,
+    offsets,
+    true_pool,
+)
+from oracle import Oracle, f64
+
+import jaxgdn
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("width", "dtype", "activation"), [(4, "bfloat16", "silu"), (2, "float32", None)]
+)
+def test_conv_decode(width, dtype, activation, backend):
+    x, weight, state, bias = conv_inputs(3, width=width, dtype=dtype)
+    x[1], slots = np.nan, ints(3, -1, 0)
+    out, new = jaxgdn.conv_decode(
+        x, weight, state, slots, bias, activation=activation, backend=backend
+    )
+    want = conv_sequences(x, weight, state, bias, slots, range(4), silu=activation)
+    assert_close(out, want[0], ROUNDING[dtype])
+    assert_same_bits(new, want[1])
+
+
+@every_backend
+def test_conv_prefill(backend):
+    x, weight, state, bias = conv_inputs(90, channels=100)
+    slots, cu, fresh = ints(1, 2, -1, 0, 3), offsets(2, 0, 5, 78, 1), ints(0, 0, 0, 1, 1)
+    state[[0, 3]] = np.nan
+    out, new = jaxgdn.conv_prefill(x, weight, state, slots, cu, fresh, bias, backend=backend)
+    want = conv_sequences(x, weight, state, bias, slots, cu, fresh)
+    assert_close(out, want[0])
+    assert_same_bits(new + 0.0, want[1] + 0.0)
+
+
+@every_backend
+@pytest.mark.parametrize("tree", [False, True])
+def test_conv_verify_is_rolled_back_by_commit(tree, backend):
+    model, slots, cu = Model(HV=1), ints(2, 0, -1), offsets(4, 2, 1)
+    x, weight, state, bias = conv_inputs(8)
+    parents = np.array([[-1, 0, 0, 2], [-1, -1, 0, 0], [-1] * 4], np.int32) if tree else None
+    lines = (
+        [[0], [0, 1], [0, 2], [0, 2, 3], [4], [5]]
+        if tree
+        else [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3], [4], [4, 5]]
+    )
+    drafts = np.full((4, 4, 130), np.nan, np.float32)
+    out, drafts = jaxgdn.conv_verify(
+        x, weight, state, drafts, slots, cu, bias, parents=parents, backend=backend
+    )
+    along = [oracle.conv(state[2 if line[0] < 4 else 0], x[line], weight, bias) for line in lines]
+    assert_close(out, [*(y[-1] for y, _ in along), *np.zeros((2, 130))])
+
+    _, cache = jaxgdn.verify(
+        *model.tokens(8), cache_for(model, 4, 4), slots, cu, max_draft=4, parents=parents
+    )
+    accepted = np.array([[0, 2, 3], [1, 3, -1], [0, -1, -1]], np.int32) if tree else ints(2, 9, 1)
+    want = f64(state)
+    want[2], want[0] = along[3 if tree else 1][1], along[5][1]
+    assert_same_bits(
+        jaxgdn.conv_commit(state, drafts, cache, slots, accepted, backend=backend), want
+    )
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("size", "dtype", "activation"), [(128, "bfloat16", "silu"), (50, "float32", "sigmoid")]
+)
+def test_gated_norm(size, dtype, activation, backend):
+    normal = Model().normal
+    x, z, weight = normal(7, 3, size, dtype=dtype), normal(7, 3, size, dtype=dtype), normal(size)
+    out = jaxgdn.gated_rms_norm(x, z, weight, eps=0.1, activation=activation, backend=backend)
+    assert_close(out, oracle.gated_norm(x, z, weight, 0.1, activation), ROUNDING[dtype])
+
+
+def check_fused(model, ring_length, steps, backend):
+    _, weight, conv_state, bias = conv_inputs(0, model.width, dtype=model.dtype)
+    state = cache_for(model, 4, ring_length) if ring_length else model.pool(4)
+    reference, history = Oracle(state.pool if ring_length else state), f64(conv_state)
+    slots, norm_weight = ints(2, -1), model.normal(model.V)
+    for _ in range(steps):
+        (qkv, a, b, *gates), z = (
+            model.tokens(2),
+            model.normal(2, model.HV, model.V, dtype=model.dtype),
+        )
+        inputs = qkv, z, a, b, weight, *gates, norm_weight
+        out, conv_state, state = jaxgdn.fused_decode(
+            *inputs, conv_state, state, slots, bias, backend=backend
+        )
+        mixed, history = conv_sequences(qkv, weight, history, bias, slots, range(3))
+        want = oracle.gated_norm(
+            reference.decode((mixed, a, b, *gates), slots), z[:, None], norm_weight
+        )
+        assert_close(out, want, max(ROUNDING[model.dtype], ROUNDING[model.state]))
+    assert_same_bits(conv_state, history)
+    assert_close(true_pool(state) if ring_length else state, reference.pool, ROUNDING[model.state])
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("model", "ring_length"),
+    [(Model(K=128, V=128, dtype="bfloat16"), None), (Model(HV=3, kda=True), 2)],
+    ids=str,
+)
+def test_fused_decode(model, ring_length, backend):
+    check_fused(model.fresh(), ring_length, 3, backend)
+
+
+@compiled_backends
+@pytest.mark.parametrize(
+    ("model", "ring_length"),
+    [
+        (Model(H=4, HV=16, K=128, V=128, state="bfloat16"), 16),
+        (Model(K=256, V=256, kda=True), None),
+    ],
+    ids=str,
+)
+def test_fused_decode_at_larger_sizes(model, ring_length, backend):
+    check_fused(model.fresh(), ring_length, 18, backend)
