@@ -174,15 +174,25 @@ def verify(
         drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
         history = channels.history(slot, live)
         values = [conv.read(start + t, t < drafts) for t in range(max_draft)]
-        windows: list[Window] = []
-        for t, value in enumerate(values):
-            before = windows[-1][1:] if t and parents is None else history
-            for s in range(0 if parents is None else t):
-                pairs = zip(windows[s][1:], before, strict=True)
-                before = [jnp.where(parents[row, t] == s, new, old) for new, old in pairs]
-            windows.append([*before, value])
-            conv.write(start + t, windows[t], True, t < drafts)
-            channels.set(conv_drafts, slot, t, to=value, where=t < drafts)
+
+        def window(t: int) -> Window:
+            """A draft's inputs. Places below 0 count back through the history."""
+            if parents is None:
+                return [*history, *values][t : t + len(history) + 1]
+            inputs, place = [values[t]], jnp.int32(t)
+            for _ in history:
+                parent = parents[row, jnp.maximum(place, 0)]
+                known = (parent >= 0) & (parent < place)
+                place = jnp.where(known, parent, jnp.minimum(place, 0) - 1)
+                value = conv.read(start + place, (place >= 0) & (t < drafts))
+                for i, old in enumerate(history, -len(history)):
+                    value = jnp.where(place == i, old, value)
+                inputs.append(value)
+            return inputs[::-1]
+
+        for t, inputs in enumerate([window(t) for t in range(max_draft)]):
+            conv.write(start + t, inputs, True, t < drafts)
+            channels.set(conv_drafts, slot, t, to=values[t], where=t < drafts)
         pl.loop(start + drafts, end)(conv.zero)
         packing.zero_uncovered(row, conv.zero)
 

@@ -1,6 +1,7 @@
 """The vocabulary that operations, references and kernels share. It imports nothing of Pallas."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import jax
@@ -19,6 +20,10 @@ L2_EPSILON = 1e-6
 NEGLIGIBLE = -104.0
 #: A router's NaN score ranks as this.
 NAN_SCORE = -1e30
+#: A router's sigmoid of a logit x below this would soon round to zero, and tie with all others.
+#: So it ranks as FAINT_SCORE / sqrt(-x), which joins the sigmoid there and keeps its order.
+FAINT_LOGIT = -69.0
+FAINT_SCORE = math.exp(FAINT_LOGIT) * math.sqrt(-FAINT_LOGIT)
 #: Tokens in a chunk of prefill.
 CHUNK = 64
 #: The fields of `cursors[slot, value head]` in a ring: the committed records, the drafts that

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._xla.indexing import put, take_tokens, where_rows
-from pallas_kernels.spec import NAN_SCORE, Gating, Sorting
+from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Gating, Sorting
 
 F32, I32 = jnp.float32, jnp.int32
 
@@ -27,14 +27,21 @@ def topk_gating(
     def ranked(x: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(x), NAN_SCORE, x)
 
+    def best(scores: jax.Array, of: jax.Array) -> tuple[jax.Array, jax.Array]:
+        _, ids = jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), gating.top_k)  # -0 ties with 0.
+        return jnp.take_along_axis(of, ids, axis=1), ids
+
+    x = logits.astype(F32)
     if gating.scoring == "softmax":
-        scores = ranked(logits.astype(F32))
-        weights = jax.nn.softmax(scores)
+        weights, ids = best(ranked(x), jax.nn.softmax(ranked(x)))
     else:
-        weights = jax.nn.sigmoid(logits.astype(F32))
-        scores = ranked(weights if bias is None else weights + bias.astype(F32))
-    _, ids = jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), gating.top_k)  # -0 ties with 0.
-    weights = jnp.take_along_axis(weights, ids, axis=1)
+        faint = FAINT_SCORE * jax.lax.rsqrt(-jnp.minimum(x, FAINT_LOGIT))
+        scores = jnp.where(x < FAINT_LOGIT, faint, jax.nn.sigmoid(x))
+        x, ids = best(ranked(scores if bias is None else scores + bias.astype(F32)), x)
+        logs = jax.nn.log_sigmoid(x)
+        if gating.renormalize:  # A common factor keeps tiny weights from all becoming zero.
+            logs -= jnp.maximum(ranked(logs), NAN_SCORE).max(axis=1, keepdims=True)
+        weights = jnp.exp(logs)
     if gating.renormalize:
         total = weights.sum(axis=1, keepdims=True)
         weights /= jnp.where(total > 0, total, 1.0)

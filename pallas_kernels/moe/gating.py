@@ -16,7 +16,7 @@ from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
 from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, full, iota, per_thread
 from pallas_kernels.mosaic.target import Live, fixed
 from pallas_kernels.mosaic.warps import warp_max, warp_sum
-from pallas_kernels.spec import NAN_SCORE, Array, Gating, Sorting
+from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Array, Gating, Sorting
 
 #: Up to here one block gates and sorts faster than two launches.
 FUSED_TOKENS = WARPS
@@ -82,7 +82,11 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
 
     logits = scores = [logit(expert) for expert in ids]
     if gating.scoring == "sigmoid":
-        scores = [gates.sigmoid(x) for x in logits]
+        faint = [FAINT_SCORE * lax.rsqrt(-x) for x in logits]
+        scores = [
+            jnp.where(x < FAINT_LOGIT, y, gates.sigmoid(x))
+            for x, y in zip(logits, faint, strict=True)
+        ]
         if r.bias is not None:
             biases = [gather(r.bias, [e], e < experts, layout).astype(F32) for e in ids]
             scores = [x + bias for x, bias in zip(scores, biases, strict=True)]
@@ -101,7 +105,14 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
     _, chosen = lax.fori_loop(0, gating.top_k, take, (keys, full((THREADS,), 0, dtype=I32)))
     mine = lane < gating.top_k
     if gating.scoring == "sigmoid":
-        weight = gates.sigmoid(logit(chosen))
+        # sigmoid(x) = exp(min(x, 0)) sigmoid(|x|), and a common factor leaves the ratios alone.
+        x = logit(chosen)
+        low = jnp.minimum(x, 0.0)
+        if gating.renormalize:
+            low -= _score(
+                warp_max(_ordered(jnp.where(mine, jnp.maximum(low, NAN_SCORE), NAN_SCORE)))
+            )
+        weight = jnp.exp(low) * gates.sigmoid(jnp.abs(x))
     else:
         top = _score(warp_max(_first_maximum(keys, ids)[0]))
         weight = jnp.exp(_ranked(logit(chosen)) - top)

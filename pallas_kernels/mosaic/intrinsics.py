@@ -29,6 +29,33 @@ def sync() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def agree(count: jax.Array) -> jax.Array:
+    """A `sync` for a block of one warpgroup, which gives every warp the first one's `count`.
+
+    Each warp loads a value from global memory for itself, and another block may change it in
+    between. Warps that then took different branches would wait for ever at different barriers.
+    `count` is at most 32.
+    """
+    if interpreting():
+        return count
+
+    @plgpu.inline_mgpu(
+        arg_types=(SCALAR,), return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+    )
+    def vote(_: Any, own: Any) -> Any:
+        # The shuffle changes nothing, but tells the assembler that a warp's lanes agree.
+        ptx = """{
+            .reg .b32 t; .reg .pred p;
+            mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 t, 0, p;
+            shfl.sync.idx.b32 $0, t, 0, 31, -1;
+        }"""
+        operands, i32 = [own.registers.item()], own.mlir_dtype
+        votes = llvm.inline_asm(i32, operands, ptx, "=r,r,~{memory}", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(votes, (), is_signed=True)
+
+    return vote(count)
+
+
 def await_inputs() -> None:
     """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
 

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.fusion import prefetch_conv_state
 from pallas_kernels.common.head_blocks import Block, launch_heads, resident_blocks
-from pallas_kernels.mosaic.intrinsics import prefetch, sync
+from pallas_kernels.mosaic.intrinsics import agree, prefetch
 from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.ring.checkpoint import Checkpoint
@@ -77,12 +77,14 @@ class RingBlock(NamedTuple):
         """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
 
         A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
+        From here on it uses the history's `count`, on which all its warps agree.
         """
         checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
         records = self.records(block, slot)
         records.fetch(count)
         checkpoint.fetch()
-        sync()  # Or the assembler moves the copies behind the loads that follow, and their latency.
+        # Without a barrier the assembler would also move the copies behind the loads that follow.
+        count = agree(count)
         meanwhile()
         return checkpoint, records, records.history(count)
 

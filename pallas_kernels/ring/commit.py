@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
@@ -47,7 +48,7 @@ def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
     grid, group = (slots.shape[0], 1 if accepted.ndim == 1 else H), HV // H
     key_heads = H // grid[1]
 
-    def body(block: jax.Array, ring: Ring, slots: Ref, accepted: Ref) -> None:
+    def body(block: jax.Array, ring: Ring, slots: Ref, accepted: Ref, cursor: Ref) -> None:
         row, part = unravel(block, grid)
         first_head = part * key_heads * group
         await_inputs()
@@ -55,7 +56,12 @@ def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
 
         @pl.when(is_live(slot, ring.cursors))
         def _live() -> None:
-            cursor = ring.cursors.at[slot, first_head]
+            # A row with the same slot may change the cursor between two warps' loads. They must
+            # pass the same barriers below, so all use the one copy that shared memory ends up with.
+            fields = [ring.cursors[slot, first_head, field] for field in range(3)]
+            for field, value in enumerate(fields):
+                cursor[field] = value
+            sync()
             start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
             length = jnp.clip(cursor[LENGTH], 0, ring_length)
             drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
@@ -75,11 +81,11 @@ def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
                     store(ref.at[length + i], record)
                 sync()  # Threads that hold copies of an element must move it in step.
 
-            sync()  # Every thread has read the cursor.
             head = iota(round_up(key_heads * group, THREADS))
             for field, value in ((LENGTH, length + count), (DRAFTS, 0)):
                 values, exists = full(head.shape, value, dtype=I32), head < key_heads * group
                 place = [slot, first_head + head, field]
                 scatter(ring.cursors, place, values, exists, per_thread())
 
-    return launch(body, ring, slots, accepted, name="commit", blocks=grid[0] * grid[1])
+    buffers = ring, slots, accepted, plgpu.SMEM((4,), I32)
+    return launch(body, *buffers, name="commit", blocks=grid[0] * grid[1])

@@ -11,7 +11,7 @@ from pallas_kernels.common.fusion import Fusion
 from pallas_kernels.common.head_blocks import Block
 from pallas_kernels.common.tokens import load_token
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.intrinsics import agree, sync
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import floats, full
 from pallas_kernels.ring.block import RingBlock, launch_ring
@@ -62,14 +62,13 @@ def replay_decode(
         @pl.when(live)
         def _step() -> None:
             count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
-            count = jnp.clip(count, 0, ring.length)
-            flushes = count >= ring.length - 1
-            if force_flush is not None:
-                flushes |= force_flush[row] != 0
+            forced = force_flush is not None and force_flush[row] != 0
             token = load_token(tokens, row, head, heads, rule)
             if fusion := r.ends and norm and Fusion(block, slot, r.ends, token, norm):
                 token = fusion.token
-            checkpoint, records, history = r.fetch(block, slot, count)
+            checkpoint, records, history = r.fetch(block, slot, jnp.clip(count, 0, ring.length))
+            count = history.count
+            flushes = (count >= ring.length - 1) | forced
 
             def await_history() -> None:
                 block.done_reading()
@@ -115,7 +114,7 @@ def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tupl
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
-            count = jnp.minimum(cursors[slot, block.head, LENGTH], ring.length)
+            count = agree(jnp.clip(cursors[slot, block.head, LENGTH], 0, ring.length))
             if drop_drafts:
                 cursors[slot, block.head, DRAFTS] = jnp.int32(0)
 

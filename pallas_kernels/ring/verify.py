@@ -80,8 +80,8 @@ def verify(
                 block.done_reading()
 
             solution = solve(checkpoint, history, inputs, tree, heads, rule, await_history)
-            folds = count + drafts > ring.length
-            first = jnp.where(folds, 0, count)
+            folds = history.count + drafts > ring.length
+            first = jnp.where(folds, 0, history.count)
             cursors[slot, head, LENGTH] = first
             cursors[slot, head, DRAFTS] = drafts
             cursors[slot, head, DRAFT_START] = first

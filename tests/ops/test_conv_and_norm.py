@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import oracle
 import pytest
@@ -12,6 +13,7 @@ from helpers import (
     conv_sequences,
     every_backend,
     ints,
+    needs_mosaic,
     offsets,
     true_pool,
 )
@@ -130,3 +132,31 @@ def test_fused_decode(model, ring_length, backend):
 )
 def test_fused_decode_at_larger_sizes(model, ring_length, backend):
     check_fused(model.fresh(), ring_length, 18, backend)
+
+
+@compiled_backends
+def test_a_deep_tree_of_drafts(backend):
+    count, rng = 40, np.random.default_rng(0)
+    x, weight, state, bias = conv_inputs(count)
+    parents = np.maximum(np.arange(count) - rng.integers(1, 5, count), -1).astype(np.int32)
+    held = weight, state, np.zeros((4, count, 130), np.float32), ints(2), ints(0, count), bias
+    out, _ = jaxgdn.conv_verify(x, *held, parents=parents[None], backend=backend)
+    histories = {-1: state[2]}
+    for t in range(count):
+        want, histories[t] = oracle.conv(histories[parents[t]], x[t : t + 1], weight, bias)
+        assert_close(out[t], want[0])
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", ["xla", "mosaic"])
+def test_the_program_for_a_tree_grows_no_faster_than_its_drafts(name):
+    def size(count):
+        x, weight, state, _ = conv_inputs(count)
+        args = x, weight, state, np.zeros((4, count, 130), np.float32), ints(2), ints(0, count)
+        tree = np.zeros((1, count), np.int32)
+        program = jax.make_jaxpr(lambda *x: jaxgdn.conv_verify(*x, parents=tree, backend=name))(
+            *args
+        )
+        return str(program).count("\n")
+
+    assert size(32) < 4.5 * size(8)

@@ -147,3 +147,14 @@ def test_unpermute_accumulates_in_float32(backend):
     rows = cast([[256.0]] + [[1.0]] * 8, "bfloat16")  # In bfloat16, 256 + 1 is 256.
     ones = np.ones((1, 9), np.float32)
     assert jaxgdn.moe_unpermute(rows, ints(*range(9)), ones, ones, backend=backend).item() == 264
+
+
+@every_backend
+def test_tiny_sigmoids_keep_their_order_and_their_ratios(backend):
+    logits = np.full((3, 8), -200, np.float32)
+    logits[0, [5, 2, 7]] = -100, -101, -102
+    logits[1, [6, 1, 3]] = -68, -70, -150
+    logits[2] = -np.inf
+    weights, ids = jaxgdn.topk_gating(logits, 3, scoring="sigmoid", backend=backend)
+    assert ids.tolist() == [[5, 2, 7], [6, 1, 3], [0, 1, 2]]
+    assert_close(weights, [[0.66524096, 0.24472847, 0.09003057], [0.880797, 0.119203, 0], [0] * 3])
