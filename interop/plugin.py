@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
-import jax.experimental.mosaic.gpu  # noqa: F401  (tells the plugin where its runtime library is)
+import jax.experimental.mosaic.gpu
 
 #: Takes the raw stream and the packed 64-bit words that the module's host code reads: the buffers'
 #: addresses, then any others. Threads may share it. It raises if the driver refuses the launch.
@@ -144,6 +144,14 @@ def speed_up_lowering() -> None:
     with contextlib.suppress(ImportError, AttributeError):
         extension = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
         extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+
+
+@functools.cache
+def versions() -> tuple[Any, ...]:
+    """Those of everything outside jaxgdn that a lowered module depends on."""
+    extension = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
+    ptx = getattr(extension, "_get_ptxas_isa_version", lambda: None)()
+    return jax.__version__, importlib.metadata.version("jaxlib"), _installed(), ptx
 
 
 def bind_thread(device: int) -> None:

@@ -7,6 +7,9 @@ import shutil
 import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "JAXGDN_CACHE_DIR" not in os.environ:  # The user's own cache is neither read nor filled.
+    os.environ["JAXGDN_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxgdn-schedules-")
+    atexit.register(shutil.rmtree, os.environ["JAXGDN_CACHE_DIR"], ignore_errors=True)
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
     # The suite's time goes to compiling small programs that each run a few times.

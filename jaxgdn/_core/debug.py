@@ -1,4 +1,4 @@
-"""Debug mode: reports the faults that only values show."""
+"""Debug mode: brings a call's indices to the host, and reports the faults that only values show."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
+import numpy as np
+from jax.experimental import io_callback
 
 from jaxgdn._core.signature import Signature
-from pallas_kernels.spec import is_live
 
 # Part of jit's cache key, so a function traced with the checks off is traced again.
 _enabled = jax.make_user_context(default_value=False)
@@ -20,9 +20,9 @@ def debug(enabled: bool = True) -> Iterator[None]:
     """Checks index values in the calls made inside, from JAX or torch, on this thread.
 
     It finds duplicate live slots, cursors out of range, decreasing `cu_seqlens`, rows longer than
-    `max_draft`, bad parents and bad accepted counts. An eager call raises `ValueError` before it
-    writes. Under jit the error comes from the running program, as a `jax.errors.JaxRuntimeError`.
-    Outside this context the checks are not traced and cost nothing.
+    `max_draft`, bad parents, and commits of what was not verified. An eager call raises
+    `ValueError` before it writes. Under jit the error comes from the running program, as a
+    `jax.errors.JaxRuntimeError`. Outside this context the checks are not traced and cost nothing.
     """
     with _enabled(enabled):
         yield
@@ -33,39 +33,66 @@ def is_enabled() -> bool:
 
 
 def report(
-    faults: Callable[..., None] | None, signature: Signature, arrays: Sequence[Any], options: Any
-) -> None:
-    """Runs an operation's value checks, if debug mode is on. They read integer arrays only."""
-    if faults is None or not is_enabled():
-        return
+    check: Callable[..., None] | None,
+    signature: Signature,
+    arrays: Sequence[Any],
+    options: Sequence[Any],
+    to_host: Callable[[Any], np.ndarray] = np.asarray,
+) -> jax.Array | None:
+    """In debug mode, runs the checks that all operations share, and then `check`.
 
-    def check(values: dict[int, jax.Array]) -> None:
-        faults(**signature.unflatten([*(values.get(*x) for x in enumerate(arrays)), *options]))
+    That gets `live` [rows], and the arguments by name in NumPy. A state has only the call's rows,
+    and of a ring or a pool only the first head. Other floats are None. Under a trace the result
+    is an array that is ready once the checks have run.
+    """
+    if check is None or not is_enabled():
+        return None
+    given = [(field, x) for field, x in zip(signature.operands, arrays, strict=True)]
+    name, slots = next((f.name, x) for f, x in given if f.name in ("slots", "destinations"))
+    size = next(x.shape[0] for field, x in given if field.first_axis == "slots")
+    tokens = next((x.shape[0] for field, x in given if field.first_axis == "tokens"), 0)
 
-    integers = [i for i, x in enumerate(arrays) if x is not None and x.dtype == jnp.int32]
-    error, _ = checkify.checkify(check)({i: jnp.asarray(arrays[i]) for i in integers})
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(error)):
-        jax.debug.callback(checkify.Error.throw, error)
-    else:
-        error.throw()
+    def wanted(field: Any, x: Any) -> Any:
+        if x is None or field.first_axis != "slots":
+            return x if "int32" in field.operand.dtypes else None
+        rows = (jnp.asarray(x) if isinstance(slots, jax.Array) else x)[slots.clip(0, size - 1)]
+        return rows[:, :1] if x.ndim == 4 else rows
+
+    def run(values: list[Any]) -> np.ndarray:
+        arguments = signature.unflatten([*jax.tree.map(to_host, values), *options])
+        live = (arguments[name] >= 0) & (arguments[name] < size)
+        _distinct(name, arguments[name], live)
+        if "cu_seqlens" in arguments:
+            _packed(arguments["cu_seqlens"], tokens)
+        check(live=live, **arguments)
+        return np.zeros((), np.int32)
+
+    values = [wanted(field, x) for field, x in given]
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        done = jax.ShapeDtypeStruct((), np.int32)
+        return io_callback(run, done, jax.lax.stop_gradient(values))
+    run(values)
+    return None
 
 
-def forbid(wrong: jax.Array, message: str, values: jax.Array) -> None:
+def forbid(wrong: np.ndarray, message: str, values: np.ndarray) -> None:
     """Fails if any row is `wrong`. The message may show the first such {row} and its {value}."""
-    if wrong.size:
-        row = jnp.argmax(wrong)
-        checkify.check(~wrong.any(), message, row=row, value=values[row])
+    for row in np.flatnonzero(wrong)[:1]:
+        raise ValueError(message.format(row=row, value=values[row].tolist()))
 
 
-def distinct(slots: jax.Array, pool: Any, name: str = "slots") -> None:
-    live = is_live(slots, pool)
-    uses = jnp.zeros(pool.shape[0], jnp.int32).at[jnp.where(live, slots, 0)].add(live)
+def no_more_checks(**_: Any) -> None:
+    """For an operation that needs only the shared ones."""
+
+
+def _distinct(name: str, slots: np.ndarray, live: np.ndarray) -> None:
+    _, inverse, uses = np.unique(slots, return_inverse=True, return_counts=True)
     message = f"`{name}` holds a duplicate live slot: {{value}}, first in row {{row}}"
-    forbid(live & (uses[slots] > 1), message, slots)
+    forbid(live & (uses[inverse] > 1), message, slots)
 
 
-def packed(cu_seqlens: jax.Array, tokens: int) -> None:
+def _packed(cu_seqlens: np.ndarray, tokens: int) -> None:
     message = "`cu_seqlens` is decreasing: row {row} has length {value}"
-    forbid(jnp.diff(cu_seqlens) < 0, message, jnp.diff(cu_seqlens))
+    forbid(np.diff(cu_seqlens) < 0, message, np.diff(cu_seqlens))
     message = f"`cu_seqlens`[{{row}}] = {{value}} is outside the {tokens} tokens"
     forbid((cu_seqlens < 0) | (cu_seqlens > tokens), message, cu_seqlens)

@@ -27,7 +27,8 @@ class Operation:
         that have the declared axes and dtypes, applies any further rules, and returns the types
         of the outputs.
       offered: The backends, fastest first.
-      faults: Debug mode's checks of values. It gets the arguments by name.
+      faults: Debug mode's checks of values. It gets the arguments by name: see `debug.report`.
+      notes: Like `faults`, but after the call, for what the checks of later calls need.
     """
 
     def __init__(
@@ -36,8 +37,9 @@ class Operation:
         contract: Callable[..., tuple[Result | None, ...]],
         *offered: Backend,
         faults: Callable[..., None] | None = None,
+        notes: Callable[..., None] | None = None,
     ) -> None:
-        self.name, self.contract, self.faults = name, contract, faults
+        self.name, self.contract, self.faults, self.notes = name, contract, faults, notes
         self.signature, self.backends = Signature(contract), {x.name: x for x in offered}
         OPERATIONS.setdefault(name, self)
 
@@ -137,7 +139,10 @@ class Operation:
         arrays = list(map(_as_kernels_take_it, fields, arrays))
         debug.report(self.faults, self.signature, arrays, program.options)
         outputs, new = run(program, arrays)
-        after = self.signature.unflatten([*map(_newest, arrays, new), *settings])
+        newest = list(map(_newest, arrays, new))
+        if (noted := debug.report(self.notes, self.signature, newest, program.options)) is not None:
+            newest, _ = jax.lax.optimization_barrier((newest, noted))  # Before any later check.
+        after = self.signature.unflatten([*newest, *settings])
         changed = [p.name for p in self.signature.parameters if any(x.updated for x in p.fields)]
         return *outputs, *(after[name] for name in changed)
 

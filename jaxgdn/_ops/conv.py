@@ -1,14 +1,13 @@
 """The causal conv that comes before the recurrence, with its slot-indexed state."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 
 from jaxgdn._core import backends, contracts, debug
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
-from jaxgdn._ops.verify import draft_faults
+from jaxgdn._state import drafts
 from jaxgdn._state.cache import ReplayCache, parts
 from jaxgdn._xla import conv as xla
 from pallas_kernels import conv as kernels
@@ -89,25 +88,35 @@ def _output(x: Inputs, activation: str | None) -> tuple[Result]:
     return (Result(x.shape, x.dtype_name),)
 
 
-def _faults(
-    conv_state: Array, x: Array = None, conv_drafts: Array = None, **arguments: Any
-) -> None:
-    debug.distinct(arguments["slots"], conv_state)
-    if "parents" in arguments:
-        draft_faults(x.shape[0], max_draft=conv_drafts.shape[1], **arguments)
-    elif "cu_seqlens" in arguments:
-        debug.packed(arguments["cu_seqlens"], x.shape[0])
-
-
-def _operation(name: str, contract: Callable[..., Any], kernel: Any, reference: Any) -> Operation:
-    offered = *backends.mosaic(kernel), backends.xla(reference)
-    return Operation(name, contract, *offered, faults=_faults)
-
-
-CONV_DECODE = _operation("conv_decode", _decode, kernels.decode, xla.decode)
-CONV_PREFILL = _operation("conv_prefill", _prefill, kernels.prefill, xla.prefill)
-CONV_VERIFY = _operation("conv_verify", _verify, kernels.verify, xla.verify)
-CONV_COMMIT = _operation("conv_commit", _commit, kernels.commit, xla.commit)
+CONV_DECODE = Operation(
+    "conv_decode",
+    _decode,
+    *backends.mosaic(kernels.decode),
+    backends.xla(xla.decode),
+    faults=debug.no_more_checks,
+)
+CONV_PREFILL = Operation(
+    "conv_prefill",
+    _prefill,
+    *backends.mosaic(kernels.prefill),
+    backends.xla(xla.prefill),
+    faults=debug.no_more_checks,
+)
+CONV_VERIFY = Operation(
+    "conv_verify",
+    _verify,
+    *backends.mosaic(kernels.verify),
+    backends.xla(xla.verify),
+    faults=drafts.conv_verify_faults,
+    notes=drafts.note_conv_verify,
+)
+CONV_COMMIT = Operation(
+    "conv_commit",
+    _commit,
+    *backends.mosaic(kernels.commit),
+    backends.xla(xla.commit),
+    faults=drafts.conv_commit_faults,
+)
 
 
 def conv_decode(

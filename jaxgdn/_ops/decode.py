@@ -25,7 +25,7 @@ DECODE = Operation(
     *backends.mosaic(plain.decode, obstacle=plain.obstacle),
     backends.triton(triton.decode),
     backends.xla(recurrence.decode, rowwise=True),
-    faults=lambda slots, pool, **_: debug.distinct(slots, pool),
+    faults=debug.no_more_checks,
 )
 
 

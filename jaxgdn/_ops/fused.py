@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import decode
@@ -45,8 +45,9 @@ def _contract(
     return results
 
 
-def _faults(pool: Pool, ring: Ring | None, slots: jax.Array, **_: Any) -> None:
-    ring_faults(ring, slots) if ring else debug.distinct(slots, pool)
+def _faults(ring: Ring | None, **arguments: Any) -> None:
+    if ring:
+        ring_faults(ring, **arguments)
 
 
 FUSED = Operation(

@@ -59,11 +59,6 @@ def _results(like: Any, pool: Any, slots: Any, chunk_states: bool) -> tuple[Resu
     return Result((tokens, HV, V), like.dtype_name), states if chunk_states else None
 
 
-def _faults(tokens: Any, pool: Any, slots: jax.Array, cu_seqlens: jax.Array, **_: Any) -> None:
-    debug.distinct(slots, pool)
-    debug.packed(cu_seqlens, tokens[0].shape[0])
-
-
 _BACKENDS = (
     *backends.mosaic(
         functools.partial(chunked.prefill, split=True),
@@ -75,8 +70,8 @@ _BACKENDS = (
     *backends.mosaic(chunked.prefill, obstacle=chunked.obstacle),
     backends.xla(xla.prefill),
 )
-PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=_faults)
-READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=_faults)
+PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)
+READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=debug.no_more_checks)
 
 
 def prefill(

@@ -1,20 +1,16 @@
 """Speculative verify and commit."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
-from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_faults
+from jaxgdn._state import drafts
+from jaxgdn._state.cache import ReplayCache, check_ring, join, parts
 from jaxgdn._xla import ring as xla
-from jaxgdn._xla.indexing import take
 from pallas_kernels.ring import commit as commit_kernel
 from pallas_kernels.ring import verify as verify_kernel
 from pallas_kernels.spec import (
-    DRAFTS,
     Accepted,
     Offsets,
     Parents,
@@ -24,7 +20,6 @@ from pallas_kernels.spec import (
     Slots,
     Tokens,
     Updated,
-    is_live,
 )
 
 
@@ -57,48 +52,20 @@ def _commit(ring: Updated[Ring], slots: Slots, accepted: Accepted) -> tuple[()]:
     return ()
 
 
-def draft_faults(
-    total: int, slots: jax.Array, cu_seqlens: jax.Array, parents: Any, max_draft: int, **_: Any
-) -> None:
-    debug.packed(cu_seqlens, total)
-    lengths = jnp.diff(cu_seqlens)
-    message = (
-        f"`cu_seqlens` gives row {{row}} {{value}} tokens, more than `max_draft` = {max_draft}"
-    )
-    debug.forbid((slots >= 0) & (lengths > max_draft), message, lengths)
-    if parents is not None:
-        place = jnp.arange(max_draft)
-        wrong = (parents >= place) & (place > 0) & (place < lengths[:, None])
-        message = "`parents` must name earlier drafts, but row {row} is {value}"
-        debug.forbid(wrong.any(axis=1), message, parents)
-
-
-def _verify_faults(tokens: Tokens, **arguments: Any) -> None:
-    ring_faults(**arguments)
-    draft_faults(tokens.qkv.shape[0], **arguments)
-
-
-def _commit_faults(ring: Ring, slots: jax.Array, accepted: jax.Array) -> None:
-    ring_faults(ring, slots)
-    _, kept = xla.accepted_path(accepted, take(ring.cursors, slots)[:, 0, DRAFTS], ring.length)
-    asked = accepted if accepted.ndim == 1 else (accepted >= 0).sum(axis=1)
-    message = "`accepted` is {value} in row {row}, which is not within that row's verified drafts"
-    debug.forbid(is_live(slots, ring.deltas) & (asked != kept.sum(axis=1)), message, accepted)
-
-
 VERIFY = Operation(
     "verify",
     _verify,
     *backends.mosaic(verify_kernel.verify, obstacle=verify_kernel.obstacle),
     backends.xla(xla.verify, rowwise=True),
-    faults=_verify_faults,
+    faults=drafts.verify_faults,
+    notes=drafts.note_verify,
 )
 COMMIT = Operation(
     "commit",
     _commit,
     *backends.mosaic(commit_kernel.commit, obstacle=commit_kernel.obstacle),
     backends.xla(xla.commit),
-    faults=_commit_faults,
+    faults=drafts.commit_faults,
 )
 
 

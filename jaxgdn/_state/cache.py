@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts, debug
 from jaxgdn._core.contracts import Arg, Result
-from jaxgdn._xla.indexing import take
-from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring, is_live
+from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring
 
 
 @jax.tree_util.register_dataclass
@@ -100,12 +100,10 @@ def check_ring(ring: Ring, H: int | None = None) -> None:
     contracts.dtype(ring.log_decays, ("float32",), ValueError)
 
 
-def ring_faults(ring: Ring, slots: jax.Array, write_pos: jax.Array | None = None, **_: Any) -> None:
-    debug.distinct(slots, ring.deltas)
+def ring_faults(ring: Ring, live: np.ndarray, write_pos: Any = None, **_: Any) -> None:
     if write_pos is None:
-        name, count, most = "the cache's cursor", take(ring.cursors, slots)[:, 0, LENGTH], 0
+        name, count, most = "the cache's cursor", ring.cursors[:, 0, LENGTH], ring.length
     else:
-        name, count, most = "`write_pos`", write_pos, -1
-    wrong = is_live(slots, ring.deltas) & ((count < 0) | (count > ring.length + most))
+        name, count, most = "`write_pos`", write_pos, ring.length - 1
     message = f"{name} is out of range: {{value}} in row {{row}}, for a ring of {ring.length}"
-    debug.forbid(wrong, message, count)
+    debug.forbid(live & ((count < 0) | (count > most)), message, count)

@@ -29,12 +29,7 @@ def _copy(
 
 
 RESET = Operation("reset", _reset, backends.xla(xla.reset))
-COPY = Operation(
-    "copy_slots",
-    _copy,
-    backends.xla(xla.copy),
-    faults=lambda destinations, pool, **_: debug.distinct(destinations, pool, "destinations"),
-)
+COPY = Operation("copy_slots", _copy, backends.xla(xla.copy), faults=debug.no_more_checks)
 
 
 def reset(cache: ReplayCache, slots: jax.Array, *, backend: str = "auto") -> ReplayCache:

@@ -32,6 +32,7 @@ from jaxgdn.torch._ops.moe import (
     topk_gating,
 )
 from jaxgdn.torch._ops.recurrent import commit, decode, prefill, replay_decode, verify
+from jaxgdn.torch._warm_up import warm_up
 
 __all__ = [
     "Dispatcher",
@@ -74,5 +75,6 @@ __all__ = [
     "to_torch",
     "topk_gating",
     "verify",
+    "warm_up",
     "wrap",
 ]

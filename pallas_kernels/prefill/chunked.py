@@ -9,11 +9,12 @@ from pallas_kernels.mosaic import target
 from pallas_kernels.prefill.prepare import prepare
 from pallas_kernels.prefill.problem import SIZE, Batch, Problem
 from pallas_kernels.prefill.scan import scan
-from pallas_kernels.prefill.split import chain, summarize, useful_pieces
-from pallas_kernels.spec import Array, Device, Heads, InPlace, ReadyTokens, Rule, Tokens
+from pallas_kernels.prefill.split import PIECE_CHUNKS, chain, summarize, useful_pieces
+from pallas_kernels.spec import CHUNK, Array, Device, Heads, InPlace, ReadyTokens, Rule, Tokens
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 5
+FEWEST_SPLIT_TOKENS = WORTHWHILE_PIECES * PIECE_CHUNKS * CHUNK
 
 
 def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:

@@ -24,12 +24,14 @@ from pallas_kernels.spec import CHUNK, Array, Device, is_live
 
 MATRIX = Tile.by_rows(lanes=16, vector=4)
 OFFSET, LINEAR = range(2)
+#: The fewest chunks that are worth a piece.
+PIECE_CHUNKS = 8
 
 
 def useful_pieces(problem: Problem, device: Device) -> int:
     """As many as there are SMs for both halves of a map, if each still has a few chunks."""
     heads, chunks = problem.sequences * problem.heads.HV, problem.tokens // CHUNK
-    return min(1 + device.sms // (2 * heads), chunks // (8 * problem.sequences), 16)
+    return min(1 + device.sms // (2 * heads), chunks // (PIECE_CHUNKS * problem.sequences), 16)
 
 
 def summarize(problem: Problem, batch: Batch, ready: Prepared, pool: Array, pieces: int) -> Array:

@@ -239,3 +239,82 @@ def clients_started(driver):
 @pytest.mark.portability
 def test_no_call_starts_a_jax_client_and_empty_ones_launch_nothing(worker):
     assert worker.run(clients_started) == (False, [], (0, 1, HV, SIZE))
+
+
+def after_warm_up(driver):
+    from jaxgdn.torch._runtime.compile import compiled
+
+    x, gdn = tensors(1, 1), api()
+    cache = gdn.ReplayCache(*(x[name] for name in RING.split()))
+    weights = {name: x[name] for name in ("conv_weight", "conv_state", "norm_weight")}
+    sizes = {"num_key_heads": H, "max_draft": 2, "max_tokens": 12000}
+    forms = gdn.warm_up(cache, x["A_log"], x["dt_bias"], **weights, **sizes)
+    launched, before = driver.take(), compiled.cache_info().misses
+    for name in ("decode", "replay", "fused-replay", "flush", "verify", "commit", "conv-verify"):
+        for rows in (1, 33, 512):
+            call(name, tensors(rows, rows), "auto")
+    for rows in (1, 2, 3, 16, 17, 512):
+        for tokens in (1, 700, 2600, 5200, 8200, 12000):
+            call("prefill", tensors(rows, tokens), "auto")
+    return forms, launched, compiled.cache_info().misses - before
+
+
+def test_after_warm_up_no_call_compiles(worker):
+    forms, launched, compiles = worker.run(after_warm_up)
+    assert forms > 10 and not launched and not compiles
+
+
+def from_disk(driver):
+    from jaxgdn.torch._runtime import compile
+
+    x, lower = tensors(2, 2), compile.schedule
+    call("replay", x)
+    compile.compiled.cache_clear()
+    compile.schedule = None  # Calling it fails.
+    try:
+        call("replay", x | {"slots": x["slots"].long()})
+    finally:
+        compile.schedule = lower
+    return [(y.kernel, y.grid, y.cubin_bytes) for y in driver.take()]
+
+
+@pytest.mark.portability
+def test_a_schedule_comes_back_from_the_disk(worker):
+    first, second = worker.run(from_disk)
+    assert first == second
+
+
+def beside_a_compile(driver):
+    """Whether calls, of a known size and of a new one, end while another thread is lowering."""
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    from interop.clients import no_clients
+    from jaxgdn.torch._runtime import compile
+
+    call("decode", tensors(1, 1))
+    lower, begun, release = compile.schedule, threading.Event(), threading.Event()
+
+    def slow(*args):
+        with no_clients():
+            begun.set()
+            release.wait(60)
+        return lower(*args)
+
+    compile.schedule = slow
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            other = threads.submit(
+                call, "decode", tensors(1, 1) | {"b": empty(1, HV, dtype="float32")}
+            )
+            assert begun.wait(60)
+            for rows in (1, 77):
+                threads.submit(call, "decode", tensors(rows, rows)).result(30)
+            return other.done()
+        finally:
+            release.set()
+            compile.schedule = lower
+
+
+def test_one_threads_compile_holds_up_no_other_call(worker):
+    assert worker.run(beside_a_compile) is False

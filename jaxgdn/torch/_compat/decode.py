@@ -23,10 +23,10 @@ LABELS = {
 }
 
 
-def _output(out: Arg, rows: int, HV: int, V: int) -> dict[str, Any]:
-    contracts.shape(out, (rows, 1, HV, V))
+def _output(out: Arg, qkv: Arg, HV: int, V: int) -> dict[str, Any]:
+    contracts.shape(out, (qkv.shape[0], 1, HV, V))
     contracts.dtype(out, FLOATS)
-    return {"out_dtype": out.dtype_name}
+    return {"out_dtype": None if out.dtype_name == qkv.dtype_name else out.dtype_name}
 
 
 def _packed(kda: bool, tokens: Tokens, pool: Arg, slots: Arg, out: Arg, **_: Any) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _packed(kda: bool, tokens: Tokens, pool: Arg, slots: Arg, out: Arg, **_: Any
     if kda:
         a = dataclasses.replace(a, shape=(rows, HV, K), strides=(a.strides[0], K, 1))
         dt_bias = dataclasses.replace(dt_bias, shape=(HV, K), strides=(K, 1))
-    return _output(out, rows, HV, V) | {"tokens": Tokens(qkv, a, b, A_log, dt_bias)}
+    return _output(out, qkv, HV, V) | {"tokens": Tokens(qkv, a, b, A_log, dt_bias)}
 
 
 def _replay(
@@ -105,7 +105,7 @@ def _replay(
         message = f"`{arg.name}` must have the pool's {pool.shape[0]} slots, got {arg.shape[0]}"
         contracts.require(arg.shape[0] == pool.shape[0], message)
     contracts.dtype(ring.log_decays, ("float32",), ValueError)
-    output, lengths = _output(out, rows, HV, heads.V), (write_pos.shape, slots.shape)
+    output, lengths = _output(out, qkv, HV, heads.V), (write_pos.shape, slots.shape)
     message = f"`write_pos` and `{slots.name}` must both have length B = {rows}, got {lengths}"
     contracts.require(lengths == ((rows,), (rows,)), message)
     return output

@@ -1,18 +1,19 @@
 """The replay cache on tensors, and the operations on whole slots of it. All work in place."""
 
 import dataclasses
+import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from interop.dlpack import dtype_name
-from jaxgdn._core import contracts
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._state import cache as state
 from jaxgdn._state.slots import COPY, RESET
-from jaxgdn.torch._runtime.bridge import Bridge
+from jaxgdn.torch._runtime import plan
+from jaxgdn.torch._runtime.bridge import Bridge, is_traced, report
 from jaxgdn.torch._runtime.plan import describe
 from pallas_kernels.spec import Ring
 
@@ -69,11 +70,10 @@ def flush(
 
 def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
     """`jaxgdn.reset`."""
-    _check(RESET, *parts(cache), None, slots)
-    if len(slots):
-        any_live, (slots,) = _without_padding(cache.pool, slots)
-        for pool in (cache.pool, cache.cursors):
-            pool[slots] = torch.where(any_live, 0, pool[:1])
+    pool, ring = parts(cache)
+    _check(RESET, pool, ring, None, slots)
+    for x in (pool, ring.cursors):
+        _put(x, slots.long(), x.new_zeros(x.shape[1:]).expand(len(slots), *x.shape[1:]))
     return cache
 
 
@@ -81,29 +81,35 @@ def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> Rep
     """`jaxgdn.copy_slots`."""
     pool, ring = parts(cache)
     _check(COPY, pool, ring, None, None, sources, destinations)
-    if len(sources):
-        _, (sources, destinations) = _without_padding(cache.pool, sources, destinations)
-        for tensor in (pool, *ring):
-            tensor[destinations] = tensor[sources]
+    inside = sources.long().clamp(0, len(pool) - 1)
+    slots = torch.where(inside == sources.long(), destinations.long(), -1)
+    for x, rows in [(x, x[inside]) for x in (pool, *ring)]:
+        _put(x, slots, rows)
     return cache
 
 
 def _check(operation: Operation, *operands: Any) -> None:
-    if not torch.compiler.is_compiling():
-        given = zip(
-            operation.signature.operands, operation.signature.flatten(operands, {}), strict=True
-        )
+    tensors = operation.signature.flatten(operands, {})
+    if not is_traced(tensors):
+        given = zip(operation.signature.operands, tensors, strict=True)
         args = [None if x is None and f.optional else describe(f.name, x) for f, x in given]
-        contracts.same_device(args)
-        operation.check(args, ())
+        report(operation.faults, plan.plan(operation, args, None, (), "xla", False), tensors)
 
 
-def _without_padding(pool: Tensor, *indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether any row is live, and the rows with a live one repeated over the padding.
+@torch.library.custom_op("jaxgdn::put_slots", mutates_args=["pool"])
+def _put(pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Sets `pool[slots]` where a slot is in the pool. No other slot is written, even with itself.
 
-    With none live they all become slot 0. Unlike a mask, this needs no answer from the GPU.
+    Another stream may be using it.
     """
-    rows = torch.stack([index.long() for index in indices])
-    live = ((rows >= 0) & (rows < len(pool))).all(dim=0)
-    stand_in = rows.index_select(1, live.int().argmax().view(1)) * live.any()
-    return live.any(), torch.where(live, rows, stand_in)
+    live = (slots >= 0) & (slots < len(pool))
+    dense = pool[0].is_contiguous() and rows[:1].is_contiguous()
+    if pool.is_cuda and dense and len(slots) and importlib.util.find_spec("triton"):
+        kernels, width = importlib.import_module("pallas_kernels.triton.slots"), pool[0].numel()
+        grid = (len(slots) * -(-width // kernels.BLOCK),)
+        sizes = rows.stride(0), pool.stride(0), width, kernels.BLOCK
+        with torch.cuda.device(pool.device):
+            kernels.put[grid](pool, torch.where(live, slots, -1), rows, *sizes)
+    else:  # A mask waits for the GPU, so a CUDA graph cannot capture this.
+        with torch.inference_mode():
+            pool[slots[live]] = rows[live]

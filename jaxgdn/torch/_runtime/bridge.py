@@ -4,18 +4,21 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from interop.dlpack import dtype_name
 from jaxgdn._core import debug
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operation import Operation
-from jaxgdn.torch._runtime import routes
-from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe, plan
+from jaxgdn.torch._runtime import plan, routes
+from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe
 from pallas_kernels.spec import FLOATS
 
 #: How many signatures of each operation keep their plans.
 PLANS = 4096
+_REAL = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 class Bridge:
@@ -59,11 +62,7 @@ class Bridge:
             mutates_args=[x.name for x in fields if x.updated] + ["out"] * bool(into),
             schema=f"({', '.join(parameters)}, str backend, bool deterministic) -> ({results})",
         )
-        self.custom_op.register_fake(
-            lambda *args: _as_a_custom_op(
-                self._plan(*self._parts(args)).allocate(torch.empty), args
-            )
-        )
+        self.custom_op.register_fake(self._fake)
 
     def __call__(
         self,
@@ -80,7 +79,7 @@ class Bridge:
         )
         if self.into:
             tensors.append(out)
-        if not torch.compiler.is_compiling():
+        if not is_traced(tensors):
             return self._run(tensors, settings)
         # These are inference kernels, and a weight that requires grad must not ask for one.
         tensors = [x.detach() if getattr(x, "requires_grad", False) else x for x in tensors]
@@ -89,20 +88,30 @@ class Bridge:
 
     def validate(self, *operands: Any, backend: str, deterministic: bool, **options: Any) -> None:
         """Raises what the call would, for a caller that has something to write before it."""
-        if not torch.compiler.is_compiling():
-            flat = self.signature.flatten(operands, options)
-            self._prepare(*self._parts((*flat, backend, deterministic)))
+        flat = self.signature.flatten(operands, options)
+        tensors, settings = self._parts((*flat, backend, deterministic))
+        if not is_traced(tensors):
+            self._prepare(tensors, settings)
 
     def _parts(self, args: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
         return args[: len(self.names)], args[len(self.names) :]
 
+    def _fake(self, *args: Any) -> Any:
+        """No backend is chosen, because that would tie a compiled graph to these sizes."""
+        results = plan.check(self.operation, *self._describe(*self._parts(args)))
+        made = plan.allocate(results[bool(self.into) :], args[0].device, torch.empty)
+        return _as_a_custom_op(made, args)
+
     def _run(self, tensors: Tensors, settings: tuple[Any, ...]) -> list[Any]:
-        route, addresses = self._prepare(tensors, settings)
-        return route(tensors, addresses)
+        planned, route, addresses = self._prepare(tensors, settings)
+        results = route(tensors, addresses)
+        if self.operation.notes:
+            report(self.operation.notes, planned, tensors)
+        return results
 
     def _prepare(
         self, tensors: Tensors, settings: tuple[Any, ...]
-    ) -> tuple[routes.Route, list[int]]:
+    ) -> tuple[Plan, routes.Route, list[int]]:
         try:
             addresses = [x.data_ptr() for x in tensors if x is not None]
             planned, route = self._route(
@@ -113,10 +122,10 @@ class Bridge:
         except (AttributeError, TypeError) as error:
             failure = error
         else:
-            if debug.is_enabled():
-                _report_faults(planned, tensors)
-            return route, addresses
-        self._plan(tensors, settings)  # Names the argument that is of the wrong type.
+            report(self.operation.faults, planned, tensors)
+            return planned, route, addresses
+        self._describe(tensors, settings)  # Names the argument that is of the wrong type.
+        self.operation.family(settings[-2])
         raise failure
 
     def _build(
@@ -127,11 +136,11 @@ class Bridge:
             x and Arg(name, tuple(x[0]), dtype_name(x[1]), *x[2:], offset=next(offset))  # type: ignore[misc]
             for name, x in zip(self.names, layouts, strict=True)
         ]
-        planned = self._plan(args, settings)
+        planned = plan.plan(self.operation, *self._describe(args, settings), *settings[-2:])
         return planned, routes.route(planned)
 
-    def _plan(self, tensors: Tensors, settings: tuple[Any, ...]) -> Plan:
-        """From tensors or from descriptions of them."""
+    def _describe(self, tensors: Tensors, settings: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        """The operands, `into` and the options. `tensors` may already be descriptions."""
         optional = [field.optional for field in self.signature.operands] + [False]
         args = [
             x if isinstance(x, Arg) or (x is None and may_lack) else describe(name, x)
@@ -143,16 +152,31 @@ class Bridge:
         operands = [x for name, x in arguments.items() if name not in self.signature.options]
         args = self.signature.flatten(operands, arguments)
         count = self.operand_count
-        return plan(self.operation, args[:count], into, tuple(args[count:]), *settings[-2:])
+        return args[:count], into, tuple(args[count:])
 
 
-def _report_faults(planned: Plan, tensors: Tensors) -> None:
-    """Debug mode. Only the integer tensors come to the host."""
-    operation, values = planned.program.operation, list(planned.args)
-    for i, _, arg in planned.operands:
-        if arg.dtype_name not in FLOATS:
-            values[i] = dense_copy(tensors[i]).cpu().numpy()  # type: ignore[call-overload]
-    debug.report(operation.faults, operation.signature, values, planned.program.options)
+def is_traced(tensors: Tensors) -> bool:
+    """Whether torch records the call or only pretends to make it, so it must be a custom op."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return not _REAL.issuperset(map(type, tensors)) and any(map(is_fake, tensors))
+
+
+def report(check: Any, planned: Plan, tensors: Tensors) -> None:
+    """Runs one of the operation's checks of values, in debug mode."""
+    if not debug.is_enabled() or planned.device.type == "meta":
+        return
+    values = planned.viewed(tensors)
+    for i, field, arg in planned.operands:
+        if arg.dtype_name not in FLOATS and field.first_axis != "slots":
+            values[i] = dense_copy(values[i])
+
+    def to_host(x: torch.Tensor) -> np.ndarray:
+        return (x.float() if x.is_floating_point() else x).numpy(force=True)
+
+    debug.report(
+        check, planned.program.operation.signature, values, planned.program.options, to_host
+    )
 
 
 def _as_a_custom_op(results: list[Any], args: Sequence[Any]) -> Any:

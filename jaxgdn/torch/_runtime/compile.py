@@ -1,12 +1,14 @@
 """The second step of a direct launch: the kernels for a plan, compiled once for all sizes."""
 
 import functools
+import hashlib
+import pathlib
 import threading
 from typing import Any, NamedTuple
 
 import torch
 
-from interop import plugin
+from interop import cache, plugin
 from interop.schedule import Schedule, schedule
 from jaxgdn._core.operation import Program
 
@@ -19,6 +21,26 @@ class Form(NamedTuple):
     #: See `target.fixed`.
     choices: tuple[Any, ...]
 
+    @property
+    def key(self) -> str:
+        """The same in every process that would lower it to the same kernels."""
+        operation, backend, *rest = self.program
+        names = operation.name, operation.contract.__name__, backend.name
+        return repr((_source(), plugin.versions(), names, rest, self.types, self.choices))
+
+    def lower(self) -> Schedule:
+        return schedule(lambda x: self.program.apply(x, iter(self.choices)), list(self.types))
+
+
+@functools.cache
+def _source() -> str:
+    """A digest of our own code, which in a checkout changes without a new version."""
+    root, digest = pathlib.Path(__file__).parents[3], hashlib.sha256()
+    for package in ("jaxgdn", "pallas_kernels", "interop"):
+        for file in sorted((root / package).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
 
 class Compiled:
     """Threads that want the same form wait for one compile, and hold up no others."""
@@ -30,8 +52,7 @@ class Compiled:
     def get(self) -> tuple[Schedule, list[plugin.Launcher]]:
         with self._lock:
             if self._result is None:
-                program, types, choices = self._form
-                lowered = schedule(lambda x: program.apply(x, iter(choices)), list(types))
+                lowered = cache.cached(self._form.key, self._form.lower)
                 with torch.cuda.device(self._device):
                     launchers = [plugin.load(module, self._device) for module, _ in lowered.kernels]
                 self._result = lowered, launchers

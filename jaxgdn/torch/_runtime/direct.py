@@ -75,7 +75,8 @@ def route(plan: Plan) -> Route:
         held = [dense_copy(x) if i in copied else x for i, x in enumerate(tensors) if x is not None]
         made = launch(held, [x.data_ptr() for x in held[: first + len(given)]])
         if into and not given:
-            tensors[-1].copy_(made.pop(0))
+            with torch.inference_mode():  # Outside it, a tensor made inside refuses a write.
+                tensors[-1].copy_(made.pop(0))
         return made
 
     return with_copies if copied or (into and not given) else launch

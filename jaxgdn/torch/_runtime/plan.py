@@ -45,15 +45,31 @@ class Plan(NamedTuple):
         return not [*rows, self.operands[0][2]][0].size
 
     def allocate(self, make: Any) -> list[Any]:
-        """New tensors for the results, but for one that goes `into` the caller's."""
-        return [
-            x and make(x.shape, dtype=getattr(torch, x.dtype_name), device=self.device)
-            for x in self.results[bool(self.into) :]
-        ]
+        return allocate(self.results[bool(self.into) :], self.device, make)
 
     def viewed(self, tensors: Tensors) -> list[Any]:
         pairs = zip(self.args, tensors, strict=False)
         return [arg and (x if x.shape == arg.shape else x.view(arg.shape)) for arg, x in pairs]
+
+
+def check(
+    operation: Operation, args: Sequence[Arg | None], into: Arg | None, options: tuple[Any, ...]
+) -> tuple[Result | None, ...]:
+    """Raises on wrong input, and returns the types of the outputs. Sizes may be symbolic."""
+    contracts.same_device([*args, into])
+    results = operation.check(args, options)
+    written = [
+        x for field, x in zip(operation.signature.operands, args, strict=True) if field.updated
+    ]
+    for x in filter(None, [*written, into]):
+        shared = any(
+            step == 0 and size > 1 for size, step in zip(x.shape, x.strides or (), strict=True)
+        )
+        message = (
+            f"`{x.name}` is written, so it must not be an expanded view; got strides {x.strides}"
+        )
+        contracts.require(not (shared and x.size), message)
+    return results
 
 
 def plan(
@@ -65,11 +81,17 @@ def plan(
     deterministic: bool,
 ) -> Plan:
     """Checks a call, and resolves its backend."""
-    contracts.same_device([*args, into])
-    results, device = operation.check(args, options), device_of(next(filter(None, args)).device)
+    results, device = (
+        check(operation, args, into, options),
+        device_of(next(filter(None, args)).device),
+    )
     program = operation.resolve(backend, device, deterministic, args, options)
     operation.refuse(backend, program.backend.family.hardware_obstacle(device))
     return Plan(program, args, results, into)
+
+
+def allocate(results: Sequence[Result | None], device: torch.device, make: Any) -> list[Any]:
+    return [x and make(x.shape, dtype=getattr(torch, x.dtype_name), device=device) for x in results]
 
 
 def describe(name: str, tensor: Any) -> Arg:

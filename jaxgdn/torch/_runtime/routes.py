@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from interop import dlpack, plugin
-from jaxgdn._core import backends, contracts, operation
-from jaxgdn.torch._runtime import direct
+from interop import plugin
+from jaxgdn._core import backends, contracts
+from jaxgdn.torch._runtime import direct, through_jax
 from jaxgdn.torch._runtime.direct import Route
 from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy
 from pallas_kernels.spec import FLOATS
@@ -18,6 +18,8 @@ def route(plan: Plan) -> Route:
     family = plan.program.backend.family
     if plan.is_empty:
         return lambda *_: plan.allocate(torch.zeros)  # A CUDA graph can capture this.
+    if plan.device.type == "meta":
+        return lambda *_: plan.allocate(torch.empty)
     if family is backends.TRITON:
         return _triton(plan)
     if family is backends.MOSAIC:
@@ -25,7 +27,7 @@ def route(plan: Plan) -> Route:
             return direct.route(plan)
         how = "calls go through DLPack, slowly and without CUDA graphs"
         backends.warn_once(f"{how}, because {reason}")
-    return functools.partial(_through_dlpack, plan)
+    return functools.partial(through_jax.run, plan)
 
 
 def _triton(plan: Plan) -> Route:
@@ -55,32 +57,3 @@ def _triton(plan: Plan) -> Route:
         return results
 
     return launch
-
-
-@torch.no_grad()
-def _through_dlpack(plan: Plan, tensors: Tensors, _: list[int]) -> list[Any]:
-    """JAX sees only the slots in use, so a pool of any size and stride is never copied whole."""
-    given = plan.viewed(tensors)
-    inputs, pools = (
-        given.copy(),
-        [i for i, field, _ in plan.operands if field.first_axis == "slots"],
-    )
-    for i, field, _arg in plan.operands:
-        if i not in pools and not given[i].is_floating_point():
-            inputs[i] = dense_copy(given[i])
-        if field.name == "slots":
-            slots, count = inputs[i], len(given[pools[0]])
-            live, rows = (
-                (slots >= 0) & (slots < count),
-                torch.arange(len(slots), device=plan.device),
-            )
-            inputs[i] = torch.where(live, rows, -1).int()
-    for i in pools:
-        inputs[i] = given[i][slots.clamp(0, count - 1)]
-    results, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
-    for tensor, new in zip(given, updated, strict=True):
-        if new is not None:
-            tensor[slots[live]] = new[live]
-    if plan.into:
-        tensors[-1].copy_(results[0])
-    return list(results[bool(plan.into) :])

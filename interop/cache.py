@@ -1,0 +1,43 @@
+"""Keeps schedules on disk, so that a later process need not trace and lower them again.
+
+It is only a cache: whatever cannot be read is a miss, and whatever cannot be written is left out.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import tempfile
+import zipfile
+from collections.abc import Callable
+
+from interop.schedule import Schedule
+
+
+def folder() -> pathlib.Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return pathlib.Path(os.environ.get("JAXGDN_CACHE_DIR") or pathlib.Path(home, "jaxgdn"))
+
+
+def cached(key: str, make: Callable[[], Schedule]) -> Schedule:
+    """`key` must hold everything that `make`'s result depends on."""
+    path = folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
+    # A zip file has a checksum for each part, and damage raises errors of many kinds.
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as entry:
+        stored_key, buffers, results = json.loads(entry.read("schedule.json"))
+        if stored_key == key:
+            return Schedule([(entry.read(str(i)), x) for i, x in enumerate(buffers)], results)
+    schedule = make()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Other processes see a whole entry or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as private:
+            draft = pathlib.Path(private, path.name)
+            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as entry:
+                modules, buffers = zip(*schedule.kernels, strict=True)
+                entry.writestr("schedule.json", json.dumps([key, buffers, schedule.results]))
+                for i, module in enumerate(modules):
+                    entry.writestr(str(i), module)
+            draft.replace(path)
+    return schedule

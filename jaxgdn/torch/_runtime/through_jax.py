@@ -1,0 +1,71 @@
+"""The route through DLPack, on which JAX runs the call. It is slow, and serves every backend."""
+
+import functools
+from typing import Any
+
+import torch
+
+from interop import dlpack
+from jaxgdn._core import operation
+from jaxgdn._core.contracts import Arg
+from jaxgdn._core.signature import Field
+from jaxgdn._ops.moe import GATING, PREPARE, ROUTE
+from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe
+from pallas_kernels.spec import Sorting
+
+#: Outside every pool, and past every expert.
+PADDING = 2**31 - 1
+
+
+@torch.no_grad()
+def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
+    """JAX sees only the slots in use, so a pool of any size and stride is never copied whole.
+
+    Tokens and rows are padded to powers of two, so that few sizes are compiled.
+    """
+    if plan.program.operation is ROUTE:
+        return _route(plan, tensors)
+    given = plan.viewed(tensors)
+    inputs, pools = given.copy(), [i for i, x, _ in plan.operands if x.first_axis == "slots"]
+    sizes = {field.operand.axes.split()[0]: arg.shape[0] for _, field, arg in plan.operands}
+    for i, field, arg in plan.operands:
+        if i not in pools and not given[i].is_floating_point():
+            inputs[i] = dense_copy(given[i])
+        if field.varies:
+            inputs[i] = _padded(inputs[i], field, arg, sizes)
+        if field.name == "slots":
+            slots, count = inputs[i], len(given[pools[0]])
+            live = (slots >= 0) & (slots < count)
+            inputs[i] = torch.where(live, torch.arange(len(slots), device=plan.device), -1).int()
+    for i in pools:
+        inputs[i] = given[i][slots.clamp(0, count - 1)]
+    padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
+    results = [x and y[: x.shape[0]] for x, y in zip(plan.results, padded, strict=True)]
+    writes = [(x, new[live]) for x, new in zip(given, updated, strict=True) if new is not None]
+    with torch.inference_mode():  # Outside it, a tensor that was made inside refuses a write.
+        for tensor, rows in writes:
+            tensor[slots[live]] = rows
+        if plan.into:
+            tensors[-1].copy_(results.pop(0))
+    return results
+
+
+def _padded(x: torch.Tensor, field: Field, arg: Arg, sizes: dict[str, int]) -> torch.Tensor:
+    axis = "tokens" if field.first_axis == "routes" and "tokens" in sizes else field.first_axis
+    size = sizes[axis]
+    more = size and ((1 << (size - 1).bit_length()) - size) * (sizes[field.first_axis] // size)
+    if field.name == "cu_seqlens":
+        x = x.clamp(max=sizes["tokens"])
+        return torch.cat([x, x[-1:].expand(more)])
+    fill = 0 if x.is_floating_point() else PADDING
+    return torch.cat([x, x.new_full((more, *arg.shape[1:]), fill)]) if more else x
+
+
+def _route(plan: Plan, tensors: Tensors) -> list[Any]:
+    """In two steps, or the padding's tokens would be counted among the routes."""
+    program, experts = plan.program, tensors[0].shape[1]
+    gating = program._replace(operation=GATING, backend=GATING.backends[program.backend.name])
+    weights, ids = run(plan._replace(program=gating, results=plan.results[:2]), tensors)
+    backend, flat = PREPARE.backends[program.backend.name], ids.flatten()
+    sort = program._replace(operation=PREPARE, backend=backend, options=tuple(Sorting(experts)))
+    return [weights, ids, *run(Plan(sort, [describe("ids", flat)], plan.results[2:], None), [flat])]

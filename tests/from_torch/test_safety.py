@@ -1,0 +1,272 @@
+"""What a server needs of the torch front end besides right values."""
+
+import io
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from helpers import Model, assert_close, assert_same_bits, backends, compiled_backends, ints, qwen
+from oracle import Oracle
+
+torch = pytest.importorskip("torch")
+
+from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch_helpers import on_backend, tensors  # noqa: E402
+
+import jaxgdn.torch as gdn  # noqa: E402
+from interop import cache as disk  # noqa: E402
+from interop.schedule import Schedule  # noqa: E402
+
+
+def cache_on(backend, model, slots=4, **options):
+    [pool] = tensors(backend, model.pool(slots))
+    return gdn.ReplayCache.create(pool, num_key_heads=model.H, **options)
+
+
+def snapshot(cache):
+    return [x.clone() for x in vars(cache).values()]
+
+
+@compiled_backends
+def test_one_dynamic_graph_serves_every_batch(backend):
+    model, graphs = qwen(), []
+    cache, expected = cache_on(backend, model.fresh(), 16), cache_on(backend, model.fresh(), 16)
+
+    def step(cache, qkv, a, b, A_log, dt_bias, slots, cu):
+        tokens = qkv, a, b, A_log, dt_bias
+        out, _ = gdn.replay_decode(*tokens, cache, slots, backend=backend)
+        more, _, states = gdn.prefill(*tokens, cache, slots, cu, chunk_states=True, backend=backend)
+        z = gdn.rms_norm_gated(x=more, z=out[:, 0], weight=qkv[0, :128], bias=None, backend=backend)
+        return z, states, *gdn.route(z.flatten(1), 2, backend=backend)
+
+    def compiler(graph, inputs):
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+        return graphs[-1]
+
+    traced = torch.compile(step, dynamic=True, fullgraph=True, backend=compiler)
+    for batch in range(5, 16) if backend == "mosaic" else (5, 6, 7):
+        rows = np.arange(batch + 1, dtype=np.int32)
+        inputs = tensors(backend, *model.tokens(batch), rows[:-1], rows)
+        assert_same_bits(traced(cache, *inputs), step(expected, *inputs))
+    assert len(graphs) == 1
+    assert_same_bits(cache.pool, expected.pool)
+
+
+def test_fake_and_meta_tensors_give_types_and_tracing_sees_the_call():
+    model = Model()
+    real = tensors("xla", *model.tokens(3), model.pool(4), ints(0, 1, 2))
+    with FakeTensorMode() as mode:
+        fakes = [mode.from_tensor(x) for x in real]
+        inside, _ = gdn.decode(*fakes)
+        gdn.reset(gdn.ReplayCache.create(fakes[5], num_key_heads=1), fakes[6])
+    outside, meta = gdn.decode(*fakes)[0], gdn.decode(*(x.to("meta") for x in real))[0]
+    assert inside.shape == outside.shape == meta.shape == (3, 1, 2, 64) and meta.is_meta
+    assert "jaxgdn.decode" in make_fx(lambda *x: gdn.decode(*x)[0])(*real).code
+
+
+@compiled_backends
+def test_a_cache_made_in_inference_mode_works_outside_it(backend):
+    model, slots = Model(), ints(1, 0)
+    with torch.inference_mode():
+        cache = cache_on(backend, model, ring_length=2)
+    reference = Oracle(cache.pool)
+    for _ in range(2):
+        tokens = model.tokens(2)
+        *inputs, rows = tensors(backend, *tokens, slots)
+        out, _ = gdn.replay_decode(*inputs, cache, rows, backend=backend)
+        assert_close(out, reference.decode(tokens, slots))
+    assert_close(cache.pool, reference.pool)
+    assert not gdn.reset(cache, rows).pool[:2].any()
+
+
+@compiled_backends
+def test_a_refused_prefill_keeps_the_drafts(backend):
+    model = qwen()
+    cache = cache_on(backend, model)
+    *tokens, slots, cu, beyond = tensors(backend, *model.tokens(3), ints(1), ints(0, 3), ints(0, 9))
+    gdn.verify(*tokens, cache, slots, cu, max_draft=3, backend=backend)
+    before = snapshot(cache)
+    with gdn.debug(), pytest.raises(ValueError, match="outside the 3 tokens"):
+        gdn.prefill(*tokens, cache, slots, beyond, backend=backend)
+    with pytest.raises(ValueError, match="`a`"):
+        gdn.prefill(tokens[0], tokens[1][:2], *tokens[2:], cache, slots, cu, backend=backend)
+    assert_same_bits(list(vars(cache).values()), before)
+
+
+def test_an_expanded_tensor_is_not_written():
+    model = Model()
+    *tokens, pool, slots = tensors("xla", *model.tokens(2), model.pool(1), ints(0, 1))
+    with pytest.raises(ValueError, match=r"`pool` is written.*expanded"):
+        gdn.decode(*tokens, pool.expand(2, -1, -1, -1), slots)
+
+
+@compiled_backends
+def test_padding_in_reset_and_copy_writes_no_slot(backend):
+    """Not even with its own values, which would undo another stream's step in between."""
+    model, device = Model(), on_backend(backend)
+    cache, (padding, first) = cache_on(backend, model), tensors(backend, ints(-1, 9), ints(0))
+    reference, tokens = Oracle(cache.pool), model.tokens(1)
+    inputs = tensors(backend, *tokens)
+    streams = [torch.cuda.Stream() if device == "cuda" else None for _ in range(2)]
+
+    def work(_=None):
+        gdn.copy_slots(gdn.reset(cache, padding), padding, padding.flip(0))
+        gdn.copy_slots(cache, first, padding[:1])
+
+    work()
+    if device == "cpu":
+        writes = []
+
+        class Watch(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                if function is torch.Tensor.__setitem__:
+                    writes.append(len(args[1]))
+                return function(*args, **(kwargs or {}))
+
+        with Watch():
+            from jaxgdn.torch._ops.cache import _put
+
+            _put._init_fn(cache.pool, padding.long(), cache.pool[:2])
+        assert writes == [0]
+    else:
+        graphs, steps = [torch.cuda.CUDAGraph() for _ in streams], 200
+        gdn.decode(*inputs, cache.pool.clone(), first, backend=backend)
+        jobs = work, lambda: gdn.decode(*inputs, cache.pool, first, backend=backend)
+        for graph, job in zip(graphs, jobs, strict=True):
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                job()
+        torch.cuda.synchronize()
+        for _ in range(steps):
+            for graph, stream in zip(graphs, streams, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+            reference.decode(tokens, [0])
+        torch.cuda.synchronize()
+    assert_close(cache.pool, reference.pool)
+
+
+DUPLICATES = """
+import torch, jaxgdn.torch as gdn
+rows, H, HV, K = 2048, 2, 4, 64
+new = lambda *shape: torch.randn(shape, device="cuda")
+for kda in (False, True):
+    cache = gdn.ReplayCache.create(new(3, HV, K, K), num_key_heads=H, ring_length=4, kda=kda)
+    gate, width, others = (HV, K)[: 1 + kda], (2 * H + HV) * K, cache.pool[[0, 2]]
+    tokens = new(rows, width), new(rows, *gate), new(rows, HV), new(HV), new(*gate)
+    slots = torch.ones(rows, dtype=torch.int32, device="cuda")
+    cu = torch.arange(rows + 1, device="cuda") * 2
+    path, one = torch.tensor([[1, -1]], device="cuda").repeat(rows, 1), [x[:1] for x in tokens[:3]]
+    ends = new(rows, HV, K), *tokens[1:3], new(width, 4), *tokens[3:], new(K), new(3, width, 3)
+    for _ in range(100):
+        gdn.replay_decode(*one, *tokens[3:], cache, slots[:1], backend="mosaic")
+        gdn.flush(cache, slots, backend="mosaic")
+        gdn.replay_decode(*tokens, cache, slots, backend="mosaic")
+        gdn.fused_decode(tokens[0], *ends, cache, slots, backend="mosaic")
+        gdn.verify(*tokens, cache, slots, cu, max_draft=2, backend="mosaic")
+        gdn.commit(cache, slots, path, backend="mosaic")
+    assert torch.equal(cache.pool[[0, 2]], others) and not cache.cursors[[0, 2]].any()
+"""
+
+
+@backends("mosaic")
+def test_duplicate_live_slots_hang_no_ring_kernel(backend):
+    assert subprocess.run([sys.executable, "-c", DUPLICATES], timeout=150).returncode == 0
+
+
+COLD_CAPTURE = """
+import sys, torch, jaxgdn.torch as gdn
+from jax._src import xla_bridge
+new = lambda *shape, dtype=torch.bfloat16: torch.randn(shape, device="cuda").to(dtype)
+cache = gdn.ReplayCache.create(new(4, 2, 128, 128), num_key_heads=1)
+gates, backend = (new(2), new(2)), sys.argv[1]
+gdn.warm_up(cache, *gates, num_key_heads=1, max_batch=8, max_tokens=64, backend=backend)
+tokens, slots = (new(3, 512), new(3, 2), new(3, 2)), torch.arange(3, device="cuda").int()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out, _ = gdn.replay_decode(*tokens, *gates, cache, slots, backend=backend)
+    empty, _ = gdn.replay_decode(*(x[:0] for x in tokens), *gates, cache, slots[:0])
+    gdn.reset(cache, slots[:1])
+graph.replay()
+assert out.any() and not len(empty) and cache.cursors[:, 0, 0].tolist() == [0, 1, 1, 0]
+assert not xla_bridge.backends_are_initialized()
+"""
+
+
+@backends("mosaic", "triton", gpu_only=["triton"])
+def test_a_graph_can_be_captured_straight_after_warm_up(backend):
+    assert subprocess.run([sys.executable, "-c", COLD_CAPTURE, backend]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"max_batch": 0}, "`max_batch`"),
+        ({"max_draft": 2}, "`max_draft` needs"),
+        ({"top_k": 2}, "`num_experts` and `top_k`"),
+        ({"num_key_heads": 3}, "Invalid head config"),
+        ({"backend": "cuda"}, "Unsupported `backend`"),
+    ],
+)
+def test_warm_up_names_what_is_wrong(options, phrase):
+    model = Model()
+    given = tensors("xla", model.pool(2), model.A_log, model.dt_bias)
+    with pytest.raises(ValueError, match=phrase):
+        gdn.warm_up(*given, **{"num_key_heads": 1} | options)
+
+
+SCHEDULE = Schedule([(b"first" * 100, [0, 1]), (b"second", [1, 2])], [2])
+
+
+@pytest.fixture
+def made(tmp_path, monkeypatch):
+    """Looks a key up in an empty cache of its own, and says whether that was a miss."""
+    monkeypatch.setenv("JAXGDN_CACHE_DIR", str(tmp_path / "cache"))
+
+    def look_up(key="key"):
+        misses = []
+        assert disk.cached(key, lambda: misses.append(1) or SCHEDULE) == SCHEDULE
+        return bool(misses)
+
+    return look_up
+
+
+def test_the_disk_cache_holds_data_under_its_key(made):
+    assert [made(), made(), made("another")] == [True, False, True]
+    one, other = disk.folder().iterdir()
+    assert zipfile.ZipFile(io.BytesIO(one.read_bytes())).namelist() == ["schedule.json", "0", "1"]
+    one.replace(other)
+    assert made() and made("another")
+
+
+def test_any_damage_to_an_entry_is_a_miss_or_harmless(made):
+    made()
+    [file] = disk.folder().iterdir()
+    whole = file.read_bytes()
+    for i in range(len(whole)):
+        for damaged in (whole[:i], whole[:i] + bytes([whole[i] ^ 0x55]) + whole[i + 1 :]):
+            file.write_bytes(damaged)
+            made()
+    assert not made()
+
+
+def test_a_disk_that_cannot_be_written_only_costs_time(made, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile.ZipFile, "writestr", full)
+        assert made() and made() and not list(disk.folder().iterdir())
+    disk.folder().rmdir()
+    disk.folder().write_text("a file where the folder should be")
+    assert made() and made()
+
+
+def test_eight_writers_share_the_disk_cache(made):
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(made, [str(i // 8) for i in range(400)]))
+    assert len(list(disk.folder().iterdir())) == 50 and not made("7")
