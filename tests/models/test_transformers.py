@@ -199,3 +199,59 @@ def test_loading_names_the_faulty_tensor(tmp_path):
         ValueError, match=r"layers\.2\.linear_attn\.dt_bias` must have shape \(4,\), got \(3,\)"
     ):
         jaxgdn.Layer.load(tmp_path, 2)
+
+
+def frozen_layer(family="qwen3_5"):
+    return build(family).model.layers[0].linear_attn.requires_grad_(False)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+def test_each_gradient_is_right_or_raises(family):
+    layer, hidden = frozen_layer(family), torch.randn(1, 3, HIDDEN)
+    for name, source in [("hidden", hidden), *layer.named_parameters()]:
+        with torch.enable_grad():
+            source.requires_grad_()
+            want = layer(hidden)
+            with gdn.patch_transformers(layer):
+                got = layer(hidden)
+            assert_close(got.detach(), want.detach(), 1e-4)
+            if name == "out_proj.weight":
+                assert_close(*(torch.autograd.grad(y.sum(), source)[0] for y in (got, want)), 1e-4)
+            else:
+                with pytest.raises(RuntimeError, match="no gradients: undo the patch"):
+                    got.sum().backward()
+        source.requires_grad_(False)
+
+
+def test_a_gradient_through_the_cache_raises():
+    model, (prompt, token) = build("qwen3_5"), torch.randn(1, 6, HIDDEN).split(5, dim=1)
+    layer = model.model.layers[0].linear_attn.requires_grad_(False)
+
+    def last_step(prompt):
+        cache = transformers.DynamicCache(config=model.config)
+        # By the last step, the prompt has left the conv's window.
+        return [layer(x, cache) for x in (prompt, *[token] * 6)][-1]
+
+    want = last_step(prompt)
+    with gdn.patch_transformers(layer), torch.enable_grad():
+        got = last_step(prompt.clone().requires_grad_())
+        assert_close(got.detach(), want, 1e-4)
+        with pytest.raises(RuntimeError, match="no gradients"):
+            got.sum().backward()
+
+
+def test_a_compiled_layer_raises_only_in_the_backward_pass():
+    layer, hidden = frozen_layer().requires_grad_(), torch.randn(1, 3, HIDDEN)
+    want = layer(hidden)
+    with gdn.patch_transformers(layer), torch.enable_grad():
+        got = torch.compile(layer, backend="aot_eager", fullgraph=True)(hidden)
+        assert_close(got.detach(), want, 1e-4)
+        with pytest.raises(RuntimeError, match="no gradients"):
+            got.sum().backward()
+
+
+def test_forward_mode_raises():
+    layer, hidden, ad = frozen_layer(), torch.randn(1, 3, HIDDEN), torch.autograd.forward_ad
+    patch = gdn.patch_transformers(layer)
+    with patch, ad.dual_level(), pytest.raises(RuntimeError, match="no gradients"):
+        layer(ad.make_dual(hidden, hidden))

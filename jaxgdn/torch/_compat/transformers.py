@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from jaxgdn.torch._compat.layer import causal_conv1d_fn, rms_norm_gated
 from jaxgdn.torch._ops.layer import fused_decode
@@ -15,6 +16,7 @@ CLASSES = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDel
 SHARED = ("conv1d", "A_log", "dt_bias", "norm", "out_proj", "layer_idx", "head_k_dim", "head_v_dim")
 INTERLEAVED = ("in_proj_qkvz", "in_proj_ba", "fix_query_key_value_ordering")
 SEPARATE = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+NO_GRADIENTS = "jaxgdn's kernels have no gradients"
 
 
 class Patch:
@@ -40,7 +42,8 @@ def patch_transformers(model: nn.Module, *, backend: str = "auto") -> Patch:
     """Makes this model's Gated DeltaNet layers run on jaxgdn's kernels, for inference.
 
     No class, weight or other model changes. A cache that records its past to be rolled back, as
-    in assisted generation, goes through the layer's own code.
+    in assisted generation, goes through the layer's own code. The kernels have no gradients, so a
+    backward pass that reaches them raises.
 
     Raises:
       ValueError: With the cause, if the model cannot be patched. It is then left as it was.
@@ -90,9 +93,7 @@ def _forward(
 ) -> Tensor:
     cache = cache_params if cache is None else cache
     if layer.training and torch.is_grad_enabled():
-        raise RuntimeError(
-            "jaxgdn's kernels have no gradients: call model.eval(), or undo the patch"
-        )
+        raise RuntimeError(f"{NO_GRADIENTS}: call model.eval(), or undo the patch")
     held = None if cache is None else cache.layers[layer.layer_idx]
     if getattr(held, "record_past", False):
         return type(layer).forward(layer, hidden_states, cache, attention_mask, **kwargs)
@@ -120,22 +121,56 @@ def _forward(
         conv_state = qkv.new_zeros(rows, len(weight), width - 1)
         pool = qkv.new_zeros(rows, *z.shape[1:], layer.head_k_dim, dtype=torch.float32)
 
-    if continues and T == 1:
-        tensors = qkv, z, a, b, weight, *gates, layer.norm.weight, conv_state, pool, slots, bias
-        out, _, _ = fused_decode(*tensors, eps=eps, activation=activation, backend=backend)
-    else:
-        if cu_seqlens is None:
-            cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=qkv.device) * T
-        history = torch.ones_like(slots)
-        qkv = causal_conv1d_fn(
-            qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend
-        ).T
-        out, _ = prefill(qkv, a, b, *gates, pool, slots, cu_seqlens, backend=backend)
-        norm = {"eps": eps, "activation": activation, "is_rms_norm": True, "backend": backend}
-        out = rms_norm_gated(x=out, weight=layer.norm.weight, bias=None, z=z, **norm)
+    sources = [qkv, z, a, b, weight, *gates, layer.norm.weight, conv_state, pool]
+    sources += [] if bias is None else [bias]
+    conv_state, pool = conv_state.detach(), pool.detach()  # The kernels write to these.
+    with torch.no_grad():
+        if continues and T == 1:
+            tensors = qkv, z, a, b, weight, *gates, layer.norm.weight, conv_state, pool, slots, bias
+            out, _, _ = fused_decode(*tensors, eps=eps, activation=activation, backend=backend)
+        else:
+            if cu_seqlens is None:
+                cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=qkv.device) * T
+            history = torch.ones_like(slots)
+            qkv = causal_conv1d_fn(
+                qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend
+            ).T
+            out, _ = prefill(qkv, a, b, *gates, pool, slots, cu_seqlens, backend=backend)
+            norm = {"eps": eps, "activation": activation, "is_rms_norm": True, "backend": backend}
+            out = rms_norm_gated(x=out, weight=layer.norm.weight, bias=None, z=z, **norm)
+    out = _without_gradient(out, sources)
     if held is not None:
-        cache.update_recurrent_state(pool.mT, layer.layer_idx)
+        cache.update_recurrent_state(_without_gradient(pool, sources).mT, layer.layer_idx)
     return layer.out_proj(out.view(B, T, -1))
+
+
+def _without_gradient(result: Tensor, sources: list[Tensor]) -> Tensor:
+    """`result`, which autograd then knows to depend on `sources`, and cannot differentiate."""
+    if any(unpack_dual(x).tangent is not None for x in sources):
+        _refuse_gradient(result)
+    sources = [x for x in sources if x.requires_grad and torch.is_grad_enabled()]
+    return _NoGradient.apply(result, *sources) if sources else result
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.types = [(x.shape, x.dtype) for x in sources]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        never = _refuse_gradient(gradient)
+        return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.types)
+
+
+@torch.library.custom_op("jaxgdn::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor) -> Tensor:
+    """An op, because torch.compile traces the backward pass even if nobody runs it."""
+    raise RuntimeError(f"{NO_GRADIENTS}: undo the patch, with patch.undo(), to differentiate")
+
+
+_refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 
 
 def _project(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
