@@ -5,6 +5,7 @@ their own shard.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxgdn._core import contracts
 from jaxgdn._models.layer import Layer, LayerState
+from jaxgdn._models.order import Order
 from jaxgdn._state.cache import ReplayCache
 
 __all__ = ["Specs", "channel_order", "reorder_layer"]
@@ -82,15 +84,18 @@ def channel_order(
 
 
 def reorder_layer(layer: Layer, shards: int) -> Layer:
-    """Puts a layer's channels in `channel_order`. It is then valid only split into `shards`."""
+    """Puts a layer's channels in `channel_order`. It then runs only split into `shards`.
+
+    An earlier reordering is undone first, so one shard gives back a layer that runs whole.
+    """
     heads = layer._heads
-    order = channel_order(
-        shards,
+    order_for = functools.partial(
+        channel_order,
         num_key_heads=heads.H,
         num_value_heads=heads.HV,
         key_size=heads.K,
         value_size=heads.V,
     )
-    return dataclasses.replace(
-        layer, qkv_proj=layer.qkv_proj[:, order], conv_weight=layer.conv_weight[order]
-    )
+    order = np.argsort(order_for(layer._order.parts(heads.HV)))[order_for(shards)]
+    weights = {"qkv_proj": layer.qkv_proj[:, order], "conv_weight": layer.conv_weight[order]}
+    return dataclasses.replace(layer, **weights, _mark=Order(int(shards), heads.HV))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._models import checkpoints
+from jaxgdn._models.order import AnyOrder, Order
 from jaxgdn._ops import conv
 from jaxgdn._ops.norm import gated_rms_norm
 from jaxgdn._state.cache import ReplayCache, join, split
@@ -47,7 +49,6 @@ class LayerState:
         return LayerState(conv, join(pool, ring), drafts)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """The parameters, as a pytree. Projections are [inputs, outputs].
@@ -68,6 +69,12 @@ class Layer:
     out_proj: jax.Array
     key_size: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
+    _: dataclasses.KW_ONLY
+    # Not a field, but `dataclasses.replace` carries it over.
+    _mark: dataclasses.InitVar[Order | None] = None
+
+    def __post_init__(self, _mark: Order | None) -> None:
+        object.__setattr__(self, "_mark", _mark)
 
     @classmethod
     def load(
@@ -81,7 +88,7 @@ class Layer:
         for name, array in arrays.items():
             is_gate = name in ("A_log", "dt_bias")
             options[name] = jnp.asarray(array, jnp.float32 if is_gate else dtype)
-        return cls(**options)
+        return cls(**options, _mark=Order(1, len(options["A_log"])))
 
     @classmethod
     def random(
@@ -120,7 +127,18 @@ class Layer:
             norm_weight=jnp.ones(heads.V, dtype),
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
+            _mark=Order(1, int(heads.HV)),
         )
+
+    @property
+    def _order(self) -> Any:
+        """An `Order`, or `AnyOrder` for a tree that only describes a layer's arrays."""
+        if isinstance(self.A_log, jax.sharding.PartitionSpec | jax.sharding.Sharding):
+            return AnyOrder()
+        if mark := vars(self).get("_mark"):
+            return mark
+        shape = getattr(self.A_log, "shape", ())
+        return Order(None, shape[-1]) if shape else AnyOrder()
 
     @property
     def _heads(self) -> Heads:
@@ -227,6 +245,7 @@ class Layer:
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
+        self._order.check(len(self.A_log))
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
         qkv, z, a, b = (_dot(x, w) for w in (self.qkv_proj, self.z_proj, self.a_proj, self.b_proj))
         return qkv, z.reshape(len(x), self._heads.HV, self._heads.V), a, b
@@ -237,6 +256,27 @@ class Layer:
 
     def _project_out(self, out: jax.Array) -> jax.Array:
         return _dot(out.reshape(len(out), len(self.out_proj)), self.out_proj)
+
+
+WEIGHTS = [field.name for field in dataclasses.fields(Layer) if not field.metadata]
+
+
+def _flatten(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
+    return [getattr(layer, name) for name in WEIGHTS], (layer.key_size, layer.eps, layer._order)
+
+
+def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
+    weights, static = _flatten(layer)
+    return list(zip(map(jax.tree_util.GetAttrKey, WEIGHTS), weights, strict=True)), static
+
+
+def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
+    *options, order = static
+    mark = None if isinstance(order, AnyOrder) else Order(*order)
+    return Layer(*weights, *options, _mark=mark)  # type: ignore[misc]
+
+
+jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:

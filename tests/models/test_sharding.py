@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import pickle
 import re
 import socket
 import subprocess
@@ -23,7 +25,7 @@ from helpers import (
 from oracle import Oracle
 
 import jaxgdn
-from jaxgdn.sharding import Specs, channel_order
+from jaxgdn.sharding import Specs, channel_order, reorder_layer
 
 SPECS = Specs(heads="tp", rows="dp")
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
@@ -122,6 +124,7 @@ def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
     run, _ = sharded_model.sharded(
         layer, state, mesh, jaxgdn.Dispatcher("mosaic", "mosaic", "mosaic")
     )
+    layer = reorder_layer(layer, 2)
     text = lower_for_cuda(
         run, layer, state, np.zeros((10, sharded_model.HIDDEN), np.float32), ints(0, 1, 0, 1)
     )
@@ -148,3 +151,76 @@ def test_kernels_run_under_shard_map(backend):
 def test_heads_that_do_not_divide():
     with pytest.raises(ValueError, match="`shards` = 4 must divide the 2 key heads"):
         jaxgdn.sharding.reorder_layer(sharded_model.make_layer(), 4)
+
+
+def four_heads():
+    sizes = {"num_key_heads": 4, "num_value_heads": 4, "key_size": 4, "value_size": 4}
+    return jaxgdn.Layer.random(jax.random.key(0), 8, dtype=jnp.float32, **sizes)
+
+
+def rebuilt(layer):
+    return jaxgdn.Layer(*(getattr(layer, field.name) for field in dataclasses.fields(layer)))
+
+
+def step(layer):
+    return layer.decode(Model().normal(1, 8), layer.init_state(1), ints(0))[0]
+
+
+def step_on(shards, specs, **options):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:shards], ("tp",))
+    options |= {"mesh": mesh, "in_specs": (specs,), "out_specs": jax.P()}
+    return jax.jit(jax.shard_map(lambda layer: jax.lax.psum(step(layer), "tp"), **options))
+
+
+@pytest.mark.portability
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_layer_runs_only_on_the_shards_that_it_is_ordered_for(check_vma, mesh):
+    layer = four_heads()
+    run = step_on(2, Specs("tp").of(layer), check_vma=check_vma)
+    assert_close(run(reorder_layer(layer, 2)), step(layer))
+    for shards, wrong in ((1, layer), (4, reorder_layer(layer, 4))):  # Not from jit's cache.
+        with pytest.raises(ValueError, match=rf"for {shards} shard.*reorder_layer\(layer, 2\)"):
+            run(wrong)
+
+
+@pytest.mark.portability
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: dataclasses.replace(layer, eps=1e-5),
+        lambda layer: jax.tree.map(np.asarray, layer),
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        jax.jit(lambda layer: layer),
+    ],
+)
+def test_a_reordered_layer_does_not_run_whole(change):
+    layer = four_heads()
+    assert_close(step(change(rebuilt(layer))), step(change(layer)))
+    with pytest.raises(ValueError, match=r"for 2 shard\(s\), but runs on 1"):
+        step(change(reorder_layer(layer, 2)))
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_reordering_undoes_the_order_before(shards):
+    layer = four_heads()
+    twice, once = reorder_layer(reorder_layer(layer, 2), shards), reorder_layer(layer, shards)
+    assert jax.tree.all(jax.tree.map(np.array_equal, twice, once))
+
+
+@pytest.mark.portability
+def test_an_unknown_order_warns(mesh):
+    layer = four_heads()
+    run = step_on(2, rebuilt(Specs("tp").of(layer)))
+    assert_close(run(reorder_layer(rebuilt(layer), 2)), step(layer))
+    with pytest.warns(UserWarning, match="order of its channels is unknown"):
+        assert_close(run(rebuilt(reorder_layer(layer, 2))), step(layer))
+
+
+@pytest.mark.portability
+def test_shardings_fit_a_layer_in_any_order(mesh):
+    layer = four_heads()
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), SPECS.of(layer))
+    place = jax.jit(lambda layer: layer, in_shardings=(shardings,), out_shardings=shardings)
+    for given in (layer, reorder_layer(layer, 2), rebuilt(layer)):
+        for placed in (place(given), jax.device_put(given, shardings)):
+            assert placed._order == given._order and placed.A_log.sharding == shardings.A_log
