@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxgdn._core import contracts
-from jaxgdn._models.layer import Layer, LayerState
+from jaxgdn._models.layer import Layer, LayerState, checked_heads
 from jaxgdn._models.order import Order
 from jaxgdn._state.cache import ReplayCache
 
@@ -75,7 +75,7 @@ def channel_order(
     Whatever else has those channels needs the same order: the conv's weight, bias and state.
     """
     contracts.count("shards", shards)
-    contracts.head_groups(num_key_heads, num_value_heads, f"`num_key_heads` is {num_key_heads}")
+    checked_heads(num_key_heads, num_value_heads, key_size, value_size)
     heads = f"{num_key_heads} key heads and {num_value_heads} value heads"
     contracts.require(num_key_heads % shards == 0, f"`shards` = {shards} must divide the {heads}")
     keys = num_key_heads * key_size

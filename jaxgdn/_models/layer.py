@@ -104,8 +104,9 @@ class Layer:
         dtype: DTypeLike = jnp.bfloat16,
     ) -> "Layer":
         """A newly initialised layer, by default with the heads of Qwen3-Next."""
-        contracts.head_groups(num_key_heads, num_value_heads, f"`num_key_heads` is {num_key_heads}")
-        heads = Heads(num_key_heads, num_value_heads, key_size, value_size)
+        contracts.count("hidden_size", hidden_size)
+        contracts.count("conv_width", conv_width)
+        heads = checked_heads(num_key_heads, num_value_heads, key_size, value_size)
         keys = list(jax.random.split(key, 8))
 
         def matrix(inputs: int, outputs: int) -> jax.Array:
@@ -127,7 +128,7 @@ class Layer:
             norm_weight=jnp.ones(heads.V, dtype),
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
-            _mark=Order(1, int(heads.HV)),
+            _mark=Order(1, heads.HV),
         )
 
     @property
@@ -277,6 +278,13 @@ def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
+
+
+def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
+    names = "num_key_heads", "num_value_heads", "key_size", "value_size"
+    heads = Heads(*map(contracts.count, names, (H, HV, K, V)))
+    contracts.head_groups(H, HV, f"`num_key_heads` is {H}")
+    return heads
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:

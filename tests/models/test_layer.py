@@ -48,6 +48,28 @@ def test_errors():
         layer.init_state(1, max_draft=2)
 
 
+HEADS = {"num_key_heads": 1, "num_value_heads": 2, "key_size": 4, "value_size": 4}
+SIZED = [
+    (
+        lambda **sizes: jaxgdn.Layer.random(jax.random.key(0), **sizes),
+        HEADS | {"hidden_size": 4, "conv_width": 4},
+    ),
+    (
+        lambda **sizes: small_layer().init_state(**sizes),
+        {"num_slots": 1, "ring_length": 2, "max_draft": 2},
+    ),
+    (jaxgdn.sharding.channel_order, HEADS | {"shards": 1}),
+]
+
+
+@pytest.mark.parametrize(("function", "sizes"), SIZED, ids=["random", "init_state", "order"])
+@pytest.mark.parametrize(("size", "error"), [(0, ValueError), (-1, ValueError), (2.0, TypeError)])
+def test_a_bad_size_is_named(function, sizes, size, error):
+    for name in sizes:
+        with pytest.raises(error, match=f"`{name}` must be"):
+            function(**sizes | {name: size})
+
+
 def test_the_parameters_are_a_pytree():
     layer = small_layer()
     halved = jax.jit(lambda layer: dataclasses.replace(layer, out_proj=layer.out_proj / 2))(layer)
