@@ -97,5 +97,9 @@ def reorder_layer(layer: Layer, shards: int) -> Layer:
         value_size=heads.V,
     )
     order = np.argsort(order_for(layer._order.parts(heads.HV)))[order_for(shards)]
-    weights = {"qkv_proj": layer.qkv_proj[:, order], "conv_weight": layer.conv_weight[order]}
-    return dataclasses.replace(layer, **weights, _mark=Order(int(shards), heads.HV))
+    return dataclasses.replace(
+        layer,
+        qkv_proj=layer.qkv_proj[:, order],
+        conv_weight=layer.conv_weight[order],
+        _mark=Order(int(shards), heads.HV),
+    )

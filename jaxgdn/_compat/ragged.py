@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._core.contracts import require
+from jaxgdn._ops.moe import Routing
+from jaxgdn._state.stored import Format
 
 MODE_VARIABLE = "SGLANG_RAGGED_VERIFY_MODE"
 
@@ -158,6 +160,9 @@ jax.tree_util.register_pytree_node(
     ),
     lambda static, arrays: RaggedVerifyLayout(arrays[0], static[0], *arrays[1:], cap=static[1]),
 )
+Format(RaggedVerifyLayout, "jaxgdn.RaggedVerifyLayout", ("graph_num_tokens", "cap")).register(
+    flax=False
+)
 
 
 class RaggedTargetVerifyGeometry(NamedTuple):
@@ -212,3 +217,11 @@ def plan_verify(
     return VerifyPlan(
         cu_seqlens, full if mode == "static" else layout.verify_lens.clip(max=num_draft_tokens)
     )
+
+
+for name, result in {
+    "jaxgdn.RaggedTargetVerifyGeometry": RaggedTargetVerifyGeometry,
+    "jaxgdn.Routing": Routing,
+    "jaxgdn.VerifyPlan": VerifyPlan,
+}.items():
+    jax.export.register_namedtuple_serialization(result, serialized_name=name)

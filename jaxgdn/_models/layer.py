@@ -19,6 +19,7 @@ from jaxgdn._ops import conv
 from jaxgdn._ops.norm import gated_rms_norm
 from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.slots import COPY, RESET
+from jaxgdn._state.stored import Format
 from pallas_kernels.spec import Heads
 
 
@@ -278,13 +279,15 @@ def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
+Format(Layer, "jaxgdn.Layer", ("key_size", "eps", "order"), _unflatten).register()
+Format(LayerState, "jaxgdn.LayerState").register()
 
 
 def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
     names = "num_key_heads", "num_value_heads", "key_size", "value_size"
-    heads = Heads(*map(contracts.count, names, (H, HV, K, V)))
+    H, HV, K, V = map(contracts.count, names, (H, HV, K, V))
     contracts.head_groups(H, HV, f"`num_key_heads` is {H}")
-    return heads
+    return Heads(H, HV, K, V)
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts, debug
 from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._state.stored import Format
 from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring
 
 
@@ -54,6 +55,9 @@ class ReplayCache:
     @property
     def ring_length(self) -> int:
         return self.deltas.shape[2]
+
+
+Format(ReplayCache, "jaxgdn.ReplayCache").register()
 
 
 def ring_types(pool: Arg, H: int, L: int, dtype: str | None, kda: bool) -> Ring:

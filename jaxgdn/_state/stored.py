@@ -1,0 +1,76 @@
+"""How `jax.export` and Flax store our pytrees.
+
+This is a stored format, which every later release must open: the names of the types, the names and
+the order of their children, and the JSON object that holds their static data.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxgdn._core.contracts import require
+from jaxgdn._state.imports import when_imported
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """That of the pytree node `kind`.
+
+    `static` names the entries of its static data. For Flax, a node with any also needs `build`,
+    the function that unflattens it.
+    """
+
+    kind: type
+    name: str
+    static: tuple[str, ...] = ()
+    build: Callable[[Any, Any], Any] | None = None
+
+    def register(self, *, flax: bool = True) -> None:
+        jax.export.register_pytree_node_serialization(
+            self.kind,
+            serialized_name=self.name,
+            serialize_auxdata=lambda values: self._dump(values).encode(),
+            deserialize_auxdata=self._load,
+        )
+        if flax:
+            when_imported("flax.serialization", self._register_with)
+
+    def _dump(self, values: Sequence[Any]) -> str:
+        return json.dumps(dict(zip(self.static, values, strict=True)), default=lambda x: x.item())
+
+    def _load(self, text: str | bytes) -> tuple[Any, ...]:
+        values = json.loads(text)
+        return tuple(values[key] for key in self.static)
+
+    def _register_with(self, flax: Any) -> None:
+        handlers = (functools.partial(f, flax) for f in (self._save, self._restore))
+        flax.register_serialization_state(self.kind, *handlers)
+
+    def _save(self, flax: Any, node: Any) -> dict[str, Any]:
+        children, values = _flatten(node)
+        saved = {key: flax.to_state_dict(child) for key, child in children.items()}
+        return saved | ({"static": self._dump(values)} if self.static else {})
+
+    def _restore(self, flax: Any, target: Any, saved: Any) -> Any:
+        children, _ = _flatten(target)
+        keys = [*children, "static"] if self.static else [*children]
+        wrong = f"the saved data at {flax.current_path()!r} does not fit the target's {self.name}"
+        require(isinstance(saved, dict) and set(saved) == set(keys), f"{wrong}, which has {keys}")
+        found = {key: flax.from_state_dict(x, saved[key], key) for key, x in children.items()}
+        for key, child in found.items():
+            require(not isinstance(child, dict), f"{wrong}, whose `{key}` is an array")
+        if self.build:
+            return self.build(self._load(saved["static"]), found.values())
+        return self.kind(**found)
+
+
+def _flatten(node: Any) -> tuple[dict[str, Any], Any]:
+    """A node's children by name, and its static data."""
+    tree: Any
+    children, tree = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    _, values = tree.node_data()
+    return {key.name: child for (key,), child in children}, values
