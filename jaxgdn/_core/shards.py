@@ -9,24 +9,38 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 
-def _retyped(x: Any, *, axes: frozenset[Any]) -> Any:
+def _retyped(x: Any, *, old: frozenset[Any], new: frozenset[Any]) -> Any:
     sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())  # jax-triton drops it.
-    return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=axes))
+    return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=new))
 
 
 _retype = Primitive("jaxgdn_retype")
 _retype.def_abstract_eval(_retyped)
-mlir.register_lowering(_retype, lambda context, x, *, axes: [x])
+mlir.register_lowering(_retype, lambda context, x, **_: [x])
+batching.defvectorized(_retype)
+ad.deflinear2(_retype, lambda cotangent, _, old, new: [_retype.bind(cotangent, old=new, new=old)])
 
 
 def per_shard(function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, from one pytree to another."""
-    axes = frozenset().union(*(jax.typeof(y).manual_axis_type.varying for y in jax.tree.leaves(x)))
+    none: frozenset[Any] = frozenset()
+    axes = none.union(*map(_varying, jax.tree.leaves(x)))
     if not axes:
         return function(x)
-    results = function(jax.tree.map(lambda y: _retype.bind(y, axes=frozenset()), x))
-    return jax.tree.map(lambda y: _retype.bind(y, axes=axes), results)
+
+    def enter(y: jax.Array) -> jax.Array:
+        # The cast sums the gradient of an input that the shards have in common.
+        y = lax.pcast(y, tuple(axes - _varying(y)), to="varying")
+        return _retype.bind(y, old=axes, new=none)
+
+    results = function(jax.tree.map(enter, x))
+    return jax.tree.map(lambda y: _retype.bind(y, old=none, new=axes), results)
+
+
+def _varying(x: jax.Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
