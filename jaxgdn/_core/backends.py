@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import importlib.util
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxgdn._core import packages
 from pallas_kernels.mosaic.compat import version_obstacle
 from pallas_kernels.spec import Device
 
@@ -28,12 +28,20 @@ class Choice(NamedTuple):
 
 def device_of(array: Any = None) -> Device:
     """Where `array` is, or for a tracer where JAX puts new arrays."""
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-        return _describe(next(iter(array.devices())))
+    if _is_placed(array):
+        return _describe(next(iter(array.sharding.device_set)))
     device = jax.config.jax_default_device  # Or a platform's name, or None.
     return _describe(
         device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
     )
+
+
+def is_committed(array: Any) -> bool:
+    return _is_placed(array) and array.committed
+
+
+def _is_placed(array: Any) -> bool:
+    return isinstance(array, jax.Array | jax.Ref) and not isinstance(array, jax.core.Tracer)
 
 
 @functools.cache
@@ -50,11 +58,14 @@ class Family:
     """A way to run kernels. Its name is that of its plainest backend."""
 
     name: str
-    #: Why the installed packages cannot build it.
-    software_obstacle: Callable[[], str | None] = lambda: None
+    #: Why the installed packages cannot build it. It is told whether the caller uses torch.
+    missing: Callable[[bool], str | None] = lambda from_torch: None
     #: Whether it runs on a compute capability, and what to say if not.
     serves: Callable[[tuple[int, int]], bool] = lambda capability: True
     needs: str = ""
+
+    def software_obstacle(self, from_torch: bool = False) -> str | None:
+        return self.missing(from_torch)
 
     def hardware_obstacle(self, device: Device) -> str | None:
         if self.serves(device.capability or (0, 0)):
@@ -62,19 +73,16 @@ class Family:
         return f"{self.needs}, and the device is {device.name}"
 
 
-def _triton_obstacle() -> str | None:
-    missing = [m for m in ("triton", "jax_triton") if importlib.util.find_spec(m) is None]
-    fix = "install jaxgdn's `triton` extra, on Python 3.12 or newer"
-    return f"the triton backend needs {' and '.join(missing)}: {fix}" if missing else None
-
-
-XLA, INTERPRET = Family("xla"), Family("interpret", version_obstacle)
+XLA, INTERPRET = Family("xla"), Family("interpret", lambda _: version_obstacle())
 MOSAIC = Family(
-    "mosaic", version_obstacle, HOPPER.__eq__, "the Mosaic kernels need a Hopper GPU (H100, H200)"
+    "mosaic",
+    lambda _: version_obstacle(),
+    HOPPER.__eq__,
+    "the Mosaic kernels need a Hopper GPU (H100, H200)",
 )
 TRITON = Family(
     "triton",
-    _triton_obstacle,
+    packages.triton_obstacle,
     AMPERE.__le__,
     "the Triton kernels need an NVIDIA GPU from Ampere on",
 )
@@ -120,3 +128,7 @@ def xla(reference: Callable[..., Any], rowwise: bool = False) -> Backend:
 @functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
     warnings.warn(f"jaxgdn: {message}", FallbackWarning, stacklevel=2)
+
+
+def warn_of_xla(operation: str, reason: str) -> None:
+    warn_once(f"{operation} falls back to XLA, which is slower, because {reason}")

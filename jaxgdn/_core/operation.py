@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, debug, transforms
 from jaxgdn._core.backends import INTERPRET, TRITON, XLA, Backend, Choice
 from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.meshes import on_mesh, replicated
+from jaxgdn._core.operands import as_array, as_kernels_take_it, through_refs, value_of
 from jaxgdn._core.rowwise import rowwise
 from jaxgdn._core.shards import per_shard
-from jaxgdn._core.signature import Field, Signature
+from jaxgdn._core.signature import Signature
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.spec import Device, InPlace
 
@@ -54,13 +55,20 @@ class Operation:
         return backend if backend == "auto" else self.backend(backend).family.name
 
     def choose(
-        self, name: str, device: Device, deterministic: bool, flat: Sequence[Any] | None = None
+        self,
+        name: str,
+        device: Device,
+        deterministic: bool,
+        flat: Sequence[Any] | None = None,
+        *,
+        from_torch: bool = False,
     ) -> Choice:
         """Resolves a backend's name, or raises if it cannot run. No `flat` means usual shapes."""
         arguments = flat and self.signature.unflatten(flat) | {"device": device}
 
         def obstacle(x: Backend) -> str | None:
-            return x.family.software_obstacle() or (x.obstacle(**arguments) if arguments else None)
+            missing = x.family.software_obstacle(from_torch)
+            return missing or (x.obstacle(**arguments) if arguments else None)
 
         if name != "auto":
             named = self.backend(name)
@@ -107,14 +115,15 @@ class Operation:
         deterministic: bool,
         args: Sequence[Arg | None],
         options: tuple[Any, ...],
+        *,
+        from_torch: bool = False,
     ) -> "Program":
         """For checked arguments."""
-        choice = self.choose(name, device, deterministic, [*args, *options])
+        choice = self.choose(name, device, deterministic, [*args, *options], from_torch=from_torch)
         if any(arg.size == 0 for arg in filter(None, args)):
             choice = Choice("xla", "there is nothing to launch")
         elif name == "auto" and choice.backend == "xla" and device.capability and self.has_kernels:
-            because = f"which is slower, because {choice.reason}"
-            backends.warn_once(f"{self.name} falls back to XLA, {because}")
+            backends.warn_of_xla(self.name, choice.reason)
         return Program(self, self.backends[choice.backend], device, bool(deterministic), options)
 
     @property
@@ -126,22 +135,32 @@ class Operation:
     ) -> tuple[Any, ...]:
         """Runs on JAX arrays. Returns the outputs, and then each operand that holds an update."""
         fields, flat = self.signature.operands, self.signature.flatten(operands, options)
-        arrays = [jnp.asarray(x) if isinstance(x, list | tuple) else x for x in flat[: len(fields)]]
+        arrays = list(map(as_array, fields, flat))
         args = tuple(
             None if x is None and field.optional else Arg.of(field.name, x)
             for field, x in zip(fields, arrays, strict=True)
         )
         updated = [x for field, x in zip(fields, arrays, strict=True) if field.updated]
-        device, settings = backends.device_of([*updated, *arrays][0]), flat[len(fields) :]
+        traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+        # JAX runs an eager call where its committed arrays are.
+        placed = None if traced else next(filter(backends.is_committed, arrays), None)
+        first = [*updated, *arrays][0] if placed is None else placed
+        device, settings = backends.device_of(first), flat[len(fields) :]
         program = _program(self, backend, device, deterministic, args, self.options(settings))
-        if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+        if not traced:
             self.refuse(backend, program.backend.family.hardware_obstacle(device))
-        arrays = list(map(_as_kernels_take_it, fields, arrays))
-        debug.report(self.faults, self.signature, arrays, program.options)
-        outputs, new = run(program, arrays)
+        arrays = list(map(as_kernels_take_it, fields, arrays))
+        debug.report(self.faults, self.signature, _readable(arrays), program.options)
+        auto = backend == "auto"
+        outputs, new = _run_traced(program, auto, arrays) if traced else run(program, arrays)
+        if program.backend.family is INTERPRET:
+            # Its callbacks call JAX, and would deadlock with the caller's next dispatch.
+            jax.effects_barrier()
         newest = list(map(_newest, arrays, new))
-        if (noted := debug.report(self.notes, self.signature, newest, program.options)) is not None:
-            newest, _ = jax.lax.optimization_barrier((newest, noted))  # Before any later check.
+        noted = debug.report(self.notes, self.signature, _readable(newest), program.options)
+        if noted is not None:  # It must come before any later check.
+            _, tied = through_refs(lambda x: jax.lax.optimization_barrier((noted, x)), newest)
+            newest = list(map(_newest, newest, tied))
         after = self.signature.unflatten([*newest, *settings])
         changed = [p.name for p in self.signature.parameters if any(x.updated for x in p.fields)]
         return *outputs, *(after[name] for name in changed)
@@ -168,6 +187,21 @@ class Program(NamedTuple):
                 outputs = signature.call(implementation, [*cells, *self.options])
         return outputs, [x.value if isinstance(x, InPlace) else None for x in cells]
 
+    def result_types(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        pairs = zip(self.operation.signature.operands, arrays, strict=True)
+        args = [None if x is None else Arg.of(field.name, x) for field, x in pairs]
+        return self.operation.check(args, self.options)
+
+    def stage(self, auto: bool, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """`apply`, for tracers. `auto` says whether the caller left the backend open."""
+        name, xla = self.operation.name, self.operation.backends["xla"]
+        if self.backend.family is not XLA:
+            reference = self._replace(backend=xla).apply if auto else None
+            return transforms.kernel(name, self.apply, reference, arrays)
+        if auto and self.operation.has_kernels and not self.device.capability:
+            return transforms.for_want_of_a_gpu(name, self.apply, arrays)
+        return self.apply(arrays)
+
 
 @functools.lru_cache(maxsize=4096)
 def _program(
@@ -179,16 +213,23 @@ def _program(
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def run(program: Program, arrays: list[Any]) -> tuple[Any, list[Any]]:
-    return per_shard(program.apply, arrays)
+    return _in_context(program, program.apply, arrays)
 
 
-def _as_kernels_take_it(field: Field, x: Any) -> Any:
-    """Integers become int32. They are clipped first, because JAX would let a large one wrap."""
-    if x is None or "int32" not in field.operand.dtypes or x.dtype == jnp.int32:
-        return x
-    if x.dtype != bool and x.dtype.itemsize >= 4:
-        x = x.clip(max(jnp.iinfo(x.dtype).min, -1), x.dtype.type(2**31 - 1))
-    return x.astype(jnp.int32)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _run_traced(program: Program, auto: bool, arrays: list[Any]) -> tuple[Any, list[Any]]:
+    return _in_context(program, functools.partial(program.stage, auto), arrays)
+
+
+def _in_context(program: Program, apply: Any, arrays: list[Any]) -> tuple[Any, list[Any]]:
+    """Brings the caller's refs and shardings down to plain arrays on one device."""
+    fields, local = program.operation.signature.operands, functools.partial(per_shard, apply)
+    return through_refs(functools.partial(on_mesh, fields, program.result_types, local), arrays)
+
+
+def _readable(arrays: list[Any]) -> list[Any]:
+    """In debug mode, the operands as whole arrays, which its checks can index."""
+    return jax.tree.map(lambda x: replicated(value_of(x)), arrays) if debug.is_enabled() else arrays
 
 
 def _newest(old: Any, new: Any) -> Any:

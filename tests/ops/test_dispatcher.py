@@ -1,11 +1,29 @@
+import importlib.util
+import sys
+
 import jax
 import numpy as np
 import pytest
-from helpers import Model, assert_same_bits, backends, cache_for, ints, needs_mosaic, offsets, qwen
+from helpers import (
+    Model,
+    assert_close,
+    assert_same_bits,
+    backends,
+    cache_for,
+    ints,
+    needs_mosaic,
+    offsets,
+    qwen,
+)
+from oracle import Oracle
 
 import jaxgdn
+from jaxgdn._core import packages
 from jaxgdn._core.backends import TRITON
+from jaxgdn._ops.decode import DECODE
 from pallas_kernels.spec import Device
+
+AMPERE = Device("an A100", (8, 0))
 
 
 @pytest.fixture
@@ -81,9 +99,70 @@ def test_it_validates_when_constructed(options, phrase):
         jaxgdn.Dispatcher(**options)
 
 
-def test_naming_triton_says_what_is_missing(on_gpu, monkeypatch):
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Stands in for Triton's packages with modules of the given source, or None for absent."""
+    find_spec = importlib.util.find_spec
+
+    def install(**sources):
+        for name, source in sources.items():
+            monkeypatch.setitem(sys.modules, name, None)  # The real one is put back afterwards.
+            del sys.modules[name]
+            (tmp_path / f"{name}.py").write_text(source or "")
+        absent = [name for name, source in sources.items() if source is None]
+        monkeypatch.setattr(
+            "importlib.util.find_spec", lambda x: None if x in absent else find_spec(x)
+        )
+        monkeypatch.syspath_prepend(tmp_path)
+        packages.import_failure.cache_clear()
+
+    yield install
+    packages.import_failure.cache_clear()
+
+
+def jax_triton(*version):
+    return f"__version_info__, __version__ = {version}, '{'.'.join(map(str, version))}'"
+
+
+def test_a_jax_triton_that_fails_to_import_is_an_obstacle(on_gpu, install):
+    on_gpu((9, 0))
+    install(triton="", jax_triton="from triton import TMA_TF32")
+    model = Model(K=96, V=192)
+    tokens, truth = model.tokens(1), Oracle(pool := model.pool(2))
+    with pytest.warns(jaxgdn.FallbackWarning, match="TMA_TF32.*Triton 3.7 or newer"):
+        out, _ = jaxgdn.decode(*tokens, pool, ints(1))
+    assert_close(out, truth.decode(tokens, ints(1)))
+    with pytest.raises(ValueError, match="jax_triton, which fails to import"):
+        jaxgdn.Dispatcher(decode="triton")
+
+
+@pytest.mark.parametrize(
+    ("jax_version", "version", "backend_name"),
+    [
+        ((0, 11, 2), (0, 4, 1), "triton"),
+        ((0, 12, 1), (0, 4, 1), "xla"),
+        ((0, 12, 1), (0, 5), "triton"),
+    ],
+)
+def test_jax_triton_must_match_jax(jax_version, version, backend_name, install, monkeypatch):
+    install(triton="", jax_triton=jax_triton(*version))
+    monkeypatch.setattr(jax, "__version_info__", jax_version)
+    choice = DECODE.choose("auto", AMPERE, False)
+    assert choice.backend == backend_name
+    assert ("does not work with JAX" in choice.reason) == (backend_name == "xla")
+
+
+@pytest.mark.parametrize("source", [None, "raise ImportError"])
+def test_torch_callers_need_no_jax_triton(source, install):
+    install(triton="", jax_triton=source)
+    assert DECODE.choose("auto", AMPERE, False).backend == "xla"
+    for name in ("auto", "triton"):
+        assert DECODE.choose(name, AMPERE, False, from_torch=True).backend == "triton"
+
+
+def test_naming_triton_says_what_is_missing(on_gpu, install, monkeypatch):
     on_gpu(None)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+    install(triton="", jax_triton=jax_triton(1, 0))
     with pytest.raises(ValueError, match="need an NVIDIA GPU"):
         jaxgdn.Dispatcher(decode="triton")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

@@ -1,0 +1,103 @@
+"""What a call needs once it is traced, when its platform and its transforms are still unknown.
+
+A kernel is staged as one primitive, whose rules say what `vmap`, `jvp` and each platform make of
+it. Unlike `lax.platform_dependent`, it leaves no conditional around the kernel, and it traces the
+reference only if that is needed. `jax.custom_jvp` cannot hold the refs that kernels update.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src.core import InternalMutableArrayEffect
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxgdn._core import backends
+
+#: From an operation's arrays to its results.
+Function = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Call:
+    operation: str
+    kernel: Any
+    #: On flat arrays, as the kernel's jaxpr is. None if the caller named the kernel.
+    reference: Callable[..., list[Any]] | None
+
+    def __repr__(self) -> str:
+        return self.operation
+
+
+def kernel(operation: str, function: Function, reference: Function | None, arrays: Any) -> Any:
+    """`function(arrays)`. A `reference` stands in for it off CUDA, and for derivatives."""
+    leaves, tree = jax.tree.flatten(arrays)
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
+    flat = reference and (lambda *x: jax.tree.leaves(reference(jax.tree.unflatten(tree, x))))
+    outputs = _kernel.bind(*leaves, call=_Call(operation, jaxpr, flat))
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def for_want_of_a_gpu(operation: str, reference: Function, arrays: Any) -> Any:
+    """`reference(arrays)`, which warns if it is lowered for CUDA after all."""
+    return jax.tree.map(functools.partial(_no_gpu.bind, operation=operation), reference(arrays))
+
+
+def _types(*_: Any, call: _Call) -> tuple[Any, Any]:
+    # The kernel's own refs begin and end inside it.
+    effects = {x for x in call.kernel.effects if not isinstance(x, InternalMutableArrayEffect)}
+    return call.kernel.out_avals, effects
+
+
+def _lower(context: Any, *arrays: Any, call: _Call, cuda: bool) -> Any:
+    function = call.reference if call.reference and not cuda else jaxpr_as_fun(call.kernel)
+    return mlir.lower_fun(function)(context, *arrays)
+
+
+def _in_turn(arrays: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, Any]:
+    """Runs the kernel for each element. Each starts from its own copy of an unbatched state."""
+    mapped = {
+        i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    results = lax.map(
+        lambda own: _kernel.bind(*(own.get(*x) for x in enumerate(arrays)), call=call), mapped
+    )
+    return results, [0] * len(results)
+
+
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
+    reason = "the kernels have no derivatives"
+    if call.reference is None:
+        raise ValueError(f'`backend` cannot differentiate {call}: {reason}, so use backend="xla"')
+    backends.warn_of_xla(call.operation, f"it is differentiated, and {reason}")
+    return jax.jvp(call.reference, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+_kernel = Primitive("jaxgdn_kernel")
+_kernel.multiple_results = True
+_kernel.def_impl(jax.disable_jit(False)(jax.jit(_kernel.bind, static_argnames="call")))
+_kernel.def_effectful_abstract_eval(_types)
+mlir.register_lowering(_kernel, functools.partial(_lower, cuda=False))
+mlir.register_lowering(_kernel, functools.partial(_lower, cuda=True), platform="cuda")
+batching.primitive_batchers[_kernel] = _in_turn
+ad.primitive_jvps[_kernel] = _differentiate
+
+
+def _warn(context: Any, x: Any, *, operation: str) -> list[Any]:
+    fix = 'name backend="mosaic" to get the kernels, or backend="xla" to keep XLA'
+    backends.warn_of_xla(operation, f"it was traced with no GPU and is lowered for CUDA: {fix}")
+    return [x]
+
+
+_no_gpu = Primitive("jaxgdn_no_gpu")
+_no_gpu.def_impl(lambda x, **_: x)
+_no_gpu.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_no_gpu, lambda context, x, **_: [x])
+mlir.register_lowering(_no_gpu, _warn, platform="cuda")
+batching.defvectorized(_no_gpu)
+ad.deflinear2(_no_gpu, lambda cotangent, x, **_: [cotangent])
