@@ -41,8 +41,8 @@ class Operand:
     axes: str
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
-    #: What kernels need of a tensor's memory. All but the last take any stride between "rows",
-    #: "vectors" read 16 aligned bytes at once, and "any order" lets a row's axes be transposed.
+    #: What kernels need of a tensor's memory. All take any stride between "rows". "vectors" are
+    #: read 16 aligned bytes at once, and "any order" lets a row's axes be transposed.
     memory: str = "rows"
     #: Ends the message about a wrong shape.
     hint: str = ""

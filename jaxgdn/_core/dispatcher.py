@@ -48,7 +48,7 @@ class Dispatcher:
         self.backends = {"decode": decode, "prefill": prefill, "verify": verify}
         self.deterministic = bool(deterministic)
         for mode, backend in self.backends.items():
-            METHODS[mode][1].choose(backend, self._device(), self.deterministic)
+            self._choose(METHODS[mode][1], backend, self._device())
         self.decode, self.replay_decode = self._bind("decode"), self._bind("replay_decode")
         self.fused_decode, self.flush = self._bind("fused_decode"), self._bind("flush")
         self.prefill = self._bind("prefill")
@@ -69,7 +69,7 @@ class Dispatcher:
         )
         operation, backend = METHODS[method][1], self._backend(method)
         if not args and not kwargs:
-            return operation.choose(backend, self._device(), self.deterministic)
+            return self._choose(operation, backend, self._device())
         bound = inspect.signature(self._function(method)).bind(*args, **kwargs)
         bound.apply_defaults()
         given = dict(bound.arguments)
@@ -83,7 +83,12 @@ class Dispatcher:
         ]
         options, device = operation.options(flat[count:]), self._device(given["pool"])
         operation.check(described, options)
-        return operation.choose(backend, device, self.deterministic, [*described, *options])
+        return self._choose(operation, backend, device, [*described, *options])
+
+    def _choose(self, operation: Any, backend: str, device: Device, flat: Any = None) -> Choice:
+        return operation.choose(
+            backend, device, self.deterministic, flat, from_torch=self._on_torch
+        )
 
     def _family(self, mode: str) -> str:
         """The backend that goes with a mode's for the conv and the norm."""
@@ -99,6 +104,8 @@ class Dispatcher:
         return functools.partial(self._function(method), backend=self._backend(method), **promise)
 
     # The torch front end overrides the rest.
+
+    _on_torch = False
 
     def _function(self, method: str) -> Callable[..., Any]:
         return getattr(importlib.import_module("jaxgdn"), method)

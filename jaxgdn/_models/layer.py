@@ -71,11 +71,15 @@ class Layer:
     key_size: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
     _: dataclasses.KW_ONLY
-    # Not a field, but `dataclasses.replace` carries it over.
-    _mark: dataclasses.InitVar[Order | None] = None
+    # Not a field, but `dataclasses.replace` carries it over: an `Order`, or that with the conv's
+    # weight that it is true of. A caller who replaces that weight may have reordered it.
+    _mark: dataclasses.InitVar[Any] = None
 
-    def __post_init__(self, _mark: Order | None) -> None:
-        object.__setattr__(self, "_mark", _mark)
+    def __post_init__(self, _mark: Any) -> None:
+        order, weight = _mark if type(_mark) is tuple else (_mark, self.conv_weight)
+        if order and weight is not self.conv_weight:
+            order = Order(None, order.value_heads)
+        object.__setattr__(self, "_mark", (order, self.conv_weight))
 
     @classmethod
     def load(
@@ -137,8 +141,8 @@ class Layer:
         """An `Order`, or `AnyOrder` for a tree that only describes a layer's arrays."""
         if isinstance(self.A_log, jax.sharding.PartitionSpec | jax.sharding.Sharding):
             return AnyOrder()
-        if mark := vars(self).get("_mark"):
-            return mark
+        if order := vars(self).get("_mark", [None])[0]:
+            return order
         shape = getattr(self.A_log, "shape", ())
         return Order(None, shape[-1]) if shape else AnyOrder()
 
@@ -243,7 +247,12 @@ class Layer:
         conv_state = conv.conv_commit(
             state.conv, drafts, state.recurrent, slots, accepted, backend=backend
         )
-        return LayerState(conv_state, run.commit(state.recurrent, slots, accepted), drafts)
+        recurrent = state.recurrent
+        if not isinstance(conv_state, jax.Ref) and not isinstance(recurrent.cursors, jax.Ref):
+            # Told nothing of their order, XLA would copy the cursors for the conv to read.
+            conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
+            recurrent = dataclasses.replace(recurrent, cursors=cursors)
+        return LayerState(conv_state, run.commit(recurrent, slots, accepted), drafts)
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""

@@ -12,6 +12,18 @@ class Order(NamedTuple):
     shards: int | None
     value_heads: int
 
+    def __eq__(self, other: object) -> bool:
+        """An unknown order fits any, so that `jax.tree.map` can take such layers together."""
+        if not isinstance(other, Order):
+            return NotImplemented
+        return None in (self.shards, other.shards) or self[:] == other[:]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return 0
+
     def parts(self, value_heads: int) -> int:
         """How many packed `qkv` lie side by side in a piece of the layer with `value_heads`."""
         if self.shards is None:

@@ -28,7 +28,7 @@ class Routing(NamedTuple):
 
 
 def _prepare(
-    topk_ids: Annotated[Array, Operand("routes", (), "dense")], *, sorting: Sorting
+    topk_ids: Annotated[Array, Operand("routes", ())], *, sorting: Sorting
 ) -> tuple[Result, Result]:
     needs = f"topk_ids must be int32, got {topk_ids.dtype_name}"
     message = f"{needs}; cast it with {contracts.cast(topk_ids, 'int32')}"
@@ -54,7 +54,7 @@ def _route(
 
 def _permute(
     inputs: Annotated[Array, Operand("tokens hidden", memory="vectors")],
-    topk_ids: Annotated[Array, Operand("tokens top_k", (), "dense")],
+    topk_ids: Annotated[Array, Operand("tokens top_k", ())],
     *,
     sorting: Sorting,
 ) -> tuple[Result, Result, Result]:

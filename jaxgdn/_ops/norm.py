@@ -5,7 +5,7 @@ from typing import Annotated
 
 import jax
 
-from jaxgdn._core import backends, contracts
+from jaxgdn._core import backends, contracts, meshes
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._xla import layer as xla
@@ -64,6 +64,6 @@ def gated_rms_norm(
     contracts.shape(Arg.of("z", z), x.shape)
     contracts.shape(Arg.of("weight", weight), x.shape[-1:])
     shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
-    operands = x.reshape(shape), z.reshape(shape), weight[None], None
+    operands = *(meshes.replicated(y).reshape(shape) for y in (x, z)), weight[None], None
     [out] = NORM(*operands, norm=norm, centered=False, gate_first=False, backend=backend)
     return out.reshape(x.shape)

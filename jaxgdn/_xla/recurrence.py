@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import read, take_tokens, where_rows, write
+from jaxgdn._xla.indexing import take, take_tokens, where_rows, write
 from pallas_kernels.spec import L2_EPSILON, Heads, InPlace, ReadyTokens, Rule, Tokens, is_live
 
 F32 = jnp.float32
@@ -74,6 +74,6 @@ def decode(
     tokens: Tokens, pool: InPlace, slots: jax.Array, *, rule: Rule, out_dtype: str | None
 ) -> tuple[jax.Array]:
     token = steps(tokens, Heads.of(tokens, pool), rule)
-    state, out, _ = step(read(pool, slots).astype(F32), token)
+    state, out, _ = step(take(pool.value, slots).astype(F32), token)
     write(pool, slots, state)
     return (where_rows(is_live(slots, pool), out)[:, None].astype(out_dtype or tokens.qkv.dtype),)

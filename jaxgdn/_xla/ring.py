@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import draft_places, put_tokens, read, targets, where_rows, write
+from jaxgdn._xla.indexing import draft_places, put_tokens, read, take, targets, where_rows, write
 from jaxgdn._xla.recurrence import F32, Steps, step, steps
 from pallas_kernels.spec import (
     DRAFT_START,
@@ -28,13 +28,14 @@ def _cursors(ring: Ring, slots: jax.Array) -> jax.Array:
 def current_state(pool: InPlace, ring: Ring, slots: jax.Array, count: jax.Array) -> jax.Array:
     """Each row's checkpoint, advanced by its first `count` records."""
     live = (jnp.arange(ring.length) < count[:, None])[:, None]
-    deltas, keys, g = (where_rows(live, read(x, slots).astype(F32)) for x in ring[:3])
+    rows = take(ring.deltas.value, slots), read(ring.keys, slots), read(ring.log_decays, slots)
+    deltas, keys, g = (where_rows(live, x.astype(F32)) for x in rows)
     g = g if g.ndim == 4 else g[..., None]
     since = lax.cumsum(g, axis=2, reverse=True)
     later = jnp.concatenate([since[:, :, 1:], jnp.zeros_like(g[:, :, :1])], axis=2)
     keys = jnp.repeat(keys, deltas.shape[1] // keys.shape[1], axis=1) * jnp.exp(later)
     added = jnp.einsum("bhjv,bhjk->bhvk", deltas, keys, precision=lax.Precision.HIGHEST)
-    return read(pool, slots).astype(F32) * jnp.exp(since[:, :, :1]) + added
+    return take(pool.value, slots).astype(F32) * jnp.exp(since[:, :, :1]) + added
 
 
 def replay_decode(

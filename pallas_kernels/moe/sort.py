@@ -9,7 +9,6 @@ Few ids take one block. More take a first launch, in which each block counts its
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync, tally
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch, round_up
 from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.target import Live, at_least, fixed
+from pallas_kernels.mosaic.target import Live, fixed, rounded
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_rank
 from pallas_kernels.spec import Array, Sorting
 
@@ -44,29 +43,29 @@ class Buffers(NamedTuple):
     sums_smem: Ref
     dropped_smem: Ref
     id_count: Any
-    blocks: Any
-    #: How many times each warp takes 32 ids.
-    steps: Any
+    #: How many batches of steps there are, if there are several.
+    batches: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Sort:
+    """In a step each warp takes 32 ids. It loads those of a `batch` of steps at once."""
+
     sorting: Sorting
     ids: int
     blocks: int
-    steps: int
-    #: How many steps' ids, and how many blocks' counts, are loaded at once.
-    step_batch: int
-    block_batch: int
+    batch: int
+    batches: int | None
 
     @classmethod
     def of(cls, ids: int, sorting: Sorting) -> "Sort":
         most = next(blocks for limit, blocks in BLOCKS if ids <= limit)
-        steps = ceil_div(ids, most * THREADS)
-        steps = max(steps, 4 * (most > 1)) if steps <= BATCH else round_up(steps, BATCH)
-        blocks = ceil_div(ids, steps * THREADS)
-        batches = at_least(min(steps, BATCH)), at_least(min(blocks, 2 * BATCH))
-        return cls(sorting, ids, blocks, steps, *batches)
+        steps = max(ceil_div(ids, most * THREADS), 4 * (most > 1))
+        batch = rounded(min(steps, BATCH), min(steps, 2))
+        batches = ceil_div(steps, batch)
+        blocks = ceil_div(ids, batches * batch * THREADS)
+        blocks = rounded(blocks, 1 if blocks == 1 else 4 if blocks <= 32 else 8)
+        return cls(sorting, ids, blocks, batch, batches if fixed(batches > 1) else None)
 
     @property
     def bins(self) -> int:
@@ -80,21 +79,24 @@ class Sort:
     def buffers(self) -> Buffers:
         shapes = (WARPS, self.bins), (self.bins // WARP,), (1,)
         cursors, sums, dropped = (plgpu.SMEM(shape, I32) for shape in shapes)
-        return Buffers(cursors, sums, dropped, Live(self.ids), Live(self.blocks), Live(self.steps))
+        return Buffers(cursors, sums, dropped, Live(self.ids), self.batches and Live(self.batches))
 
     def walk(self, r: Buffers, ids: Ref, block: Any, visit: Callable[..., None]) -> None:
-        """Calls `visit(position, bin, present)` on each warp's run in order, an id a thread."""
-        thread, batch = iota(THREADS), self.step_batch
-        first = (block * WARPS + (thread >> 5)) * (r.steps * WARP) + (thread & 31)
+        """Calls `visit(position, bin)` on each warp's run in order, an id a thread.
 
-        @pl.loop(0, _batches(r.steps, batch) if batch == BATCH else 1)
+        Positions past the last id get the spare bin. Masking them would cost a branch each time.
+        """
+        thread, batch, batches = iota(THREADS), self.batch, r.batches if self.batches else 1
+        last, experts = r.id_count - 1, self.sorting.num_experts
+        first = (block * WARPS + (thread >> 5)) * (batches * batch * WARP) + (thread & 31)
+
+        @pl.loop(0, batches)
         def _batch(i: jax.Array) -> None:
             positions = [first + (i * batch + j) * WARP for j in range(batch)]
-            values = [gather(ids, [p], p < r.id_count, per_thread()) for p in positions]
-            for j, (position, value) in enumerate(zip(positions, values, strict=True)):
-                bin = jnp.clip(value, -1, self.sorting.num_experts) + 1
-                step = functools.partial(visit, position, bin, position < r.id_count)
-                pl.when(2 * j < batch or j < r.steps)(step)
+            values = [gather(ids, [jnp.minimum(p, last)], _all(), per_thread()) for p in positions]
+            for position, value in zip(positions, values, strict=True):
+                expert = jnp.where(position <= last, jnp.clip(value, -1, experts), experts)
+                visit(position, expert + 1)
 
     def clear(self, r: Buffers) -> None:
         for warp in range(WARPS):
@@ -104,7 +106,7 @@ class Sort:
     def count(self, r: Buffers, ids: Ref, block: Any) -> list[jax.Array]:
         """Each warp's count for each bin. Follows `clear`."""
         warp = iota(THREADS) >> 5
-        self.walk(r, ids, block, lambda _, bin, on: tally(r.cursors_smem, [warp, bin], on))
+        self.walk(r, ids, block, lambda _, bin: tally(r.cursors_smem, [warp, bin], _all()))
         sync()
         return [load(r.cursors_smem.at[warp], dtype=I32) for warp in range(WARPS)]
 
@@ -114,7 +116,7 @@ class Sort:
         total = sum(by_warp[1:], by_warp[0])
         earlier: Count = 0
         if counts is not None:
-            total, earlier = self._all_blocks(r, counts, block)
+            total, earlier = self._all_blocks(counts, block)
         starts = self._starts(r, total)
         pl.when(block == 0)(lambda: self._write_offsets(offsets, starts))
         for warp, own in enumerate(by_warp):
@@ -122,32 +124,32 @@ class Sort:
             earlier += own
         sync()
 
-        def visit(position: jax.Array, bin: jax.Array, present: jax.Array) -> None:
+        def visit(position: jax.Array, bin: jax.Array) -> None:
             index, spare = [iota(THREADS) >> 5, bin], self.sorting.num_experts + 1
-            rank, same = warp_rank(jnp.where(present, bin, spare), spare.bit_length())
-            cursor = gather(r.cursors_smem, index, present, per_thread())
+            rank, same = warp_rank(bin, spare.bit_length())
+            cursor = gather(r.cursors_smem, index, _all(), per_thread())
             sync_warp()  # Every lane has read its cursor before the first of its bin moves it.
-            scatter(r.cursors_smem, index, cursor + same, present & (rank == 0), per_thread())
+            scatter(r.cursors_smem, index, cursor + same, rank == 0, per_thread())
             sync_warp()
             place = jnp.where(bin != spare, cursor + rank, -1)
-            scatter(src2dst, [position], place, present, per_thread())
+            scatter(src2dst, [position], place, position < r.id_count, per_thread())
 
         self.walk(r, ids, block, visit)
 
-    def _all_blocks(self, r: Buffers, counts: Ref, block: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _all_blocks(self, counts: Ref, block: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each bin's count in all blocks, and in those before this one."""
-        batch = self.block_batch
+        batch = min(self.blocks, 2 * BATCH)
 
         def add(i: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             others = [i * batch + j for j in range(batch)]
-            rows = [load(counts.at[lax.min(b, r.blocks - 1)], dtype=I32) for b in others]
+            rows = [load(counts.at[lax.min(b, self.blocks - 1)], dtype=I32) for b in others]
             for other, row in zip(others, rows, strict=True):
-                weights = ((other < limit).astype(I32) for limit in (r.blocks, block))
+                weights = ((other < limit).astype(I32) for limit in (self.blocks, block))
                 sums = tuple(s + row * w for s, w in zip(sums, weights, strict=True))  # type: ignore[assignment]
             return sums
 
         zeros = full((self.bins,), 0, dtype=I32)
-        return lax.fori_loop(0, _batches(r.blocks, batch), add, (zeros, zeros))
+        return lax.fori_loop(0, ceil_div(self.blocks, batch), add, (zeros, zeros))
 
     def _starts(self, r: Buffers, total: jax.Array) -> jax.Array:
         """The place of each bin's first id."""
@@ -177,8 +179,9 @@ class Sort:
             scatter(offsets, [expert, 1], starts * 0, exists, layout)
 
 
-def _batches(count: Count, batch: int) -> Count:
-    return ceil_div(count, batch) if isinstance(count, int) else lax.div(count + batch - 1, batch)
+def _all() -> jax.Array:
+    """A mask that the compiler removes."""
+    return iota(THREADS) >= 0
 
 
 def obstacle(ids: int, num_experts: int) -> str | None:
@@ -204,7 +207,7 @@ def permute_prepare(topk_ids: Array, *, sorting: Sorting) -> tuple[Array, ...]:
         sort.place(r, ids, block, *refs)
 
     buffers, counts = (sort.buffers(), topk_ids.reshape(sort.ids)), None
-    if fixed(sort.blocks > 1):
+    if sort.blocks > 1:
         counts = Output((sort.blocks, sort.bins), I32)
         [counts] = launch(count, *buffers, counts, name="moe_count", blocks=sort.blocks)
     return launch(place, *buffers, counts, *sort.outputs(), name="moe_place", blocks=sort.blocks)

@@ -73,6 +73,6 @@ def fixed(value: T) -> T:
     return next(sizes) if isinstance(sizes, Iterator) else value
 
 
-def at_least(count: int) -> int:
-    """`fixed`, for a count that may be rounded up to a power of two to save compiles."""
-    return count if current().sizes is None else fixed(1 << (count - 1).bit_length())
+def rounded(count: int, multiple: int) -> int:
+    """`fixed`, for a count that may be rounded up to a `multiple` to save compiles."""
+    return count if current().sizes is None else fixed(-(-count // multiple) * multiple)

@@ -81,12 +81,13 @@ class RingBlock(NamedTuple):
         """
         checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
         records = self.records(block, slot)
+        logs = records.load_logs()
         records.fetch(count)
         checkpoint.fetch()
         # Without a barrier the assembler would also move the copies behind the loads that follow.
         count = agree(count)
         meanwhile()
-        return checkpoint, records, records.history(count)
+        return checkpoint, records, records.history(count, logs)
 
 
 def launch_ring(

@@ -103,9 +103,16 @@ class Records:
         if self.heads.kda:
             copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
 
-    def history(self, count: jax.Array) -> History:
+    def load_logs(self) -> jax.Array | None:
+        """GDN's log decays, dead ones too. They are few, and so need not wait for the cursor."""
+        if self.heads.kda:
+            return None
+        entry = iota(self.smem.keys.shape[0], _PAIRS.per_column)
+        return gather(self.entries[2], [entry], entry < self.ring.length, _PAIRS.per_column)
+
+    def history(self, count: jax.Array, logs: jax.Array | None) -> History:
         """Follows `fetch`. The deltas and keys may be used after `wait`."""
-        total, ages = self._channel_ages(count) if self.heads.kda else self._ages(count)
+        total, ages = self._channel_ages(count) if logs is None else self._ages(count, logs)
         return History(self.smem, count, gates.decay(total), ages)
 
     def wait(self) -> None:
@@ -118,10 +125,9 @@ class Records:
         store(logs.at[entry], log)
         pl.when(self.heads.leads(self.head))(lambda: store(keys.at[entry], key))
 
-    def _ages(self, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _ages(self, count: jax.Array, logs: jax.Array) -> tuple[jax.Array, jax.Array]:
         shape = (self.smem.keys.shape[0],) * 2
-        entry = iota(shape[1], _PAIRS.per_column)
-        logs = gather(self.entries[2], [entry], entry < count, _PAIRS.per_column)
+        logs = jnp.where(iota(shape[1], _PAIRS.per_column) < count, logs, 0.0)
         row, column = _PAIRS.indices(shape)
         later = jnp.where(column > row, _PAIRS.columns(logs, shape), 0.0)
         return jnp.sum(logs), jnp.sum(later, axis=1)

@@ -97,7 +97,8 @@ class Server:
         out, _ = gdn.verify(*inputs, self.cache, given, bounds, **options)
         assert_close(out, self.want.verify(tokens, slots, cu, parents), TOLERANCE)
         gdn.commit(self.cache, given, kept, backend=self.backend)
-        self.want.commit(slots, accepted)
+        live = (slots >= 0) & (slots < SLOTS)
+        self.want.commit(slots[live], accepted[live])
 
     def prefill(self):
         slots, given = self.slots()

@@ -72,7 +72,7 @@ CALLS = {
     "norm": (1, 9, {"gated_norm": 3}, "z norm_weight"),
     "gating": (1, 9, {"moe_gating": 3}, "logits"),
     "route": (1, 3, {"moe_route": 1}, "logits"),
-    "sort": (1, 300, {"moe_count": 6, "moe_place": 6}, "topk_ids"),
+    "sort": (1, 300, {"moe_count": 8, "moe_place": 8}, "topk_ids"),
     "permute": (1, 3, {"moe_place": 1, "moe_permute": 3}, "qkv topk_ids"),
     "unpermute": (1, 3, {"moe_unpermute": 3}, "routed src2dst topk_weights"),
 }
@@ -157,7 +157,7 @@ def with_views(driver, name):
     for start in (0, 1, 7, 70):
         call(name, x | {"slots": slots[start : start + 3]})
         loaded.append(driver.modules_loaded)
-    starts = {"merged": merged, "pages": pages, "slots": slots, "conv": x["conv_state"]}
+    starts = {"merged": merged, "pages": pages, "conv": x["conv_state"]}
     return driver.take()[-1], {key: y.data_ptr() for key, y in starts.items()}, loaded
 
 
@@ -167,8 +167,8 @@ def test_views_are_launched_where_they_lie(worker):
     pools = {(x.address, x.sizes[0], x.strides[0]) for x in launch.descriptors}
     assert pools == {(start["pages"] + 4 * 12, SLOTS, 4 * (HV * SIZE * SIZE + 260))}
     # A kernel gets the 256-byte boundary below a tensor, and the elements from there.
-    boundaries = {start["merged"], start["merged"] + 2 * C, start["slots"] + 256, start["conv"]}
-    assert boundaries | {8, 8 + HV, 70 - 64} <= set(launch.parameters)
+    boundaries = {start["merged"], start["merged"] + 2 * C, start["conv"]}
+    assert boundaries | {8, 8 + HV} <= set(launch.parameters)
     assert len(set(loaded)) == 1
 
 

@@ -16,6 +16,8 @@ from pallas_kernels.spec import Device
 class Dispatcher(dispatcher.Dispatcher):
     """`jaxgdn.Dispatcher` over the functions of `jaxgdn.torch`."""
 
+    _on_torch = True
+
     def _function(self, method: str) -> Callable[..., Any]:
         return getattr(importlib.import_module("jaxgdn.torch"), method)
 

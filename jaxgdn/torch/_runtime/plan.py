@@ -85,7 +85,7 @@ def plan(
         check(operation, args, into, options),
         device_of(next(filter(None, args)).device),
     )
-    program = operation.resolve(backend, device, deterministic, args, options)
+    program = operation.resolve(backend, device, deterministic, args, options, from_torch=True)
     operation.refuse(backend, program.backend.family.hardware_obstacle(device))
     return Plan(program, args, results, into)
 

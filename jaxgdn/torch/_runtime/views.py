@@ -26,15 +26,20 @@ def as_it_lies(field: Field, arg: Arg) -> View | None:
     stored = tuple(arg.shape[axis] for axis in order)
     stride, offset, width = strides[0], arg.offset // itemsize, math.prod(stored[1:])
     vector = math.gcd(stored[-1], VECTOR_BYTES // itemsize) if memory == "vectors" else 1
-    if stride < width or stride % vector or (memory == "dense" and stride != width):
+    indices = field.varies and arg.dtype_name == "int32"
+    if stride < width or stride % vector or (indices and stride != width):
         stride = width if stored[0] == 1 else 0
     inner = [i for i in range(1, arg.ndim) if stored[i] > 1]
     dense = all(strides[order[i]] == math.prod(stored[i + 1 :]) for i in inner)
     if not (stride and dense and arg.dtype_name in (*FLOATS, "int32")) or offset % vector:
         return None
     axes = tuple(map(order.index, range(arg.ndim)))
-    # Slices such as `slots[i:]` have dozens of offsets, which must not each cost a compile.
-    floats = field.varies and memory != "vectors"
+    # Slices have dozens of offsets, which must not each cost a compile. Passing the offset costs a
+    # small batch 4%, so dense floats on the boundary have a kernel of their own. Indices are few,
+    # and are copied.
+    if indices and offset:
+        return None
+    floats = field.varies and memory != "vectors" and (offset > 0 or stride != width)
     return View(jax.ShapeDtypeStruct((), arg.dtype), offset, stride, stored, axes, floats)
 
 
