@@ -164,7 +164,7 @@ def bind_thread(device: int) -> None:
         _bound.device = device
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def load(module: bytes, device: int) -> Launcher:
     """Compiles a serialised Mosaic module, without the GIL. It stays on `device` for good."""
     if (plugin := _installed()) is None or plugin[1] not in ABIS:

@@ -34,6 +34,9 @@ BATCH = 8
 #: The most blocks for up to so many ids. Every block reads every block's counts, and a second
 #: block costs a second launch.
 BLOCKS = ((1024, 1), (2**19, 64), (math.inf, 128))
+#: From torch, up to so many blocks are rounded to this multiple. Batches up to 512 of ten experts
+#: then take ten compiles.
+ROUNDING = ((1, 1), (12, 6), (32, 4), (math.inf, 8))
 
 
 class Buffers(NamedTuple):
@@ -61,10 +64,10 @@ class Sort:
     def of(cls, ids: int, sorting: Sorting) -> "Sort":
         most = next(blocks for limit, blocks in BLOCKS if ids <= limit)
         steps = max(ceil_div(ids, most * THREADS), 4 * (most > 1))
-        batch = rounded(min(steps, BATCH), min(steps, 2))
+        batch = rounded(min(steps, BATCH), 1 if steps <= 6 else BATCH)
         batches = ceil_div(steps, batch)
         blocks = ceil_div(ids, batches * batch * THREADS)
-        blocks = rounded(blocks, 1 if blocks == 1 else 4 if blocks <= 32 else 8)
+        blocks = rounded(blocks, next(multiple for limit, multiple in ROUNDING if blocks <= limit))
         return cls(sorting, ids, blocks, batch, batches if fixed(batches > 1) else None)
 
     @property

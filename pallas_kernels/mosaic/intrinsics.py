@@ -43,11 +43,9 @@ def agree(count: jax.Array) -> jax.Array:
         arg_types=(SCALAR,), return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
     )
     def vote(_: Any, own: Any) -> Any:
-        # The shuffle changes nothing, but tells the assembler that a warp's lanes agree.
         ptx = """{
             .reg .b32 t; .reg .pred p;
-            mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 t, 0, p;
-            shfl.sync.idx.b32 $0, t, 0, 31, -1;
+            mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 $0, 0, p;
         }"""
         operands, i32 = [own.registers.item()], own.mlir_dtype
         votes = llvm.inline_asm(i32, operands, ptx, "=r,r,~{memory}", has_side_effects=True)

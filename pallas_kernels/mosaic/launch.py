@@ -54,7 +54,11 @@ def launch(
         sizes.launches.append(Launch([blocks, *words.values()], list(outputs.values())))
         return tuple(map(View.dense, outputs.values()))
 
-    memory = [x.parent if isinstance(x, View) else x for x in values]
+    # In a JAX program, XLA would let the kernel work on slices of larger buffers, as in a scan over
+    # stacked states. Those can be misaligned, and an update loses its old value.
+    whole = lax.optimization_barrier if sizes is None else lambda x: x
+    arrays = of_kind(jax.Array | View, values)
+    memory = whole({i: x.parent if i in views else x for i, x in arrays.items()})
     inputs = {i: memory[i] for i in of_kind(jax.Array | View)}
     updates = {i: jax.new_ref(memory[i]) for i in of_kind(InPlace)}
     scratch = {i: x for i, x in enumerate(leaves) if i not in inputs | updates | outputs | words}
@@ -91,8 +95,8 @@ def launch(
             kernel_name=f"jaxgdn_{name}",
             **mesh,
         )(*inputs.values())
-    for i, ref in updates.items():
-        new = jax.freeze(ref)
+    results, frozen = whole((results, {i: jax.freeze(ref) for i, ref in updates.items()}))
+    for i, new in frozen.items():
         leaves[i].value = dataclasses.replace(views[i], parent=new) if i in views else new
     return tuple(results)
 

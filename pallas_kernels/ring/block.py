@@ -81,8 +81,8 @@ class RingBlock(NamedTuple):
         """
         checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
         records = self.records(block, slot)
-        logs = records.load_logs()
         records.fetch(count)
+        logs = records.load_logs()
         checkpoint.fetch()
         # Without a barrier the assembler would also move the copies behind the loads that follow.
         count = agree(count)
@@ -124,10 +124,14 @@ def launch_ring(
 
     def with_lookahead(block: Block, r: RingBlock, *refs: Any) -> None:
         # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
-        later = r.slot_ahead(block, 2 * resident_blocks())
         body(block, r, *refs)
         small: list[Any] = [r.ring.cursors] if heads.kda else [r.ring.cursors, r.ring.log_decays]
-        pl.when(is_live(later, pool))(lambda: prefetch(*(x.at[later, block.head] for x in small)))
+        later = block.row + ceil_div(2 * resident_blocks(), heads.HV)
+
+        @pl.when(later < r.rows)
+        def _ahead() -> None:
+            slot = block.slots[later]
+            pl.when(is_live(slot, pool))(lambda: prefetch(*(x.at[slot, block.head] for x in small)))
 
     smem = Memory.of(pool, ring)._replace(arrived=ARRIVED.scratch())
     return launch_heads(

@@ -120,9 +120,9 @@ class Server:
         want = ids, *oracle.sorted_routes(ids, EXPERTS, False)
         assert [x.tolist() for x in routing[1:]] == [x.tolist() for x in want]
 
-    def serve(self, calls):
+    def serve(self, count):
         steps = self.replay, self.decode, self.fused, self.speculate, self.prefill, self.route
-        for i in self.rng.permutation(calls):
+        for i in self.rng.permutation(count):
             steps[i % len(steps)]()
         everyone = torch.arange(SLOTS, device=on_backend(self.backend))
         gdn.flush(self.cache, everyone, backend=self.backend)
@@ -135,7 +135,7 @@ def test_after_one_warm_up_nothing_compiles_and_every_live_row_is_right(backend)
     server = Server(backend, max_batch=512)
     assert server.warm_up() > 10
     before = compiled.cache_info().misses
-    server.serve(2000)
+    server.serve(1338)  # Six steps make nine calls, so these are over 2,000.
     assert compiled.cache_info().misses == before
 
 

@@ -72,7 +72,7 @@ CALLS = {
     "norm": (1, 9, {"gated_norm": 3}, "z norm_weight"),
     "gating": (1, 9, {"moe_gating": 3}, "logits"),
     "route": (1, 3, {"moe_route": 1}, "logits"),
-    "sort": (1, 300, {"moe_count": 8, "moe_place": 8}, "topk_ids"),
+    "sort": (1, 300, {"moe_count": 6, "moe_place": 6}, "topk_ids"),
     "permute": (1, 3, {"moe_place": 1, "moe_permute": 3}, "qkv topk_ids"),
     "unpermute": (1, 3, {"moe_unpermute": 3}, "routed src2dst topk_weights"),
 }
@@ -262,6 +262,31 @@ def after_warm_up(driver):
 def test_after_warm_up_no_call_compiles(worker):
     forms, launched, compiles = worker.run(after_warm_up)
     assert forms > 10 and not launched and not compiles
+
+
+def after_warm_up_for_sglang(driver):
+    from jaxgdn.torch._runtime.compile import compiled
+
+    x, gdn, stride = tensors(9, 9), api(), C + 2 * HV
+    cache, gates = gdn.ReplayCache(*(x[name] for name in RING.split())), (x["A_log"], x["dt_bias"])
+    sizes = {"num_key_heads": H, "max_batch": 9, "max_tokens": 9, "num_experts": 40, "top_k": 10}
+    options = {"row_stride": stride, "chunk_states": True, "scale": 0.1, "l2norm": False}
+    gdn.warm_up(cache, *gates, sglang=True, **sizes, **options)
+    before = compiled.cache_info().misses
+    step = *empty(9, stride).split([C, HV, HV], dim=1), *gates, 0.1, x["pool"]
+    out, rings = empty(9, 1, HV, SIZE), [x[name] for name in RING.split()[1:4]]
+    gdn.fused_recurrent_gated_delta_rule_packed_decode(*step, out, x["slots"])
+    gdn.fused_recurrent_linear_replayssm_decode(*step, *rings, out, x["slots"], x["accepted"])
+    qkv = (empty(1, 9, heads, SIZE) for heads in (H, H, HV))
+    g, beta = (empty(1, 9, HV, dtype="float32") for _ in range(2))
+    gdn.chunk_gated_delta_rule(*qkv, g, beta, 0.1, x["pool"], x["slots"], x["cu_seqlens"])
+    for count in (1, 4, 5, 9):
+        gdn.route(empty(count, 40), 10)
+    return len(driver.take()), compiled.cache_info().misses - before
+
+
+def test_warm_up_covers_sglangs_names_sliced_inputs_and_routing(worker):
+    assert worker.run(after_warm_up_for_sglang) == (10, 0)
 
 
 def from_disk(driver):

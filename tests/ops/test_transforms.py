@@ -242,6 +242,32 @@ def test_vmap_runs_with_jit_disabled(hopper_host):
     assert_close(got[0], oracle.gated_norm(*call.args))
 
 
+@every_decode_backend
+def test_a_scan_over_stacked_states(backend):
+    model = Model()
+    tokens, pools = model.tokens(2), np.stack([model.pool(3) for _ in range(3)])
+
+    def layer(_, pool):
+        return None, jaxgdn.decode(*tokens, pool, SLOTS, backend=backend)
+
+    _, got = jax.jit(lambda pools: jax.lax.scan(layer, None, pools))(pools)
+    for i, pool in enumerate(pools):
+        assert_decodes([x[i] for x in got], *tokens, pool, SLOTS)
+
+
+@backends("mosaic")
+@pytest.mark.parametrize("lead", [4, 16, 32])
+def test_operands_may_be_slices_of_one_buffer(lead, backend):
+    """XLA may hand a kernel a slice where it lies, and kernels assume a 256-byte boundary."""
+    args = calls()["decode"].args
+
+    def step(*padded):
+        inside = [x[lead:].reshape(y.shape) for x, y in zip(padded, args, strict=True)]
+        return jaxgdn.decode(*inside, backend=backend)
+
+    assert_decodes(jax.jit(step)(*(np.pad(x.ravel(), (lead, 0)) for x in args)), *args)
+
+
 # Derivatives
 
 

@@ -122,7 +122,8 @@ class Bridge:
         except (AttributeError, TypeError) as error:
             failure = error
         else:
-            report(self.operation.faults, planned, tensors)
+            if debug.is_enabled():
+                report(self.operation.faults, planned, tensors)
             return planned, route, addresses
         self._describe(tensors, settings)  # Names the argument that is of the wrong type.
         self.operation.family(settings[-2])
