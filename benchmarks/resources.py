@@ -4,11 +4,16 @@ python -m benchmarks.resources > resources.json    # needs a GPU that nothing el
 """
 
 import json
+import multiprocessing
+import os
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+import jaxgdn.torch as gdn
 from jaxgdn._bench import workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import Case
@@ -31,14 +36,31 @@ def seconds(case: Case) -> float:
     return round(time.perf_counter() - start, 2)
 
 
-def main() -> None:
+def first_calls() -> dict[str, float]:
     call_for(Case("decode", 1))  # Loads torch's own kernels.
     before = outside_torch()
-    report: dict[str, object] = {"device": torch.cuda.get_device_name()}
-    report["first_call_s"] = seconds(Case("decode", 1))
-    cases = [Case(suite, 24) for suite in ("decode", "replay", "verify", "layer", "moe")]
-    report["new_shape_s"] = {c.suite: seconds(c) for c in (*cases, Case("prefill", 8, length=128))}
-    report["shim_mib"] = round(outside_torch() - before)
+    cases = [Case(suite, 24) for suite in ("decode", "layer", "replay", "verify", "moe")]
+    times = {case.suite: seconds(case) for case in (*cases, Case("prefill", 8, length=128))}
+    return times | {"shim_mib": round(outside_torch() - before)}
+
+
+def warm_up() -> dict[str, float]:
+    """Qwen3-Next's decode, replay, verify and prefill."""
+    pool, gate = torch.zeros(600, 32, 128, 128, device="cuda"), torch.zeros(32, device="cuda")
+    cache, start = gdn.ReplayCache.create(pool, num_key_heads=16), time.perf_counter()
+    forms = gdn.warm_up(cache, gate, gate, num_key_heads=16, max_draft=4, progress=False)
+    return {"seconds": round(time.perf_counter() - start, 1), "forms": forms}
+
+
+def main() -> None:
+    """Each measurement has a process of its own, first with an empty disk cache and then again."""
+    report: dict[str, object] = {"device": torch.cuda.get_device_name(), "cores": os.cpu_count()}
+    for measure in (first_calls, warm_up):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["JAXGDN_CACHE_DIR"] = folder
+            for start in ("cold", "cached"):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    report[f"{measure.__name__}_{start}"] = process.submit(measure).result()
     print(json.dumps(report, indent=1))
 
 
