@@ -22,7 +22,8 @@ OPERATIONS: dict[str, "Operation"] = {}
 
 
 class Operation:
-    """
+    """What a public function runs, from JAX or from torch.
+
     Args:
       contract: Declares the operands and options by its annotations. It gets descriptions of them
         that have the declared axes and dtypes, applies any further rules, and returns the types

@@ -13,16 +13,16 @@ class Order(NamedTuple):
     value_heads: int
 
     def __eq__(self, other: object) -> bool:
-        """An unknown order fits any, so that `jax.tree.map` can take such layers together."""
+        """Unknown counts as one shard, so that a loaded layer stacks with a constructed one."""
         if not isinstance(other, Order):
             return NotImplemented
-        return None in (self.shards, other.shards) or self[:] == other[:]
+        return (self.shards or 1, self.value_heads) == (other.shards or 1, other.value_heads)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return 0
+        return hash(self.value_heads)
 
     def parts(self, value_heads: int) -> int:
         """How many packed `qkv` lie side by side in a piece of the layer with `value_heads`."""

@@ -32,7 +32,7 @@ def put(pool: jax.Array, slots: jax.Array, values: jax.Array, keep: Any = True) 
 def read(pool: InPlace, slots: jax.Array) -> jax.Array:
     """`take`, ordered before every later `write`. That costs a copy of the rows.
 
-    It is for a pool whose new rows do not depend on the old ones, which XLA would else copy whole.
+    Without the order, XLA may copy a whole pool whose new rows do not depend on the old ones.
     """
     rows, pool.value = lax.optimization_barrier((take(pool.value, slots), pool.value))
     return rows

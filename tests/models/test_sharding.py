@@ -216,6 +216,20 @@ def test_an_unknown_order_warns(mesh):
         assert_close(run(rebuilt(reorder_layer(layer, 2))), step(layer))
 
 
+def test_a_loaded_layer_may_be_reordered_by_hand(mesh):
+    layer = four_heads()
+    ordered = reorder_layer(layer, 2)
+    by_hand = dataclasses.replace(layer, qkv_proj=ordered.qkv_proj, conv_weight=ordered.conv_weight)
+    with pytest.warns(UserWarning, match="order of its channels is unknown"):
+        assert_close(step_on(2, Specs("tp").of(layer))(by_hand), step(layer))
+
+
+def test_a_constructed_layer_stacks_with_a_loaded_one():
+    layer = four_heads()
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), layer, rebuilt(layer))
+    assert_close(step(jax.tree.map(lambda x: x[1], stacked)), step(layer))
+
+
 @pytest.mark.portability
 def test_shardings_fit_a_layer_in_any_order(mesh):
     layer = four_heads()
@@ -223,4 +237,5 @@ def test_shardings_fit_a_layer_in_any_order(mesh):
     place = jax.jit(lambda layer: layer, in_shardings=(shardings,), out_shardings=shardings)
     for given in (layer, reorder_layer(layer, 2), rebuilt(layer)):
         for placed in (place(given), jax.device_put(given, shardings)):
-            assert placed._order == given._order and placed.A_log.sharding == shardings.A_log
+            assert placed._order == given._order
+            assert placed.A_log.sharding == shardings.A_log

@@ -400,6 +400,13 @@ def test_any_explicit_sharding_is_right_and_is_kept(pool_spec, backend):
     assert_decodes(got, *args)
 
 
+def test_the_norm_takes_inputs_that_are_sharded_by_heads():
+    x, z, weight = calls()["gated_rms_norm"].args
+    sharded = jax.device_put((x, z), jax.NamedSharding(mesh_for("xla"), P(None, "tp")))
+    got = jaxgdn.gated_rms_norm(*sharded, weight, backend="xla")
+    assert_close(got, oracle.gated_norm(x, z, weight))
+
+
 def test_devices_may_outnumber_the_key_heads():
     model, mesh = Model(H=1, HV=2), mesh_for("xla")
     call = Call(jaxgdn.decode, (*model.tokens(2), model.pool(3), SLOTS), (5,))

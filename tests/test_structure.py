@@ -1,0 +1,31 @@
+"""The packages depend on one another only as docs/architecture.md says."""
+
+import ast
+import pathlib
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def imports(place):
+    files = [*(ROOT / place).rglob("*.py")] or [ROOT / place]
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("place", "forbidden", "allowed"),
+    [
+        ("jaxgdn/_xla", ("pallas_kernels", "jaxgdn"), ("pallas_kernels.spec.", "jaxgdn._xla")),
+        ("pallas_kernels", ("jaxgdn", "interop", "torch"), ()),
+        ("pallas_kernels/spec.py", ("jax.experimental", "pallas_kernels"), ()),
+        ("interop", ("jaxgdn", "pallas_kernels"), ()),
+    ],
+)
+def test_what_each_layer_imports(place, forbidden, allowed):
+    names = set(imports(place))
+    assert names and not {x for x in names if x.startswith(forbidden) and not x.startswith(allowed)}
