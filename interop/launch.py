@@ -51,6 +51,8 @@ class Launches:
         plugin.bind_thread(self._index)
         new = [torch.empty(s, dtype=d, device=self._device) for s, d in self._allocations]
         addresses += [tensor.data_ptr() for tensor in new]
+        if 0 in addresses:  # An empty tensor is never read, but a copy descriptor needs an address.
+            addresses = [address or max(addresses) for address in addresses]
         for launch, pack, pick, words in self._kernels:
             launch(stream, pack(*pick(addresses)) + words)
         return new

@@ -121,7 +121,10 @@ class Operation:
     ) -> "Program":
         """For checked arguments."""
         choice = self.choose(name, device, deterministic, [*args, *options], from_torch=from_torch)
-        if any(arg.size == 0 for arg in filter(None, args)):
+        # Sequences without tokens still change their slots, which from torch a kernel can do.
+        pairs = zip(self.signature.operands, args, strict=True)
+        shapes = [x.shape[from_torch and f.first_axis == "tokens" :] for f, x in pairs if x]
+        if any(0 in shape for shape in shapes):
             choice = Choice("xla", "there is nothing to launch")
         elif name == "auto" and choice.backend == "xla" and device.capability and self.has_kernels:
             backends.warn_of_xla(self.name, choice.reason)

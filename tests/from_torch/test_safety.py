@@ -7,14 +7,23 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import Model, assert_close, assert_same_bits, backends, compiled_backends, ints, qwen
+from helpers import (
+    Model,
+    assert_close,
+    assert_same_bits,
+    backends,
+    compiled_backends,
+    conv_inputs,
+    ints,
+    qwen,
+)
 from oracle import Oracle
 
 torch = pytest.importorskip("torch")
 
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
-from torch_helpers import on_backend, tensors  # noqa: E402
+from torch_helpers import capture, on_backend, tensors  # noqa: E402
 
 import jaxgdn.torch as gdn  # noqa: E402
 from interop import cache as disk  # noqa: E402
@@ -96,6 +105,32 @@ def test_a_refused_prefill_keeps_the_drafts(backend):
     assert_same_bits(list(vars(cache).values()), before)
 
 
+@compiled_backends
+def test_sequences_without_tokens(backend):
+    """They lose their drafts, and start from zero if fresh. A graph can capture that too."""
+    model = qwen()
+    cache, conv = cache_on(backend, model), tensors(backend, *conv_inputs(0))
+    *tokens, slots, cu = tensors(backend, *model.tokens(2), ints(1, 2), ints(0, 1, 2))
+    gdn.verify(*tokens, cache, slots, cu, max_draft=2, backend=backend)
+    none, fresh, want = [*(x[:0] for x in tokens[:3]), *tokens[3:]], slots == 2, cache.pool.clone()
+    cu.zero_()
+
+    def step():
+        gdn.verify(*none, cache, slots, cu, max_draft=2, backend=backend)
+        gdn.causal_conv1d_fn(conv[0].T, conv[1], None, conv[2], cu, None, slots, backend=backend)
+        return gdn.prefill(*none, cache.pool, slots, cu, fresh, chunk_states=True, backend=backend)
+
+    if backend == "xla":
+        out, _, states = step()
+    else:
+        graph, (out, _, states) = capture(step)
+        graph.replay()
+    want[2] = 0
+    assert torch.equal(cache.pool, want) and not cache.cursors.any()
+    assert out.shape == (0, 2, 128) and len(states) == 1 and not states.any()
+    assert not conv[2][1:3].any() and conv[2][0].all()
+
+
 def test_an_expanded_tensor_is_not_written():
     model = Model()
     *tokens, pool, slots = tensors("xla", *model.tokens(2), model.pool(1), ints(0, 1))
@@ -104,7 +139,7 @@ def test_an_expanded_tensor_is_not_written():
 
 
 @compiled_backends
-def test_padding_in_reset_and_copy_writes_no_slot(backend):
+def test_padding_in_reset_and_copy_writes_no_slot(backend, monkeypatch):
     """Not even with its own values, which would undo another stream's step in between."""
     model, device = Model(), on_backend(backend)
     cache, (padding, first) = cache_on(backend, model), tensors(backend, ints(-1, 9), ints(0))
@@ -112,25 +147,23 @@ def test_padding_in_reset_and_copy_writes_no_slot(backend):
     inputs = tensors(backend, *tokens)
     streams = [torch.cuda.Stream() if device == "cuda" else None for _ in range(2)]
 
-    def work(_=None):
+    def work():
         gdn.copy_slots(gdn.reset(cache, padding), padding, padding.flip(0))
         gdn.copy_slots(cache, first, padding[:1])
 
     work()
     if device == "cpu":
-        writes = []
+        written, setitem = [], torch.Tensor.__setitem__
 
-        class Watch(torch.overrides.TorchFunctionMode):
-            def __torch_function__(self, function, types, args=(), kwargs=None):
-                if function is torch.Tensor.__setitem__:
-                    writes.append(len(args[1]))
-                return function(*args, **(kwargs or {}))
+        def watched(tensor, index, values):
+            written.extend(index.tolist())
+            setitem(tensor, index, values)
 
-        with Watch():
-            from jaxgdn.torch._ops.cache import _put
-
-            _put._init_fn(cache.pool, padding.long(), cache.pool[:2])
-        assert writes == [0]
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "__setitem__", watched)
+            work()
+            gdn.copy_slots(cache, first, first)
+        assert written == [0] * 5  # Only the last call's.
     else:
         graphs, steps = [torch.cuda.CUDAGraph() for _ in streams], 200
         gdn.decode(*inputs, cache.pool.clone(), first, backend=backend)

@@ -229,8 +229,9 @@ def test_a_failed_launch_raises(worker):
 def clients_started(driver):
     from jax._src import xla_bridge
 
-    call("decode", tensors(2, 2))
-    driver.take()
+    for name in ("verify", "prefill-states", "conv-prefill"):
+        call(name, tensors(2, 0))  # Sequences without tokens.
+    assert len(driver.take()) == 4
     outputs = [call(name, tensors(0, 0)) for name in CALLS]
     api().moe_permute_prepare(empty(0, dtype="int32"), 4)
     return xla_bridge.backends_are_initialized(), driver.take(), outputs[0][0].shape
