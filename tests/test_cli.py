@@ -4,12 +4,15 @@ import sys
 import jax
 import numpy as np
 import pytest
+from helpers import needs_mosaic
 
 from jaxgdn._bench import timing, workloads
 from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import HIDDEN, Case
-from jaxgdn._cli import reference
+from jaxgdn._bench.cases import HIDDEN, SUITES, Case
+from jaxgdn._cli import bench, reference
 from jaxgdn._cli.main import main
+from jaxgdn._core import packages
+from pallas_kernels.spec import Device
 
 
 @pytest.mark.portability
@@ -25,6 +28,14 @@ def test_demo_passes_and_can_fail(capsys, monkeypatch):
     monkeypatch.setattr(reference, "run_sequence", lambda layers, x: np.ones_like(x))
     assert main(["demo", "--requests", "1", "--layers", "1"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+@needs_mosaic
+def test_bench_times_triton_from_torch_without_jax_triton(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(packages, "import_failure", {"jax_triton": "jax_triton, which fails"}.get)
+    jobs = bench._torch_jobs(SUITES["decode"], Device("H100", (9, 0)))
+    assert "jaxgdn triton" in {job.label for job in jobs}
 
 
 def test_bench_writes_json(tmp_path, monkeypatch):

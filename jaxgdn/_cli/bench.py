@@ -108,7 +108,7 @@ def _torch_jobs(cases: Sequence[Case], target: Device) -> Iterator[Job]:
     if not (MOSAIC.hardware_obstacle(target) or MOSAIC.software_obstacle()):
         few_heads = [c for c in cases if c.suite == "prefill" and c.variant]
         yield from _jobs("mosaic", "kernel", few_heads, "jaxgdn unsplit")
-        if not TRITON.software_obstacle():
+        if not TRITON.software_obstacle(from_torch=True):
             steps = [c for c in usual if c.suite in ("decode", "replay") and c.batch >= 32]
             yield from _jobs("triton", "kernel", steps, "jaxgdn triton")
 
