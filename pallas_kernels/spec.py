@@ -35,8 +35,8 @@ LENGTH, DRAFTS, DRAFT_START = range(3)
 class Operand:
     """Declares an array that operations take, as the annotation of a parameter or a field."""
 
-    #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, "_" is any
-    #: size, and a last axis "n?" is in all of a call's operands that declare it, or in none.
+    #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, and a last
+    #: axis "n?" is in all of a call's operands that declare it, or in none.
     #: A first axis of "tokens", "rows" or "routes" is one whose size varies from call to call.
     axes: str
     #: Empty where the operation has a rule of its own.

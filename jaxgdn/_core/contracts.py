@@ -121,10 +121,10 @@ def same_device(args: Iterable[Arg | None]) -> None:
         _assert(chex.assert_equal, other.device, first.device, message=message)
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
+def count(name: str, value: Any) -> int:
     integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     require(integral, f"`{name}` must be a Python int, got {value!r}", TypeError)
-    require(value >= least, f"`{name}` must be at least {least}, got {value}")
+    require(value >= 1, f"`{name}` must be at least 1, got {value}")
     return int(value)
 
 
@@ -158,7 +158,7 @@ def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
             rank(x, len(axes), f"a {len(axes)}D tensor {names}")
         shape(x, expected, names, hint=field.operand.hint)
         for (name, more), size in zip(terms, x.shape, strict=True):
-            sizes |= {} if name == "_" else {name: size - int(more or 0)}
+            sizes[name] = size - int(more or 0)
         if field.operand.dtypes:
             dtype(x, field.operand.dtypes)
         if by_slot:

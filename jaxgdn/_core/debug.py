@@ -47,7 +47,7 @@ def report(
     """
     if check is None or not is_enabled():
         return None
-    given = [(field, x) for field, x in zip(signature.operands, arrays, strict=True)]
+    given = list(zip(signature.operands, arrays, strict=True))
     name, slots = next((f.name, x) for f, x in given if f.name in ("slots", "destinations"))
     size = next(x.shape[0] for field, x in given if field.first_axis == "slots")
     tokens = next((x.shape[0] for field, x in given if field.first_axis == "tokens"), 0)

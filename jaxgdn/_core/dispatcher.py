@@ -75,13 +75,9 @@ class Dispatcher:
         given = dict(bound.arguments)
         for held in [v for v in given.values() if dataclasses.is_dataclass(v)]:
             given |= vars(held)
-        fields, count = operation.signature.fields, len(operation.signature.operands)
-        flat = [given.get(field.name) for field in fields]
-        described = [
-            None if x is None and field.optional else self._describe(field.name, x)
-            for field, x in zip(fields[:count], flat, strict=False)
-        ]
-        options, device = operation.options(flat[count:]), self._device(given["pool"])
+        flat = [given.get(field.name) for field in operation.signature.fields]
+        described = operation.signature.describe(flat, self._describe)
+        options, device = operation.options(flat[len(described) :]), self._device(given["pool"])
         operation.check(described, options)
         return self._choose(operation, backend, device, [*described, *options])
 

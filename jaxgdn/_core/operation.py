@@ -140,10 +140,7 @@ class Operation:
         """Runs on JAX arrays. Returns the outputs, and then each operand that holds an update."""
         fields, flat = self.signature.operands, self.signature.flatten(operands, options)
         arrays = list(map(as_array, fields, flat))
-        args = tuple(
-            None if x is None and field.optional else Arg.of(field.name, x)
-            for field, x in zip(fields, arrays, strict=True)
-        )
+        args = tuple(self.signature.describe(arrays, Arg.of))
         updated = [x for field, x in zip(fields, arrays, strict=True) if field.updated]
         traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
         # JAX runs an eager call where its committed arrays are.
@@ -166,8 +163,7 @@ class Operation:
             _, tied = through_refs(lambda x: jax.lax.optimization_barrier((noted, x)), newest)
             newest = list(map(_newest, newest, tied))
         after = self.signature.unflatten([*newest, *settings])
-        changed = [p.name for p in self.signature.parameters if any(x.updated for x in p.fields)]
-        return *outputs, *(after[name] for name in changed)
+        return *outputs, *(after[name] for name in self.signature.updated)
 
 
 class Program(NamedTuple):
@@ -192,9 +188,7 @@ class Program(NamedTuple):
         return outputs, [x.value if isinstance(x, InPlace) else None for x in cells]
 
     def result_types(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        pairs = zip(self.operation.signature.operands, arrays, strict=True)
-        args = [None if x is None else Arg.of(field.name, x) for field, x in pairs]
-        return self.operation.check(args, self.options)
+        return self.operation.check(self.operation.signature.describe(arrays, Arg.of), self.options)
 
     def stage(self, auto: bool, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
         """`apply`, for tracers. `auto` says whether the caller left the backend open."""

@@ -47,6 +47,7 @@ class Signature:
         self.fields = [field for parameter in self.parameters for field in parameter.fields]
         self.operands = [field for field in self.fields if field.operand]
         self.options = [p.name for p in self.parameters if not p.fields[0].operand]
+        self.updated = [p.name for p in self.parameters if any(x.updated for x in p.fields)]
         self.result_count = len(typing.get_args(contract.__annotations__["return"]))
         self._widths = [len(p.fields) if p.bundle else 0 for p in self.parameters]
 
@@ -69,6 +70,13 @@ class Signature:
             absent = optional and all(value is None for value in values)
             arguments[name] = bundle(*values) if bundle and not absent else values[0]
         return arguments
+
+    def describe(self, flat: Sequence[Any], how: Callable[[str, Any], Any]) -> list[Any]:
+        """`how(name, value)` for each operand, or None for an optional one that was left out."""
+        return [
+            None if x is None and field.optional else how(field.name, x)
+            for field, x in zip(self.operands, flat, strict=False)
+        ]
 
     def call(self, function: Callable[..., Any], flat: Sequence[Any]) -> Any:
         arguments = self.unflatten(flat)

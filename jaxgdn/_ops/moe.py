@@ -213,9 +213,8 @@ def moe_unpermute(
     Dropped routes add nothing. `topk_ids` is only checked against the shape of `topk_weights`.
     """
     factor = unpermute_factor(topk_ids, topk_weights, routed_scaling_factor)
-    return UNPERMUTE(topk_weights, inputs, src2dst, routed_scaling_factor=factor, backend=backend)[
-        0
-    ]
+    [out] = UNPERMUTE(topk_weights, inputs, src2dst, routed_scaling_factor=factor, backend=backend)
+    return out
 
 
 def unpermute_factor(topk_ids: Any, topk_weights: Any, factor: float | None) -> float:

@@ -28,7 +28,7 @@ from jaxgdn.torch._runtime import direct, routes
 from jaxgdn.torch._runtime.compile import compiled
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
 from pallas_kernels.prefill.chunked import FEWEST_SPLIT_TOKENS
-from pallas_kernels.spec import Ends, GatedNorm, Gating, ReadyTokens, Rule, Sorting, Tokens
+from pallas_kernels.spec import Ends, GatedNorm, Gating, Heads, ReadyTokens, Rule, Sorting, Tokens
 
 Call = tuple[Operation, tuple[Any, ...], dict[str, Any]]
 
@@ -90,7 +90,8 @@ def warm_up(
         contracts.require(sum(x is None for x in values) != 1, f"{pair} must be given together")
     contracts.require(conv_bias is None or conv_weight is not None, "`conv_bias` needs a conv")
     contracts.require(max_draft is None or ring, "`max_draft` needs `state` to be a ReplayCache")
-    C, gate = 2 * H * K + HV * V, (HV, K) if describe("dt_bias", dt_bias).size > HV else (HV,)
+    C = Heads(H, HV, K, V).width
+    gate = (HV, K) if describe("dt_bias", dt_bias).size > HV else (HV,)
     rule: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound)}
     norm, filtered = GatedNorm(eps, activation), (conv_weight, conv_bias, conv_state)
 

@@ -91,8 +91,7 @@ def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> Rep
 def _check(operation: Operation, *operands: Any) -> None:
     tensors = operation.signature.flatten(operands, {})
     if not is_traced(tensors):
-        given = zip(operation.signature.operands, tensors, strict=True)
-        args = [None if x is None and f.optional else describe(f.name, x) for f, x in given]
+        args = operation.signature.describe(tensors, describe)
         report(operation.faults, plan.plan(operation, args, None, (), "xla", False), tensors)
 
 

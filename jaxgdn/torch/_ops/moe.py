@@ -80,9 +80,15 @@ def fused_topk(
         bias = correction_bias
         if apply_routed_scaling_factor_on_output and routed_scaling_factor is not None:
             scale = routed_scaling_factor
-    gating = Gating(topk, scoring_func, renormalize, scale)
-    weights, ids = _GATING(gating_output, bias, gating=gating, backend=backend)
-    return weights, ids
+    return topk_gating(
+        gating_output,
+        topk,
+        bias,
+        scoring=scoring_func,
+        renormalize=renormalize,
+        scale=scale,
+        backend=backend,
+    )
 
 
 def moe_permute(

@@ -9,6 +9,7 @@ import torch
 from interop.dlpack import ALIGNMENT, dtype_name
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.operation import Operation, Program
 from jaxgdn._core.signature import Field
 from pallas_kernels.spec import Device
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.operands[0][2].device
+        return next(filter(None, self.args)).device
 
     @property
     def is_empty(self) -> bool:
@@ -114,5 +115,5 @@ def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A dense, aligned copy in a dtype that kernels take. A huge index stays out of range."""
     dtype = tensor.dtype if tensor.is_floating_point() else torch.int32
     if dtype != tensor.dtype and tensor.element_size() >= 4:
-        tensor = tensor.long().clamp(-1, 2**31 - 1)
+        tensor = tensor.long().clamp(-1, INT32_MAX)
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)

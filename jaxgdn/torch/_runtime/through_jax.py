@@ -8,13 +8,14 @@ import torch
 from interop import dlpack
 from jaxgdn._core import operation
 from jaxgdn._core.contracts import Arg
+from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.signature import Field
 from jaxgdn._ops.moe import GATING, PREPARE, ROUTE
 from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe
 from pallas_kernels.spec import Sorting
 
 #: Outside every pool, and past every expert.
-PADDING = 2**31 - 1
+PADDING = INT32_MAX
 
 
 @torch.no_grad()
