@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.intrinsics import Index, await_inputs, gather, scatte
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, THREADS, iota, per_thread
 from pallas_kernels.ring.commit import accepted_count, accepted_draft
-from pallas_kernels.spec import DRAFTS, Array, InPlace, is_live
+from pallas_kernels.spec import DRAFTS, Array, InPlace, Saves, is_live
 
 #: Tokens for each block of a prefill, and how many of them are loaded at once.
 CHUNK, BATCH = 64, 16
@@ -107,6 +107,7 @@ def prefill(
     slots: Array,
     cu_seqlens: Array,
     fresh: Array | None,
+    saves: Saves | None = None,
     *,
     activation: str | None,
 ) -> tuple[Array, ...]:

@@ -131,12 +131,24 @@ class Ends(NamedTuple):
     conv_state: Updated[ConvState]
 
 
+class Saves(NamedTuple):
+    """Each row's state after its first `save_at` tokens also goes to its entry of `save_slots`.
+
+    A position is clipped to its sequence, and a slot outside the pool saves nothing.
+    """
+
+    save_at: Slots
+    save_slots: Slots
+
+
 class Rule(NamedTuple):
     """The options of the delta rule."""
 
     scale: float | None = None
     l2norm: bool = True
     lower_bound: float | None = None
+    #: beta = beta_scale sigmoid(b). A ready-made beta is taken as it is.
+    beta_scale: float = 1.0
 
     def query_scale(self, K: int) -> float:
         return K**-0.5 if self.scale is None else self.scale

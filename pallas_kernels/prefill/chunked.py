@@ -10,7 +10,7 @@ from pallas_kernels.prefill.prepare import prepare
 from pallas_kernels.prefill.problem import SIZE, Batch, Problem
 from pallas_kernels.prefill.scan import scan
 from pallas_kernels.prefill.split import PIECE_CHUNKS, chain, summarize, useful_pieces
-from pallas_kernels.spec import CHUNK, Array, Device, Heads, InPlace, ReadyTokens, Rule, Tokens
+from pallas_kernels.spec import CHUNK, Array, Device, Heads, InPlace, ReadyTokens, Rule, Saves, Tokens
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 5
@@ -40,6 +40,7 @@ def prefill(
     slots: Array,
     cu_seqlens: Array,
     fresh: Array | None,
+    saves: Saves | None = None,
     *,
     rule: Rule,
     chunk_states: bool,
