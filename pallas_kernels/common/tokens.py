@@ -33,5 +33,5 @@ def load_token(
     q, k, v = (load(tokens.qkv.at[index, part]) for part in channels(heads, head))
     raw = tokens.a.at[index, head], tokens.A_log.at[head], tokens.dt_bias.at[head]
     a, A_log, dt_bias = map(load, raw)
-    beta = gates.sigmoid(load(tokens.b.at[index, head]))
+    beta = rule.beta_scale * gates.sigmoid(load(tokens.b.at[index, head]))
     return Token(q, k, v, gates.log_decay(a, A_log, dt_bias, rule.lower_bound), beta)

@@ -91,7 +91,7 @@ def decode(
             q = load(qkv.at[row, pl.ds(q_start, heads.K)], tile.per_column)
             k = load(qkv.at[row, pl.ds(k_start, heads.K)], tile.per_column)
             v = load(qkv.at[row, pl.ds(v_start + rows.start, block_rows)], tile.per_row)
-            beta = gates.sigmoid(load(b.at[row, head]))
+            beta = rule.beta_scale * gates.sigmoid(load(b.at[row, head]))
             raw = load(a.at[row, head]), load(A_log.at[head]), load(dt_bias.at[head])
             decay = gates.decay(gates.log_decay(*raw, rule.lower_bound))
             if heads.kda:  # Each thread has computed one channel's gate, and needs a row's worth.

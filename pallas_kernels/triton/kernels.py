@@ -19,6 +19,7 @@ def _token(
     qkv: Pointer, a: Pointer, b: Pointer, A_log: Pointer, dt_bias: Pointer, head: Value,
     H: constexpr, HV: constexpr, K: constexpr, PADDED_K: constexpr, KDA: constexpr,
     SCALE: constexpr, L2NORM: constexpr, BOUNDED: constexpr, LOWER_BOUND: constexpr,
+    BETA_SCALE: constexpr,
 ) -> tuple:  # fmt: skip
     """From pointers to one row: q, k, the log decay and beta."""
     channel = tl.arange(0, PADDED_K)
@@ -41,7 +42,7 @@ def _token(
         y = tl.exp(-tl.abs(x))
         series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y / 5))))
         g = -rate * (tl.maximum(x, 0) + tl.where(y < 1 / 16, series, tl.log(1 + y)))
-    return q * SCALE, k, g, 1 / (1 + tl.exp(-tl.load(b + head).to(tl.float32)))
+    return q * SCALE, k, g, BETA_SCALE / (1 + tl.exp(-tl.load(b + head).to(tl.float32)))
 
 
 @triton.jit
@@ -64,6 +65,7 @@ def decode(
     QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr, SLOTS: constexpr,
     H: constexpr, HV: constexpr, K: constexpr, V: constexpr, PADDED_K: constexpr, ROWS: constexpr,
     KDA: constexpr, SCALE: constexpr, L2NORM: constexpr, BOUNDED: constexpr, LOWER_BOUND: constexpr,
+    BETA_SCALE: constexpr,
 ) -> None:  # fmt: skip
     """A program owns `ROWS` rows of one head's state."""
     parts = tl.cdiv(V, ROWS)
@@ -77,7 +79,7 @@ def decode(
         v = tl.load(qkv + row * QKV_ROW + 2 * H * K + head * V + rows, rows < V, 0).to(tl.float32)
         q, k, g, beta = _token(
             qkv + row * QKV_ROW, a + row * A_ROW, b + row * B_ROW, A_log, dt_bias, head,
-            H, HV, K, PADDED_K, KDA, SCALE, L2NORM, BOUNDED, LOWER_BOUND,
+            H, HV, K, PADDED_K, KDA, SCALE, L2NORM, BOUNDED, LOWER_BOUND, BETA_SCALE,
         )  # fmt: skip
         state, result = _step(state, q, k, v, g, beta)
         tl.store(tile, state, inside)
@@ -95,6 +97,7 @@ def replay_decode(
     H: constexpr, HV: constexpr, K: constexpr, V: constexpr, PADDED_K: constexpr, ROWS: constexpr,
     PARTS: constexpr, L: constexpr, PADDED_L: constexpr, OWNS_CURSORS: constexpr, FORCED: constexpr,
     KDA: constexpr, SCALE: constexpr, L2NORM: constexpr, BOUNDED: constexpr, LOWER_BOUND: constexpr,
+    BETA_SCALE: constexpr,
 ) -> None:  # fmt: skip
     """`PARTS` programs share a head, and take its state in turns of `ROWS` rows."""
     row, head = (tl.program_id(0) // PARTS // HV).to(tl.int64), tl.program_id(0) // PARTS % HV
@@ -121,7 +124,7 @@ def replay_decode(
         flushes |= tl.load(force_flush + row) != 0
     q, k, g, beta = _token(
         qkv + row * QKV_ROW, a + row * A_ROW, b + row * B_ROW, A_log, dt_bias, head,
-        H, HV, K, PADDED_K, KDA, SCALE, L2NORM, BOUNDED, LOWER_BOUND,
+        H, HV, K, PADDED_K, KDA, SCALE, L2NORM, BOUNDED, LOWER_BOUND, BETA_SCALE,
     )  # fmt: skip
     values = qkv + row * QKV_ROW + 2 * H * K + head * V
     pool += slot * POOL_ROW + head * V * K

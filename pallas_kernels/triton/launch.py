@@ -47,6 +47,7 @@ def call(
         "L2NORM": rule.l2norm,
         "BOUNDED": rule.lower_bound is not None,
         "LOWER_BOUND": rule.lower_bound or 0.0,
+        "BETA_SCALE": rule.beta_scale,
         "num_warps": 1,
     }
     programs = tokens.qkv.shape[0] * heads.HV
