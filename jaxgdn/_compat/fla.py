@@ -80,6 +80,7 @@ def fla_chunk_gated_delta_rule(
         jnp.arange(shape[0], dtype=jnp.int32),
         jnp.arange(B + 1, dtype=jnp.int32) * T if cu_seqlens is None else cu_seqlens,
         None,
+        None,
         rule=Rule(scale, use_qk_l2norm_in_kernel),
         chunk_states=False,
         backend=backend,

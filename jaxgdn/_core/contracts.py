@@ -12,7 +12,7 @@ import chex
 import jax
 
 from jaxgdn._core.signature import Field
-from pallas_kernels.spec import INDICES, Heads, Rule
+from pallas_kernels.spec import INDICES, Heads, Rule, Saves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,3 +200,12 @@ def head_groups(H: int, HV: int, source: str) -> None:
 def rule(given: Rule) -> None:
     message = f"`lower_bound` bounds a log decay, so it is <= 0; got {given.lower_bound}"
     require((given.lower_bound or 0) <= 0, message)
+    message = f"`beta_scale` must be in (0, 2], or the state diverges; got {given.beta_scale}"
+    require(0 < given.beta_scale <= 2, message)
+
+
+def saves(given: Saves | None) -> None:
+    if given:
+        missing = "save_slots" if given.save_at else "save_at"
+        message = f"`save_at` and `save_slots` must be given together, and `{missing}` is None"
+        require(all(given), message)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from jaxgdn._core.signature import Signature
+from pallas_kernels.spec import Saves
 
 # Part of jit's cache key, so a function traced with the checks off is traced again.
 _enabled = jax.make_user_context(default_value=False)
@@ -20,9 +21,10 @@ def debug(enabled: bool = True) -> Iterator[None]:
     """Checks index values in the calls made inside, from JAX or torch, on this thread.
 
     It finds duplicate live slots, cursors out of range, decreasing `cu_seqlens`, rows longer than
-    `max_draft`, bad parents, and commits of what was not verified. An eager call raises
-    `ValueError` before it writes. Under jit the error comes from the running program, as a
-    `jax.errors.JaxRuntimeError`. Outside this context the checks are not traced and cost nothing.
+    `max_draft`, bad parents, commits of what was not verified, and saves that are outside their
+    sequence or go to a slot in use. An eager call raises `ValueError` before it writes. Under jit
+    the error comes from the running program, as a `jax.errors.JaxRuntimeError`. Outside this
+    context the checks are not traced and cost nothing.
     """
     with _enabled(enabled):
         yield
@@ -64,6 +66,8 @@ def report(
         _distinct(name, arguments[name], live)
         if "cu_seqlens" in arguments:
             _packed(arguments["cu_seqlens"], tokens)
+        if arguments.get("saves"):
+            _saved(arguments["saves"], arguments["slots"], arguments["cu_seqlens"], live, size)
         check(live=live, **arguments)
         return np.zeros((), np.int32)
 
@@ -96,3 +100,15 @@ def _packed(cu_seqlens: np.ndarray, tokens: int) -> None:
     forbid(np.diff(cu_seqlens) < 0, message, np.diff(cu_seqlens))
     message = f"`cu_seqlens`[{{row}}] = {{value}} is outside the {tokens} tokens"
     forbid((cu_seqlens < 0) | (cu_seqlens > tokens), message, cu_seqlens)
+
+
+def _saved(
+    saves: Saves, slots: np.ndarray, cu_seqlens: np.ndarray, live: np.ndarray, size: int
+) -> None:
+    (at, destinations), lengths = saves, np.diff(cu_seqlens)
+    saving = live & (destinations >= 0) & (destinations < size)
+    message = "`save_at` is outside its sequence: in row {row}, [position, length] = {value}"
+    forbid(saving & ((at < 0) | (at > lengths)), message, np.stack([at, lengths], axis=1))
+    message = "`save_slots` holds {value} in row {row}, which is also a live slot in `slots`"
+    forbid(saving & np.isin(destinations, slots), message, destinations)
+    _distinct("save_slots", np.where(saving, destinations, -1), saving)

@@ -138,19 +138,8 @@ class Operation:
         self, *operands: Any, backend: str, deterministic: bool = False, **options: Any
     ) -> tuple[Any, ...]:
         """Runs on JAX arrays. Returns the outputs, and then each operand that holds an update."""
-        fields, flat = self.signature.operands, self.signature.flatten(operands, options)
-        arrays = list(map(as_array, fields, flat))
-        args = tuple(self.signature.describe(arrays, Arg.of))
-        updated = [x for field, x in zip(fields, arrays, strict=True) if field.updated]
-        traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-        # JAX runs an eager call where its committed arrays are.
-        placed = None if traced else next(filter(backends.is_committed, arrays), None)
-        first = [*updated, *arrays][0] if placed is None else placed
-        device, settings = backends.device_of(first), flat[len(fields) :]
-        program = _program(self, backend, device, deterministic, args, self.options(settings))
-        if not traced:
-            self.refuse(backend, program.backend.family.hardware_obstacle(device))
-        arrays = list(map(as_kernels_take_it, fields, arrays))
+        flat = self.signature.flatten(operands, options)
+        program, arrays, traced = self._prepare(flat, backend, deterministic)
         debug.report(self.faults, self.signature, _readable(arrays), program.options)
         auto = backend == "auto"
         outputs, new = _run_traced(program, auto, arrays) if traced else run(program, arrays)
@@ -162,8 +151,33 @@ class Operation:
         if noted is not None:  # It must come before any later check.
             _, tied = through_refs(lambda x: jax.lax.optimization_barrier((noted, x)), newest)
             newest = list(map(_newest, newest, tied))
-        after = self.signature.unflatten([*newest, *settings])
+        after = self.signature.unflatten([*newest, *program.options])
         return *outputs, *(after[name] for name in self.signature.updated)
+
+    def validate(self, *operands: Any, backend: str, deterministic: bool, **options: Any) -> None:
+        """Raises what an eager call would, for a caller that has something to write before it."""
+        flat = self.signature.flatten(operands, options)
+        program, arrays, traced = self._prepare(flat, backend, deterministic)
+        if not traced:
+            debug.report(self.faults, self.signature, _readable(arrays), program.options)
+
+    def _prepare(
+        self, flat: list[Any], backend: str, deterministic: bool
+    ) -> tuple["Program", list[Any], bool]:
+        """What a JAX call runs, its arrays as backends take them, and whether it is traced."""
+        fields = self.signature.operands
+        arrays = list(map(as_array, fields, flat))
+        args = tuple(self.signature.describe(arrays, Arg.of))
+        updated = [x for field, x in zip(fields, arrays, strict=True) if field.updated]
+        traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+        # JAX runs an eager call where its committed arrays are.
+        placed = None if traced else next(filter(backends.is_committed, arrays), None)
+        first = [*updated, *arrays][0] if placed is None else placed
+        device, options = backends.device_of(first), self.options(flat[len(fields) :])
+        program = _program(self, backend, device, deterministic, args, options)
+        if not traced:
+            self.refuse(backend, program.backend.family.hardware_obstacle(device))
+        return program, list(map(as_kernels_take_it, fields, arrays)), traced
 
 
 class Program(NamedTuple):

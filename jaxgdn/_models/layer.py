@@ -187,16 +187,19 @@ class Layer:
         cu_seqlens: jax.Array,
         fresh: jax.Array | None = None,
         *,
+        save_at: jax.Array | None = None,
+        save_slots: jax.Array | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
-        """Packed sequences, as for `jaxgdn.prefill`."""
+        """Packed sequences, as for `jaxgdn.prefill`. A save holds the conv's window too."""
         (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "prefill")
+        rows = slots, cu_seqlens, fresh
+        saves: dict[str, Any] = {"save_at": save_at, "save_slots": save_slots}
         qkv, conv_state = conv.conv_prefill(
-            qkv, self.conv_weight, state.conv, slots, cu_seqlens, fresh, backend=backend
+            qkv, self.conv_weight, state.conv, *rows, **saves, backend=backend
         )
-        out, recurrent = run.prefill(
-            qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens, fresh
-        )
+        inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, *rows
+        out, recurrent = run.prefill(*inputs, **saves)
         return self._finish(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
 
     def decode(

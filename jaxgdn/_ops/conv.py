@@ -23,6 +23,7 @@ from pallas_kernels.spec import (
     Offsets,
     Operand,
     Parents,
+    Saves,
     Slots,
     TokenSlots,
     Updated,
@@ -51,9 +52,11 @@ def _prefill(
     slots: Slots,
     cu_seqlens: Offsets,
     fresh: Flags | None,
+    saves: Saves | None,
     *,
     activation: str | None,
 ) -> tuple[Result]:
+    contracts.saves(saves)
     return _output(x, activation)
 
 
@@ -152,11 +155,13 @@ def conv_prefill(
     fresh: jax.Array | None = None,
     bias: jax.Array | None = None,
     *,
+    save_at: jax.Array | None = None,
+    save_slots: jax.Array | None = None,
     activation: str | None = "silu",
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
-    """`conv_decode` for sequences packed as for `prefill`."""
-    operands = x, weight, bias, conv_state, slots, cu_seqlens, fresh
+    """`conv_decode` for sequences packed as for `prefill`, and with windows saved as there."""
+    operands = x, weight, bias, conv_state, slots, cu_seqlens, fresh, Saves(save_at, save_slots)
     return CONV_PREFILL(*operands, activation=activation, backend=backend)
 
 

@@ -41,6 +41,7 @@ def decode(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +49,7 @@ def decode(
 
     For each value head, in float32:
 
-        g = -exp(A_log) softplus(a + dt_bias);  beta = sigmoid(b)
+        g = -exp(A_log) softplus(a + dt_bias);  beta = beta_scale sigmoid(b)
         S = S diag(exp g);  S += beta (v - S k) k^T;  out = S q
 
     Args:
@@ -63,13 +64,14 @@ def decode(
       scale: Multiplies q. None means K ** -0.5.
       l2norm: Whether to normalise q and k first.
       lower_bound: If given, g = lower_bound sigmoid(exp(A_log) (a + dt_bias)).
+      beta_scale: In (0, 2]. Above 1 a write can reverse what the state holds for its key.
       backend: "auto", or one of "mosaic", "triton", "xla" and "interpret", which runs or raises.
       deterministic: Whether a row must give the same bits whatever else is in the batch.
 
     Returns:
       The output [B, 1, HV, V] in the dtype of `qkv`, and the new pool.
     """
-    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound)
+    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound, beta_scale)
     return DECODE(
         tokens, pool, slots, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
     )

@@ -79,6 +79,7 @@ def fused_decode(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[jax.Array, jax.Array, Any]:
@@ -94,7 +95,7 @@ def fused_decode(
     """
     ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
     operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush
-    rule, norm = Rule(scale, l2norm, lower_bound), GatedNorm(eps, activation)
+    rule, norm = Rule(scale, l2norm, lower_bound, beta_scale), GatedNorm(eps, activation)
     out, ends, *state = FUSED(
         *operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic
     )

@@ -13,11 +13,13 @@ from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._xla import prefill as xla
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
+    Cursors,
     Flags,
     Offsets,
     Pool,
     ReadyTokens,
     Rule,
+    Saves,
     Slots,
     Tokens,
     Updated,
@@ -31,12 +33,14 @@ def _packed(
     slots: Slots,
     cu_seqlens: Offsets,
     fresh: Flags | None,
+    saves: Saves | None,
     *,
     rule: Rule,
     chunk_states: bool,
 ) -> tuple[Result, Result | None]:
     contracts.packed_heads(tokens.qkv, pool)
     contracts.rule(rule)
+    contracts.saves(saves)
     return _results(tokens.qkv, pool, slots, chunk_states)
 
 
@@ -46,10 +50,12 @@ def _ready(
     slots: Slots,
     cu_seqlens: Offsets,
     fresh: Flags | None,
+    saves: Saves | None,
     *,
     rule: Rule,
     chunk_states: bool,
 ) -> tuple[Result, Result | None]:
+    contracts.saves(saves)
     return _results(tokens.v, pool, slots, chunk_states)
 
 
@@ -57,6 +63,10 @@ def _results(like: Any, pool: Any, slots: Any, chunk_states: bool) -> tuple[Resu
     tokens, (_, HV, V, K) = like.shape[0], pool.shape
     states = Result((state_rows(tokens, slots.size), HV, V, K), like.dtype_name)
     return Result((tokens, HV, V), like.dtype_name), states if chunk_states else None
+
+
+def _saved(cursors: Updated[Cursors], slots: Slots, saves: Saves) -> tuple[()]:
+    return ()
 
 
 _BACKENDS = (
@@ -72,6 +82,7 @@ _BACKENDS = (
 )
 PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)
 READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=debug.no_more_checks)
+_EMPTY_SAVED_RINGS = Operation("prefill", _saved, backends.xla(xla.empty_saved_rings))
 
 
 def prefill(
@@ -85,10 +96,13 @@ def prefill(
     cu_seqlens: jax.Array,
     fresh: jax.Array | None = None,
     *,
+    save_at: jax.Array | None = None,
+    save_slots: jax.Array | None = None,
     chunk_states: bool = False,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Any, ...]:
@@ -100,7 +114,10 @@ def prefill(
       slots: [N] int32.
       cu_seqlens: [N + 1] int32. Sequence n has the tokens from cu_seqlens[n] to cu_seqlens[n + 1].
       fresh: [N] bool or int32. Where set, the sequence starts from zero whatever its slot holds.
-      chunk_states: Whether to return the state before each chunk too, for prefix caching.
+      save_at, save_slots: [N] int32, for prefix caching. Sequence n's state after its first
+        save_at[n] tokens also goes to the slot save_slots[n], whose ring is emptied. That must be
+        a slot that the call does not otherwise use. One outside the pool saves nothing.
+      chunk_states: Whether to return the state before each chunk too.
       backend: Also "mosaic-split", which shares a long sequence among SMs.
 
     Returns:
@@ -108,19 +125,18 @@ def prefill(
       [(tokens + 63 N) // 64, HV, V, K] in the dtype of `qkv`: ceil(length / 64) states for each
       sequence in turn, then zeros.
     """
-    pool, ring = split(pool)
+    (pool, ring), tokens = split(pool), Tokens(qkv, a, b, A_log, dt_bias)
+    rows = slots, cu_seqlens, fresh, Saves(save_at, save_slots)
+    options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
+    options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
     if ring:
+        PREFILL.validate(tokens, pool, *rows, **options)  # A cache of refs changes at once.
         family = PREFILL.family(backend)
         pool, ring = FLUSH(
             pool, ring, slots, drop_drafts=True, backend=family, deterministic=deterministic
         )
-    operands = Tokens(qkv, a, b, A_log, dt_bias), pool, slots, cu_seqlens, fresh
-    rule = Rule(scale, l2norm, lower_bound)
-    out, states, pool = PREFILL(
-        *operands,
-        rule=rule,
-        chunk_states=chunk_states,
-        backend=backend,
-        deterministic=deterministic,
-    )
+    out, states, pool = PREFILL(tokens, pool, *rows, **options)
+    if ring and save_slots is not None:
+        [cursors] = _EMPTY_SAVED_RINGS(ring.cursors, slots, rows[-1], backend="xla")
+        ring = ring._replace(cursors=cursors)
     return (out, join(pool, ring), states) if chunk_states else (out, join(pool, ring))

@@ -69,6 +69,7 @@ def replay_decode(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[jax.Array, ReplayCache]:
@@ -85,7 +86,7 @@ def replay_decode(
       The output [B, 1, HV, V] and the new cache. The other arguments are those of `decode`.
     """
     operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, force_flush, None
-    rule = Rule(scale, l2norm, lower_bound)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
     out, pool, ring = REPLAY(
         *operands, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
     )

@@ -84,6 +84,7 @@ def verify(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[jax.Array, ReplayCache]:
@@ -103,7 +104,7 @@ def verify(
       The output [tokens, HV, V], zero for tokens that were not verified, and the new cache.
     """
     operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
-    rule = Rule(scale, l2norm, lower_bound)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
     out, pool, ring = VERIFY(
         *operands, rule=rule, max_draft=max_draft, backend=backend, deterministic=deterministic
     )

@@ -15,7 +15,7 @@ from jaxgdn._xla.indexing import (
 )
 from jaxgdn._xla.recurrence import F32
 from jaxgdn._xla.ring import accepted_path
-from pallas_kernels.spec import DRAFTS, InPlace, is_live
+from pallas_kernels.spec import DRAFTS, InPlace, Saves, is_live
 
 
 def _convolve(
@@ -53,6 +53,7 @@ def prefill(
     slots: jax.Array,
     cu_seqlens: jax.Array,
     fresh: jax.Array | None,
+    saves: Saves | None,
     *,
     activation: str | None,
 ) -> tuple[jax.Array]:
@@ -69,12 +70,17 @@ def prefill(
         old = history[sequence, :, jnp.clip(since + width - 1, 0, width - 2)]
         return where_rows(since >= 0, take_tokens(x, place).astype(F32), old.astype(F32))
 
+    def window_before(places: jax.Array) -> jax.Array:
+        return jnp.stack([inputs(rows, places - back) for back in range(width - 1, 0, -1)], axis=-1)
+
     token, rows = jnp.arange(len(x)), jnp.arange(len(slots))
     owner = jnp.minimum(jnp.searchsorted(ends, token, side="right"), len(slots) - 1)
     live = (token >= starts[owner]) & (token < ends[owner]) & is_live(slots[owner], state)
     windows = jnp.stack([inputs(owner, token - back) for back in reversed(range(width))], axis=-1)
-    last = jnp.stack([inputs(rows, ends - back) for back in range(width - 1, 0, -1)], axis=-1)
-    write(state, slots, last)
+    write(state, slots, window_before(ends))
+    if saves:
+        cuts = starts + jnp.clip(saves.save_at, 0, ends - starts)
+        write(state, saves.save_slots, window_before(cuts), is_live(slots, state))
     return (where_rows(live, _convolve(windows, weight, bias, activation)).astype(x.dtype),)
 
 

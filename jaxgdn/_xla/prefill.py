@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import clear, put, take, where_rows
+from jaxgdn._xla.indexing import clear, put, read, take, where_rows, write
 from jaxgdn._xla.recurrence import F32, Steps, steps
 from pallas_kernels.spec import (
     CHUNK,
@@ -20,6 +20,7 @@ from pallas_kernels.spec import (
     InPlace,
     ReadyTokens,
     Rule,
+    Saves,
     Tokens,
     is_live,
     state_rows,
@@ -49,6 +50,7 @@ def prefill(
     slots: jax.Array,
     cu_seqlens: jax.Array,
     fresh: jax.Array | None,
+    saves: Saves | None,
     *,
     rule: Rule,
     chunk_states: bool,
@@ -59,10 +61,13 @@ def prefill(
     capacity, state = state_rows(total, len(slots)), jnp.zeros_like(pool.value, F32, pool.shape[1:])
     out = jnp.zeros_like(state, dtype, (total, heads.HV, heads.V))
     states = jnp.zeros_like(state, dtype, (capacity, *state.shape)) if chunk_states else None
-    if not total or not len(slots):
-        return out, states
     starts = jnp.clip(cu_seqlens[:-1], 0, total)
     ends = jnp.clip(cu_seqlens[1:], starts, total)
+    if saves:
+        cuts = jnp.clip(saves.save_at, 0, ends - starts)
+        write(pool, saves.save_slots, read(pool, slots), is_live(slots, pool) & (cuts == 0))
+    if not total or not len(slots):
+        return out, states
     counts = (ends - starts + CHUNK - 1) // CHUNK
     stops = jnp.cumsum(counts)
 
@@ -75,14 +80,22 @@ def prefill(
         present = (places < ends[sequence, None]) & is_live(slot, pool)[:, None]
         # [chunk, HV, token, ...], with zeros past the end of a sequence.
         padded = (where_rows(present, x).swapaxes(1, 2) for x in steps(tokens, heads, rule, places))
-        chunks = jax.vmap(_prepare)(Steps(*padded))
+        given = Steps(*padded)
+        chunks = jax.vmap(_prepare)(given)
 
         def step(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             pool, out, states, state = carry
             state = jnp.where(within[i] == 0, take(pool, slot[i]).astype(F32), state)
             if chunk_states:
                 states = put(states, jnp.where(is_live(slot[i], pool), numbers[i], -1), state)
-            state, outputs = _advance(state, jax.tree.map(lambda y: y[i], chunks))
+            before, chunk = state, jax.tree.map(lambda y: y[i], chunks)
+            state, outputs, deltas = _advance(state, chunk)
+            if saves:
+                count = cuts[sequence[i]] - within[i] * CHUNK
+                here = is_live(slot[i], pool) & (count > 0) & (count <= CHUNK)
+                operands = before, given.k[i], given.g[i], deltas, count
+                saved = lax.cond(here, _after, lambda state, *_: state, *operands)
+                pool = put(pool, saves.save_slots[sequence[i]], saved, here)
             pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
             return pool, put(out, places[i], outputs, present[i]), states, state
 
@@ -91,6 +104,11 @@ def prefill(
     groups = (jnp.minimum(stops[-1], capacity) + GROUP - 1) // GROUP
     pool.value, out, states, _ = lax.fori_loop(0, groups, group, (pool.value, out, states, state))
     return out, states
+
+
+def empty_saved_rings(cursors: InPlace, slots: jax.Array, saves: Saves) -> tuple[()]:
+    clear(cursors, saves.save_slots, is_live(slots, cursors))
+    return ()
 
 
 def _prepare(tokens: Steps) -> Chunk:
@@ -125,7 +143,17 @@ def _substitute(lower: jax.Array, right: jax.Array) -> jax.Array:
     return lax.fori_loop(1, CHUNK, row, right)
 
 
-def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
+def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
     deltas = _einsum("hts,hsv->htv", chunk.mixer, chunk.v - _einsum("htk,hvk->htv", chunk.k, state))
     out = _einsum("htk,hvk->thv", chunk.q, state) + _einsum("hts,hsv->thv", chunk.scores, deltas)
-    return state * chunk.decay + _einsum("htv,htk->hvk", deltas, chunk.k_to_end), out
+    return state * chunk.decay + _einsum("htv,htk->hvk", deltas, chunk.k_to_end), out, deltas
+
+
+def _after(
+    state: jax.Array, k: jax.Array, g: jax.Array, deltas: jax.Array, count: jax.Array
+) -> jax.Array:
+    """The state after the first `count` tokens of a chunk."""
+    k, g, deltas = (jnp.where(jnp.arange(CHUNK)[:, None] < count, x, 0) for x in (k, g, deltas))
+    G = jnp.cumsum(jnp.maximum(g, NEGLIGIBLE), axis=1)
+    last = G[:, -1:]
+    return state * jnp.exp(last) + _einsum("htv,htk->hvk", deltas, k * jnp.exp(last - G))

@@ -57,7 +57,7 @@ def _unpack(tokens: Tokens, heads: Heads, rule: Rule) -> ReadyTokens:
         g = -rate * jax.nn.softplus(raw)
     else:
         g = rule.lower_bound * jax.nn.sigmoid(rate * raw)
-    beta = jax.nn.sigmoid(tokens.b.astype(F32))
+    beta = rule.beta_scale * jax.nn.sigmoid(tokens.b.astype(F32))
     return ReadyTokens(q, k, v.reshape(*leading, heads.HV, heads.V), g, beta)
 
 

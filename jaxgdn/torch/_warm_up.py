@@ -28,7 +28,17 @@ from jaxgdn.torch._runtime import direct, routes
 from jaxgdn.torch._runtime.compile import compiled
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
 from pallas_kernels.prefill.chunked import FEWEST_SPLIT_TOKENS
-from pallas_kernels.spec import Ends, GatedNorm, Gating, Heads, ReadyTokens, Rule, Sorting, Tokens
+from pallas_kernels.spec import (
+    Ends,
+    GatedNorm,
+    Gating,
+    Heads,
+    ReadyTokens,
+    Rule,
+    Saves,
+    Sorting,
+    Tokens,
+)
 
 Call = tuple[Operation, tuple[Any, ...], dict[str, Any]]
 
@@ -51,10 +61,12 @@ def warm_up(
     num_experts: int | None = None,
     top_k: int | None = None,
     chunk_states: bool = False,
+    saves: bool = False,
     sglang: bool = False,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     eps: float = 1e-6,
     activation: str = "silu",
     backend: str = "auto",
@@ -76,6 +88,7 @@ def warm_up(
       norm_weight: Adds the gated norm, and with the conv also `fused_decode`.
       num_experts, top_k: Add softmax routing, from logits of `dtype`.
       chunk_states: As for `prefill`.
+      saves: Adds prefill and its conv with `save_at` and `save_slots`.
       sglang: Whether prefill and replay decode will be called by SGLang's names.
     """
     pool, ring = split(state)
@@ -92,7 +105,7 @@ def warm_up(
     contracts.require(max_draft is None or ring, "`max_draft` needs `state` to be a ReplayCache")
     C = Heads(H, HV, K, V).width
     gate = (HV, K) if describe("dt_bias", dt_bias).size > HV else (HV,)
-    rule: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound)}
+    rule: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
     norm, filtered = GatedNorm(eps, activation), (conv_weight, conv_bias, conv_state)
 
     def blank(*shape: int, dtype: torch.dtype = dtype, stride: int | None = None) -> Tensor:
@@ -147,12 +160,13 @@ def warm_up(
         if sglang:
             gates = (blank(count, *shape, dtype=torch.float32) for shape in (gate, (HV,)))
             ready = ReadyTokens(blank(count, H, K), blank(count, H, K), blank(count, HV, V), *gates)
-            yield READY_PREFILL, (ready, pool, *packed, None), options
-        else:
-            yield from ((PREFILL, (x, pool, *packed, y), options) for y in (None, ints(rows)))
-        if conv_weight is not None:
-            operands = next(tokens(count)).qkv, *filtered, *packed, ints(rows)
-            yield conv.CONV_PREFILL, operands, {"activation": "silu"}
+            yield READY_PREFILL, (ready, pool, *packed, None, None), options
+        for saved in (None, Saves(ints(rows), ints(rows))) if saves else (None,):
+            for fresh in () if sglang else (None, ints(rows)):
+                yield PREFILL, (x, pool, *packed, fresh, saved), options
+            if conv_weight is not None:
+                operands = next(tokens(count)).qkv, *filtered, *packed, ints(rows), saved
+                yield conv.CONV_PREFILL, operands, {"activation": "silu"}
 
     def routing(count: int, experts: int, top_k: int) -> Iterator[Call]:
         gating = {"gating": Gating(top_k, "softmax", True, 1.0)}

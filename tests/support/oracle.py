@@ -13,7 +13,9 @@ def sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
 
 
-def step(state, qkv, a, b, A_log, dt_bias, scale=None, l2norm=True, lower_bound=None):
+def step(
+    state, qkv, a, b, A_log, dt_bias, scale=None, l2norm=True, lower_bound=None, beta_scale=1.0
+):
     """One token through one sequence's state [HV, V, K]. Returns the output and the next state."""
     HV, V, K = state.shape
     H = (len(qkv) - HV * V) // (2 * K)
@@ -24,7 +26,7 @@ def step(state, qkv, a, b, A_log, dt_bias, scale=None, l2norm=True, lower_bound=
     raw, rate = (a + dt_bias).reshape(HV, -1), np.exp(A_log)[:, None]
     g = -rate * np.logaddexp(0, raw) if lower_bound is None else lower_bound * sigmoid(rate * raw)
     state = state * np.exp(g)[:, None, :]
-    delta = sigmoid(b)[:, None] * (v - np.einsum("hvk,hk->hv", state, k))
+    delta = beta_scale * sigmoid(b)[:, None] * (v - np.einsum("hvk,hk->hv", state, k))
     state = state + delta[:, :, None] * k[:, None, :]
     return np.einsum("hvk,hk->hv", state, q) * (K**-0.5 if scale is None else scale), state
 
@@ -42,7 +44,12 @@ class Oracle:
         qkv, a, b, A_log, dt_bias = tokens
         return step(state, qkv[t], a[t], b[t], A_log, dt_bias, **self.options)
 
-    def prefill(self, tokens, slots, cu_seqlens, fresh=None):
+    def _save(self, slot, destination):
+        if self.live(destination):
+            self.pool[destination] = self.pool[slot]
+            self.drafts.pop(destination, None)
+
+    def prefill(self, tokens, slots, cu_seqlens, fresh=None, save_at=None, save_slots=None):
         tokens, cu = [f64(x) for x in tokens], np.asarray(cu_seqlens).tolist()
         out = np.zeros((len(tokens[0]), *self.pool.shape[1:3]))
         for n, slot in enumerate(np.asarray(slots).tolist()):
@@ -50,8 +57,14 @@ class Oracle:
                 self.drafts.pop(slot, None)
                 if fresh is not None and fresh[n]:
                     self.pool[slot] = 0
+                saved = -1 if save_at is None else int(save_slots[n])
+                cut = cu[n] + (0 if save_at is None else max(int(save_at[n]), 0))
                 for t in range(cu[n], cu[n + 1]):
+                    if t == cut:
+                        self._save(slot, saved)
                     out[t], self.pool[slot] = self._step(self.pool[slot], tokens, t)
+                if cut >= cu[n + 1]:
+                    self._save(slot, saved)
         return out
 
     def decode(self, tokens, slots):

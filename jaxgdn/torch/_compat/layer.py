@@ -8,7 +8,7 @@ from torch import Tensor
 from jaxgdn._ops.conv import CONV_DECODE, CONV_PREFILL
 from jaxgdn._ops.norm import NORM
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import GatedNorm
+from pallas_kernels.spec import GatedNorm, Saves
 
 _CONV_DECODE, _CONV_PREFILL, _NORM = map(Bridge, (CONV_DECODE, CONV_PREFILL, NORM))
 
@@ -49,7 +49,7 @@ def causal_conv1d_update(
         return _CONV_DECODE(x, *held, activation=_activation(activation), backend=backend)[0]
     B, _, T = x.shape
     offsets = torch.arange(B + 1, dtype=torch.int32, device=x.device) * T
-    operands = x.mT.flatten(0, 1), *held, offsets, None
+    operands = x.mT.flatten(0, 1), *held, offsets, None, None
     [out] = _CONV_PREFILL(*operands, activation=_activation(activation), backend=backend)
     return out.unflatten(0, (B, T)).mT
 
@@ -68,16 +68,24 @@ def causal_conv1d_fn(
     validate_data: bool = False,
     *,
     metadata: Any = None,
+    save_at: Tensor | None = None,
+    save_slots: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """SGLang's prefill conv, on packed x [C, T]. History is zero unless `has_initial_state`."""
+    """SGLang's prefill conv, on packed x [C, T]. History is zero unless `has_initial_state`.
+
+    `save_at` and `save_slots` are those of `jaxgdn.conv_prefill`.
+    """
     slots = _slots(cache_indices, len(query_start_loc) - 1, pad_slot_id, x)
     fresh = (
         torch.ones_like(slots, dtype=torch.bool)
         if has_initial_state is None
         else has_initial_state == 0
     )
-    tensors = x.T, weight, bias, conv_states, slots, query_start_loc, fresh
+    if save_slots is not None:
+        save_slots = _slots(save_slots, len(slots), pad_slot_id, x)
+    saves = Saves(save_at, save_slots)
+    tensors = x.T, weight, bias, conv_states, slots, query_start_loc, fresh, saves
     return _CONV_PREFILL(*tensors, activation=_activation(activation), backend=backend)[0].T
 
 

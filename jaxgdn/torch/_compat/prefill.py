@@ -77,7 +77,7 @@ def chunk_gated_delta_rule(
         initial_state = v.new_zeros((sequences, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
     if initial_state_indices is None:
         initial_state_indices = torch.arange(sequences, dtype=torch.int32, device=q.device)
-    operands = tokens, initial_state, initial_state_indices, cu_seqlens, None
+    operands = tokens, initial_state, initial_state_indices, cu_seqlens, None, None
     rule = Rule(scale, use_qk_l2norm_in_kernel)
     out, states = _PREFILL(
         *operands,
@@ -121,7 +121,8 @@ def fla_chunk_gated_delta_rule(
     if initial_state is not None:
         state.copy_(initial_state.detach())
     slots = torch.arange(len(pool), dtype=torch.int32, device=q.device)
-    operands, rule = (tokens, pool, slots, cu_seqlens, None), Rule(scale, use_qk_l2norm_in_kernel)
+    operands = tokens, pool, slots, cu_seqlens, None, None
+    rule = Rule(scale, use_qk_l2norm_in_kernel)
     out, _ = _PREFILL(
         *operands, rule=rule, chunk_states=False, backend=backend, deterministic=deterministic
     )

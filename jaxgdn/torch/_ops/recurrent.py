@@ -9,8 +9,9 @@ from jaxgdn._ops.prefill import PREFILL
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.verify import COMMIT, VERIFY
 from jaxgdn.torch._ops.cache import FLUSH_BRIDGE, ReplayCache, parts, split
+from jaxgdn.torch._runtime import plan
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import Rule, Tokens
+from pallas_kernels.spec import Rule, Saves, Tokens
 
 _DECODE, _REPLAY, _VERIFY, _COMMIT, _PREFILL = map(
     Bridge, (DECODE, REPLAY, VERIFY, COMMIT, PREFILL)
@@ -29,11 +30,12 @@ def decode(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`jaxgdn.decode`."""
-    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound)
+    tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound, beta_scale)
     [out] = _DECODE(
         tokens, pool, slots, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
     )
@@ -53,12 +55,13 @@ def replay_decode(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, ReplayCache]:
     """`jaxgdn.replay_decode`."""
     operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, force_flush, None
-    rule = Rule(scale, l2norm, lower_bound)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
     [out] = _REPLAY(
         *operands, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
     )
@@ -80,12 +83,13 @@ def verify(
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, ReplayCache]:
     """`jaxgdn.verify`."""
     operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
-    rule = Rule(scale, l2norm, lower_bound)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
     [out] = _VERIFY(
         *operands, rule=rule, max_draft=max_draft, backend=backend, deterministic=deterministic
     )
@@ -111,21 +115,26 @@ def prefill(
     cu_seqlens: Tensor,
     fresh: Tensor | None = None,
     *,
+    save_at: Tensor | None = None,
+    save_slots: Tensor | None = None,
     chunk_states: bool = False,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
+    beta_scale: float = 1.0,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Any, ...]:
     """`jaxgdn.prefill`, in place."""
-    states, ring = split(pool)
-    operands = Tokens(qkv, a, b, A_log, dt_bias), states, slots, cu_seqlens, fresh
-    options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound), "backend": backend}
-    options |= {"chunk_states": chunk_states, "deterministic": deterministic}
+    (states, ring), saves = split(pool), Saves(save_at, save_slots)
+    operands = Tokens(qkv, a, b, A_log, dt_bias), states, slots, cu_seqlens, fresh, saves
+    options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
+    options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
     if ring:
         _PREFILL.validate(*operands, **options)
         family = PREFILL.family(backend)
+        if save_slots is not None:  # The flush empties their rings, and their states come after.
+            slots = plan.written_slots(slots, save_slots, len(states))
         FLUSH_BRIDGE(
             states, ring, slots, drop_drafts=True, backend=family, deterministic=deterministic
         )

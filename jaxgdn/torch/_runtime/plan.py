@@ -117,3 +117,9 @@ def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     if dtype != tensor.dtype and tensor.element_size() >= 4:
         tensor = tensor.long().clamp(-1, INT32_MAX)
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def written_slots(slots: torch.Tensor, save_slots: torch.Tensor, count: int) -> torch.Tensor:
+    """`slots`, and then each row's save slot, or padding if the row is outside `count` slots."""
+    slots, saved = (x if x.dtype == torch.int32 else dense_copy(x) for x in (slots, save_slots))
+    return torch.cat([slots, torch.where(slots.clamp(0, count - 1) == slots, saved, -1)])

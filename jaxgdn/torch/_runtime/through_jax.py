@@ -11,7 +11,7 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.signature import Field
 from jaxgdn._ops.moe import GATING, PREPARE, ROUTE
-from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe
+from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe, written_slots
 from pallas_kernels.spec import Sorting
 
 #: Outside every pool, and past every expert.
@@ -34,12 +34,17 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
             inputs[i] = dense_copy(given[i])
         if field.varies:
             inputs[i] = _padded(inputs[i], field, arg, sizes)
-        if field.name == "slots":
-            slots, count = inputs[i], len(given[pools[0]])
-            live = (slots >= 0) & (slots < count)
-            inputs[i] = torch.where(live, torch.arange(len(slots), device=plan.device), -1).int()
-    for i in pools:
-        inputs[i] = given[i][slots.clamp(0, count - 1)]
+    if pools:
+        named = [i for i, field, _ in plan.operands if field.name in ("slots", "save_slots")]
+        slots, count = inputs[named[0]], len(given[pools[0]])
+        if len(named) > 1:
+            slots = written_slots(slots, inputs[named[1]], count)
+        live = (slots >= 0) & (slots < count)
+        places = torch.where(live, torch.arange(len(slots), device=plan.device), -1).int()
+        for i, own in zip(named, places.chunk(len(named)), strict=True):
+            inputs[i] = own
+        for i in pools:
+            inputs[i] = given[i][slots.clamp(0, count - 1)]
     padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
     results = [x and y[: x.shape[0]] for x, y in zip(plan.results, padded, strict=True)]
     writes = [(x, new[live]) for x, new in zip(given, updated, strict=True) if new is not None]
