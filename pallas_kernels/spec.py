@@ -14,7 +14,7 @@ FLOATS = "bfloat16", "float16", "float32"
 #: Kernels get these as int32, in which a value that does not fit stays out of range.
 INDICES = "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "int32"
 
-HEAD_SIZES = 64, 128, 256
+HEAD_SIZES = range(64, 257, 32)
 L2_EPSILON = 1e-6
 #: A log decay whose exp is zero. Raising smaller ones to it keeps differences of sums accurate.
 NEGLIGIBLE = -104.0
@@ -235,7 +235,7 @@ class Device(NamedTuple):
 def head_size_obstacle(K: int, V: int) -> str | None:
     if K in HEAD_SIZES and V in HEAD_SIZES:
         return None
-    return f"the Mosaic kernels serve K and V of 64, 128 and 256, not K = {K}, V = {V}"
+    return f"the Mosaic kernels serve K and V from 64 to 256 in steps of 32, not K = {K}, V = {V}"
 
 
 def is_live(slot: jax.Array, pool: Array) -> jax.Array:

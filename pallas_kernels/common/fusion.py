@@ -59,6 +59,6 @@ class Fusion:
 
     def normalize(self, outputs_smem: Ref) -> jax.Array:
         """Each warp sums all the squares itself, which needs no more shared memory."""
-        whole = load(outputs_smem, Tile.by_rows(lanes=16, vector=4).per_column)
+        whole = load(outputs_smem, Tile.spanning(outputs_smem.shape[0]).per_column)
         mean_square = jnp.sum(whole * whole) * (1 / whole.size)
         return load(outputs_smem) * lax.rsqrt(mean_square + self.eps) * self.gain

@@ -45,7 +45,8 @@ def fused_decode(
     if ring:
         return replay_decode(tokens, pool, ring, slots, force_flush, rule=rule, fused=(ends, norm))
     heads, dtype = Heads.of(tokens, pool), pool.dtype
-    tile, shape = plain.state_tile(heads.K, dtype), (min(TILE // heads.K, heads.V), heads.K)
+    tile = plain.state_tile(heads.K, dtype)
+    shape = plain.equal_parts(heads.V, TILE // heads.K // 2 + 1), heads.K
 
     def head_start(block: Block, slot: jax.Array, ends: Ends, *_: Any) -> None:
         prefetch_conv_state(block, slot, ends)

@@ -7,6 +7,7 @@ registers and back in 16-byte accesses, and each byte of state is read once and 
 Nothing depends on the batch, so neither do a row's bits.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -33,9 +34,17 @@ def obstacle(pool: Array, **_: Any) -> str | None:
 
 
 def state_tile(K: int, dtype: np.dtype) -> Tile:
-    """Rows of a state, in 16-byte accesses."""
-    vector = 16 // dtype.itemsize
-    return Tile.by_rows(lanes=min(16, K // vector), vector=vector)
+    """Rows of a state, in accesses of up to 16 bytes.
+
+    Eight lanes or more share a row, because each holds its share of q and k too.
+    """
+    vector = math.gcd(16 // dtype.itemsize, K // 8)
+    return Tile.by_rows(lanes=math.gcd(16, K // vector), vector=vector)
+
+
+def equal_parts(V: int, rows: int) -> int:
+    """Rows in each part of a state: the least power of two from `rows` on, if that divides V."""
+    return math.gcd(V, pl.next_power_of_2(max(rows, 16)))
 
 
 class Step:
@@ -65,7 +74,7 @@ def decode(
     tokens: Tokens, pool: InPlace, slots: Array, *, rule: Rule, out_dtype: str | None
 ) -> tuple[Array, ...]:
     heads, batch = Heads.of(tokens, pool), slots.shape[0]
-    block_rows = max(16, BLOCK_BYTES // (heads.K * pool.dtype.itemsize))
+    block_rows = equal_parts(heads.V, BLOCK_BYTES // (heads.K * pool.dtype.itemsize))
     grid = batch, heads.HV, heads.V // block_rows
     tile = state_tile(heads.K, pool.dtype)
 

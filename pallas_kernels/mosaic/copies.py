@@ -20,7 +20,7 @@ from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
 from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx
-from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms
+from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms, widest_swizzle
 from pallas_kernels.mosaic.target import interpreting
 
 _REF = ref_type(writes=True)
@@ -85,7 +85,7 @@ def copy_in(
 ) -> None:
     """Fills the matrix `smem` from the last two axes of `source`, starting at `corner`.
 
-    The window must lie inside `source`, and start a multiple of 128 bytes into its row.
+    The window must lie inside `source`, and start a multiple of `widest_swizzle` into its row.
     `swizzle` says whether `smem` is `swizzled`, which a reference does not tell in JAX 0.12.
     """
     if interpreting():
@@ -171,8 +171,9 @@ class _Box(mgpu.MemRefTransform):
 
 def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool) -> None:
     """Into `smem`, or out of it if `barrier` is None."""
-    rows, columns = smem.shape
-    tile_rows, tile_columns = (8, 128 // jnp.dtype(smem.dtype).itemsize) if swizzle else smem.shape
+    (rows, columns), itemsize = smem.shape, jnp.dtype(smem.dtype).itemsize
+    width = widest_swizzle(columns, smem.dtype) if swizzle else None
+    tile_rows, tile_columns = (8, width // itemsize) if width else smem.shape
 
     # Axes between the first and the last two are dense, so they count as more rows.
     *leading, row, column = (jnp.asarray(x, I32) for x in corner)
@@ -182,7 +183,7 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle:
     first = leading[0] if leading else jnp.int32(0)
     coordinates = [first, jnp.int32(0), jnp.int32(column // tile_columns), row, jnp.int32(0)]
 
-    smem_type = plgpu.RefType(swizzle_transforms(smem.dtype) if swizzle else ())
+    smem_type = plgpu.RefType(swizzle_transforms(smem.dtype, width) if width else ())
     barriers = [] if barrier is None else [barrier]
     gmem_type = ref_type(writes=barrier is None)
     types = gmem_type, gmem_type, smem_type, [SCALAR] * 5, [_REF] * len(barriers)
@@ -211,7 +212,7 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle:
         ends = {"src_ref": tiles, "dst_ref": root}
         if words:
             ends = {"src_ref": root, "dst_ref": tiles, "barrier": _barrier(words[0])}
-        ctx.async_copy(**ends, gmem_transform=box, swizzle=128 if swizzle else None)
+        ctx.async_copy(**ends, gmem_transform=box, swizzle=width)
 
     copy(getattr(array, "ref", array), array, smem, coordinates, barriers)
 

@@ -1,6 +1,7 @@
 """How arrays are dealt out to the 128 threads of a warpgroup, and moved in those layouts."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,14 @@ THREADS, WARP = 128, 32
 
 
 def per_thread(size: int = THREADS, vector: int = 1) -> Layout:
-    """A vector dealt out `vector` elements a thread. With 64 elements, two threads hold each."""
-    threads = min(THREADS, size // vector)
-    tiling = plgpu.Tiling(((threads * vector,), (WARP * vector,), (vector,)))
-    warps = (-3,) if threads == THREADS else (plgpu.Replicated(2), -3)
-    return plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
+    """A vector dealt out `vector` elements a thread, in as many rounds as it takes.
+
+    Where that would not come out even, it goes to two warps or to one, and the others hold copies.
+    """
+    threads = math.gcd(THREADS, size // vector)
+    tiling = plgpu.Tiling(((threads * vector,), (WARP * vector,), (vector,))).canonicalize()
+    warps = {THREADS: (-3,), 2 * WARP: (plgpu.Replicated(2), -3), WARP: (plgpu.Replicated(4),)}
+    return plgpu.Layout.TILED(tiling, warp_dims=warps[threads], lane_dims=(-2,), vector_dim=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,11 @@ class Tile:
         rows, width = WARP // lanes, lanes * vector
         tiling = plgpu.Tiling(((4 * rows, width), (rows, width), (vector,)))
         return cls(plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1))
+
+    @classmethod
+    def spanning(cls, width: int) -> "Tile":
+        """Eight rows at a time, half a warp to each. `per_row` is the same for every `width`."""
+        return cls.by_rows(lanes=16, vector=math.gcd(4, width // 16))
 
     @property
     def per_row(self) -> Layout:
@@ -94,16 +103,22 @@ def iota(size: int, layout: Layout | None = None) -> jax.Array:
     return plgpu.layout_cast(lax.iota(I32, size), layout)
 
 
+def widest_swizzle(columns: int, dtype: DTypeLike) -> int:
+    """In bytes, for rows of `columns` elements."""
+    return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
+
+
 def swizzle_transforms(dtype: DTypeLike, width: int = 128) -> tuple[Any, ...]:
     tile = 8, width // jnp.dtype(dtype).itemsize
     return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
 
 
-def swizzled(shape: Sequence[int], dtype: DTypeLike, width: int = 128) -> Any:
+def swizzled(shape: Sequence[int], dtype: DTypeLike, width: int | None = None) -> Any:
     """Shared memory that the tensor cores and the copy engine can both address.
 
-    A product's inner dimension must be a multiple of `width` bytes.
+    A product's inner dimension must be a multiple of `width` bytes. Copies take only the default.
     """
+    width = width or widest_swizzle(shape[-1], dtype)
     return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(dtype, width))
 
 

@@ -15,7 +15,7 @@ from pallas_kernels.mosaic.intrinsics import agree, prefetch
 from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.ring.checkpoint import Checkpoint
-from pallas_kernels.ring.records import ARRIVED, History, Memory, Records
+from pallas_kernels.ring.records import ARRIVED, BAND, History, Memory, Records
 from pallas_kernels.spec import (
     Array,
     Device,
@@ -44,7 +44,7 @@ def ring_obstacle(
         return f"the Mosaic kernel verifies up to {MAX_DRAFT} drafts, not {max_draft}"
     # An upper bound on the scratch of `solve`; that of a fold always fits.
     held = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in Memory.of(pool, ring) if x)
-    per_probe = (10 + 4 * heads.kda) * K + 4 * (V + MAX_RING + probes)
+    per_probe = (10 + 4 * heads.kda) * K + 4 * (round_up(V, BAND) + MAX_RING + probes)
     if held + probes * per_probe + 8192 > device.smem_bytes:
         return f"{max_draft} drafts at K = {K}, V = {V} with this ring do not fit in shared memory"
     return None
@@ -65,7 +65,7 @@ class RingBlock(NamedTuple):
     def slot_ahead(self, block: Block, blocks: int) -> jax.Array:
         """The slot of the row that starts at least `blocks` blocks later, or else -1."""
         later = block.row + ceil_div(blocks, block.heads.HV)
-        return jnp.where(later < self.rows, block.slots[jnp.minimum(later, self.rows - 1)], -1)
+        return lax.cond(later < self.rows, lambda: block.slots[later], lambda: jnp.int32(-1))
 
     def fetch(
         self,
@@ -126,12 +126,8 @@ def launch_ring(
         # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
         body(block, r, *refs)
         small: list[Any] = [r.ring.cursors] if heads.kda else [r.ring.cursors, r.ring.log_decays]
-        later = block.row + ceil_div(2 * resident_blocks(), heads.HV)
-
-        @pl.when(later < r.rows)
-        def _ahead() -> None:
-            slot = block.slots[later]
-            pl.when(is_live(slot, pool))(lambda: prefetch(*(x.at[slot, block.head] for x in small)))
+        slot = r.slot_ahead(block, 2 * resident_blocks())
+        pl.when(is_live(slot, pool))(lambda: prefetch(*(x.at[slot, block.head] for x in small)))
 
     smem = Memory.of(pool, ring)._replace(arrived=ARRIVED.scratch())
     return launch_heads(

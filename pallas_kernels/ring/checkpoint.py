@@ -1,6 +1,14 @@
-"""One head's checkpoint in shared memory: multiplying it by vectors, and folding records in."""
+"""One head's checkpoint in shared memory: multiplying it by vectors, and folding records in.
+
+It comes in slabs of rows, and passes through registers in panels: one band of rows by up to 64
+columns. If V ends halfway through a band, the other half holds whatever was there before. Rows are
+independent, so that is computed on like the rest, and never stored.
+"""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import store_swizzled, sync
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, floats, load, swizzled
+from pallas_kernels.mosaic.launch import ceil_div, round_up
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, Tile, floats, load, swizzled
 from pallas_kernels.mosaic.tensor_cores import (
     Pair,
     exact_terms,
@@ -20,10 +29,10 @@ from pallas_kernels.mosaic.tensor_cores import (
     significant_pairs,
     split,
 )
-from pallas_kernels.ring.records import CHECKPOINT, ROWS, History, Memory
+from pallas_kernels.ring.records import BAND, CHECKPOINT, History, Memory
 
-#: The side of the squares in which the checkpoint passes through registers.
-SQUARE = 64
+#: The columns of a panel, unless they do not divide K.
+PANEL = 64
 #: Bytes of the 16 records that one tensor-core instruction folds.
 RECORD_SWIZZLE = 32
 
@@ -58,7 +67,8 @@ class Checkpoint:
 
     def fetch(self, first_row: int = 0) -> None:
         corner = self.slot, self.head, first_row, 0
-        copies.copy_in(self.pool, corner, self.smem.state, self.smem.arrived.at[CHECKPOINT])
+        slab_smem = self.smem.state.at[: self._height(first_row)]
+        copies.copy_in(self.pool, corner, slab_smem, self.smem.arrived.at[CHECKPOINT])
 
     def multiply(self, terms_smem: Ref, products_smem: Ref) -> None:
         """Sets column p of `products_smem` to the checkpoint times vector p. Follows `fetch()`.
@@ -72,11 +82,11 @@ class Checkpoint:
                 self.fetch(first_row)
             copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
 
-            @pl.loop(0, state_smem.shape[0] // SQUARE)
-            def _rows(i: jax.Array, first_row: int = first_row) -> None:
-                y = _times(state_smem.at[_side(i)], terms_smem)
+            @pl.loop(0, ceil_div(self._height(first_row), BAND))
+            def _band(i: jax.Array, first_row: int = first_row) -> None:
+                y = _times(state_smem.at[_nth(i, BAND)], terms_smem)
                 last, *rest = (y[:, n * count : (n + 1) * count] for n in range(self.terms)[::-1])
-                store(products_smem.at[_side(i, first_row), :count], sum(rest, last))
+                store(products_smem.at[_nth(i, BAND, first_row), :count], sum(rest, last))
 
     def fold(
         self, history: History, update: Update | None = None, *, multiplied: bool = True
@@ -86,8 +96,9 @@ class Checkpoint:
         kept = history.decay * update.decay if update else history.decay
 
         def stage(x: jax.Array, terms_smem: list[Ref]) -> None:
+            layout = Tile.spanning(x.shape[1]).layout
             for ref, part in zip(terms_smem, split(x, len(terms_smem)), strict=True):
-                store_swizzled(ref, part, ROWS.layout, RECORD_SWIZZLE)
+                store_swizzled(ref.at[:, : x.shape[1]], part, layout, RECORD_SWIZZLE)
 
         def share(vectors_smem: Ref, keys_smem: list[Ref]) -> None:
             vectors = [kept, update.key, update.delta, update.decay] if update else [kept]
@@ -97,36 +108,33 @@ class Checkpoint:
             sync()
             keys, since = history.keys(), update.decay if update else jnp.float32(1)
             if since.ndim:
-                since = ROWS.load_columns(vectors_smem.at[3, :K], keys.shape)
+                since = Tile.spanning(K).load_columns(vectors_smem.at[3, :K], keys.shape)
             stage(keys * since, keys_smem)
 
-        def rewrite(first_row: int, vectors_smem: Ref, keys_smem: Any, deltas_smem: Any) -> None:
-            shape = SQUARE, SQUARE
+        def rewrite(
+            vectors_smem: Ref, keys_smem: Any, deltas_smem: Any, first_row: int, i: Any, height: int
+        ) -> None:
+            """Band i of a slab, of which `height` rows exist."""
+            shape, rows = (BAND, math.gcd(K, PANEL)), _nth(i, BAND, first_row)
+            stage(history.deltas(pl.ds(rows.start, height)), deltas_smem)
+            plgpu.commit_smem()
 
-            @pl.loop(0, self.smem.state.shape[0] // SQUARE)
-            def _rows(i: jax.Array) -> None:
-                rows = _side(i, first_row)
-                stage(history.deltas(rows), deltas_smem)
-                plgpu.commit_smem()
+            @pl.loop(0, K // shape[1])
+            def _panel(j: jax.Array) -> None:
+                columns = _nth(j, shape[1])
+                left = [ref.T for ref in deltas_smem]
+                right = [ref.at[:, columns] for ref in keys_smem]
+                added = matmul(significant_pairs(left, right))
+                if update:
+                    delta = MMA.load_rows(vectors_smem.at[2, rows], shape)
+                    added += delta * MMA.load_columns(vectors_smem.at[1, columns], shape)
+                scale = MMA.load_columns(vectors_smem.at[0, columns], shape) if kept.ndim else kept
+                panel = self.smem.state.at[_nth(i, BAND), columns]
+                store(panel, load(panel, MMA.layout) * scale + added)
 
-                @pl.loop(0, K // SQUARE)
-                def _square(j: jax.Array) -> None:
-                    columns = _side(j)
-                    left = [ref.T for ref in deltas_smem]
-                    right = [ref.at[:, columns] for ref in keys_smem]
-                    added = matmul(significant_pairs(left, right))
-                    if update:
-                        delta = MMA.load_rows(vectors_smem.at[2, rows], shape)
-                        added += delta * MMA.load_columns(vectors_smem.at[1, columns], shape)
-                    scale = kept
-                    if kept.ndim:
-                        scale = MMA.load_columns(vectors_smem.at[0, columns], shape)
-                    square = self.smem.state.at[_side(i), columns]
-                    store(square, load(square, MMA.layout) * scale + added)
-
-                plgpu.commit_smem()  # For the copy out, and before the next deltas are staged.
-                corner = self.slot, self.head, rows.start, 0
-                copies.copy_out(self.smem.state.at[_side(i)], self.pool, corner)
+            plgpu.commit_smem()  # For the copy out, and before the next deltas are staged.
+            band_smem = self.smem.state.at[pl.ds(_nth(i, BAND).start, height)]
+            copies.copy_out(band_smem, self.pool, (self.slot, self.head, rows.start, 0))
 
         def run(*scratch: Any) -> None:
             sync()  # The scratch may reuse memory that other warps were still reading.
@@ -139,30 +147,45 @@ class Checkpoint:
                 if i or not multiplied:
                     passed = i + len(order) - 1 if multiplied else i
                     copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
-                rewrite(first_row, *scratch)
+                _each_band(self._height(first_row), functools.partial(rewrite, *scratch, first_row))
                 copies.await_copies_out()
 
         delta_terms = min(self.terms, exact_terms(self.smem.deltas.dtype))
-        deltas = [swizzled((history.depth, SQUARE), BF16, RECORD_SWIZZLE)] * delta_terms
+        deltas = [swizzled((history.depth, BAND), BF16, RECORD_SWIZZLE)] * delta_terms
         keys = [swizzled((history.depth, K), BF16, RECORD_SWIZZLE)] * self.terms
-        pl.run_scoped(run, floats(4, max(K, V)), keys, deltas)
+        pl.run_scoped(run, floats(4, max(K, round_up(V, BAND))), keys, deltas)
+
+    def _height(self, first_row: int) -> int:
+        """Rows in the slab that starts here."""
+        return min(self.smem.state.shape[0], self.pool.shape[2] - first_row)
 
 
-def _side(index: jax.Array, start: int = 0) -> pl.Slice:
-    return pl.ds(pl.multiple_of(start + index * SQUARE, SQUARE), SQUARE)
+def _nth(index: jax.Array, size: int, start: int = 0) -> pl.Slice:
+    return pl.ds(pl.multiple_of(start + index * size, size), size)
 
 
-def _times(rows_smem: Ref, terms_smem: Ref) -> jax.Array:
-    """`rows_smem @ terms_smem.T`, exact but for the float32 sum."""
-    if rows_smem.dtype == BF16:
-        return matmul([(rows_smem, terms_smem.T)])
+def _each_band(rows: int, visit: Callable[[jax.Array, int], None]) -> None:
+    """Calls `visit(index, height)`."""
+    whole, rest = divmod(rows, BAND)
+    if whole:
+        pl.loop(0, whole)(lambda i: visit(i, BAND))
+    if rest:
+        visit(jnp.int32(whole), rest)
 
-    def square(start: int) -> tuple[list[Pair], None]:
-        columns = slice(start, start + SQUARE)
-        parts = split(load(rows_smem.at[:, columns], MMA.layout), exact_terms(rows_smem.dtype))
+
+def _times(band_smem: Ref, terms_smem: Ref) -> jax.Array:
+    """`band_smem @ terms_smem.T`, exact but for the float32 sum."""
+    if band_smem.dtype == BF16:
+        return matmul([(band_smem, terms_smem.T)])
+    K = band_smem.shape[1]
+    width = math.gcd(K, PANEL)
+
+    def panel(start: int) -> tuple[list[Pair], None]:
+        columns = slice(start, start + width)
+        parts = split(load(band_smem.at[:, columns], MMA.layout), exact_terms(band_smem.dtype))
         return [(part, terms_smem.at[:, columns].T) for part in reversed(parts)], None
 
-    starts, parts = range(0, rows_smem.shape[1], SQUARE), []
-    for i in range(0, len(starts), 2):  # The registers hold the terms of two squares.
-        parts += matmuls(*map(square, starts[i : i + 2]))
+    parts = []
+    for first in range(0, K, 2 * PANEL):  # The registers hold the terms of this many columns.
+        parts += matmuls(*map(panel, range(first, min(first + 2 * PANEL, K), width)))
     return sum(parts[1:], parts[0])

@@ -13,27 +13,29 @@ from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import Tile, full, iota, load, swizzled
+from pallas_kernels.mosaic.layouts import THREADS, Tile, full, iota, load, swizzled
 from pallas_kernels.spec import Array, Heads, Ring
 
-#: The layout of a few records or tokens, one a row, eight at a time.
-ROWS = Tile.by_rows(lanes=16, vector=4)
-#: The same rows, with a column for each record.
-_PAIRS = Tile.by_rows(lanes=16, vector=1)
+#: The rows of a checkpoint that the tensor cores take at once.
+BAND = 64
+#: The most of a checkpoint that is in shared memory at once. An SM still holds two blocks.
+SLAB_BYTES = 72 * 1024
+#: A row and a column for each record.
+_PAIRS = Tile.spanning(16)
 #: The barriers of a ring kernel.
 CHECKPOINT, DELTAS, KEYS, LOG_DECAYS = range(4)
 ARRIVED = copies.Barriers(count=4, copies=1)
 
 
 def factor(log: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """exp(log) in the `ROWS` layout, from a value for each row (GDN) or each element (KDA)."""
-    return jnp.exp(log) if log.ndim == 2 else ROWS.rows(jnp.exp(log), shape)
+    """exp(log) for records or probes, from a value for each row (GDN) or each element (KDA)."""
+    return jnp.exp(log) if log.ndim == 2 else Tile.spanning(shape[1]).rows(jnp.exp(log), shape)
 
 
 class Memory(NamedTuple):
     """A ring kernel's shared memory."""
 
-    #: The checkpoint. The largest heads do not fit, and pass through in slabs of rows.
+    #: The checkpoint, in whole bands. The largest heads do not fit, and pass through in slabs.
     state: Ref
     deltas: Ref
     keys: Ref
@@ -44,7 +46,8 @@ class Memory(NamedTuple):
     @classmethod
     def of(cls, pool: Array, ring: Ring) -> "Memory":
         heads = Heads.of(ring, pool)
-        rows = min(heads.V, 65536 // (heads.K * pool.dtype.itemsize))
+        bands = SLAB_BYTES // (BAND * heads.K * pool.dtype.itemsize)
+        rows = min(round_up(heads.V, BAND), bands * BAND)
         depth = round_up(ring.length, 16)  # The tensor cores fold 16 records at once.
         deltas, keys, ages = (plgpu.SMEM((depth, x.shape[-1]), x.dtype) for x in ring[:3])
         return cls(swizzled((rows, heads.K), pool.dtype), deltas, keys, ages if heads.kda else None)
@@ -66,16 +69,19 @@ class History:
         return self.smem.keys.shape[0]
 
     def deltas(self, channels: pl.Slice) -> jax.Array:
-        return self._live(load(self.smem.deltas.at[:, channels], ROWS.layout))
+        deltas = self.smem.deltas.at[:, channels]
+        return self._live(load(deltas, Tile.spanning(deltas.shape[1]).layout))
 
     def keys(self) -> jax.Array:
         """Each key times the decay since it was written."""
-        keys = load(self.smem.keys, ROWS.layout)
-        ages = load(self.smem.ages, ROWS.layout) if self.ages is None else self.ages
+        layout = Tile.spanning(self.smem.keys.shape[1]).layout
+        keys = load(self.smem.keys, layout)
+        ages = load(self.smem.ages, layout) if self.ages is None else self.ages
         return self._live(keys * factor(ages, keys.shape))
 
     def _live(self, x: jax.Array) -> jax.Array:
-        return jnp.where(ROWS.rows(iota(self.depth, ROWS.per_row), x.shape) < self.count, x, 0.0)
+        tile = Tile.spanning(x.shape[1])
+        return jnp.where(tile.rows(iota(self.depth, tile.per_row), x.shape) < self.count, x, 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +144,8 @@ class Records:
         def age(i: jax.Array, later: jax.Array) -> jax.Array:
             entry = self.smem.ages.at[count - 1 - i]
             log = load(entry)
-            if self.heads.K < 128:
-                sync()  # Two threads hold each channel, and both must read before one writes.
+            if self.heads.K % THREADS:
+                sync()  # Several threads hold each channel, and all must read before one writes.
             store(entry, later)
             return later + log
 

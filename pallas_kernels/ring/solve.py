@@ -26,10 +26,10 @@ from pallas_kernels.common.tokens import Token
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import BF16, floats, full, iota, load, swizzled
+from pallas_kernels.mosaic.layouts import BF16, Tile, floats, full, iota, load, swizzled
 from pallas_kernels.mosaic.tensor_cores import split
 from pallas_kernels.ring.checkpoint import Checkpoint
-from pallas_kernels.ring.records import ROWS, History, factor
+from pallas_kernels.ring.records import BAND, History, factor
 from pallas_kernels.spec import NEGLIGIBLE, Heads, Rule
 
 #: Spare columns that spread a column of the products over the shared-memory banks.
@@ -62,7 +62,7 @@ def solve(
     # Probe 2 t is the k of token t, and probe 2 t + 1 its q.
     probe_count = 2 * len(tokens)
     count, depth = round_up(probe_count, 8), history.depth
-    shape, kda = (count, heads.K), heads.kda
+    shape, tile, kda = (count, heads.K), Tile.spanning(heads.K), heads.kda
     paths, ancestors = _paths(tokens, parents)
 
     def share_probes(probes_smem: Ref, paths_smem: Ref, terms_smem: Ref) -> tuple[jax.Array, ...]:
@@ -75,10 +75,10 @@ def solve(
         if kda:
             store(paths_smem.at[count], decay)
         sync()
-        probes = _normalized(load(probes_smem, ROWS.layout), rule)
+        probes = _normalized(load(probes_smem, tile.layout), rule)
         store(probes_smem, probes)
-        path = load(paths_smem.at[:count], ROWS.layout if kda else ROWS.per_row)
-        decay = ROWS.load_columns(paths_smem.at[count], shape) if kda else decay
+        path = load(paths_smem.at[:count], tile.layout if kda else tile.per_row)
+        decay = tile.load_columns(paths_smem.at[count], shape) if kda else decay
         for i, part in enumerate(split(probes * factor(path, shape) * decay, checkpoint.terms)):
             store(terms_smem.at[i * count : (i + 1) * count], part)
         plgpu.commit_smem()
@@ -92,12 +92,12 @@ def solve(
 
         @pl.loop(0, len(tokens), unroll=math.gcd(len(tokens), 2))
         def _token(t: jax.Array) -> None:
-            here = load(paths_smem.at[2 * t], ROWS.per_column)
-            since = (ROWS.columns(here, shape) if kda else here) - path
+            here = load(paths_smem.at[2 * t], tile.per_column)
+            since = (tile.columns(here, shape) if kda else here) - path
             # Rows of later tokens would grow; the minimum keeps those unused sums finite.
             earlier = probes * factor(jnp.minimum(since, 0.0), shape)
             for p in (2 * t, 2 * t + 1):
-                x = load(probes_smem.at[p], ROWS.per_column)
+                x = load(probes_smem.at[p], tile.per_column)
                 store(dots_smem.at[depth : depth + count, p], _dots(earlier, x))
                 store(dots_smem.at[:depth, p], _dots(keys, x * jnp.exp(here)))
 
@@ -125,7 +125,7 @@ def solve(
 
         def read(p: int) -> jax.Array:
             """The state times probe p, given the deltas so far."""
-            total = totals[p] + load(products_smem.at[:, p])
+            total = totals[p] + load(products_smem.at[: heads.V, p])
             for s, delta in enumerate(deltas):
                 term = delta * dots_smem[depth + 2 * s, p]
                 related = None if s == p // 2 else ancestors[p // 2][s]
@@ -143,7 +143,7 @@ def solve(
         floats(*shape),
         swizzled((checkpoint.terms * count, heads.K), BF16),
         floats(depth + count + 1, count),
-        floats(heads.V, count + SKEW),
+        floats(round_up(heads.V, BAND), count + SKEW),
         floats(count + 1, heads.K) if kda else None,
     )
 
@@ -176,12 +176,13 @@ def _paths(
 
 
 def _normalized(probes: jax.Array, rule: Rule) -> jax.Array:
-    is_query = (iota(probes.shape[0], ROWS.per_row) & 1) == 1
+    tile = Tile.spanning(probes.shape[1])
+    is_query = (iota(probes.shape[0], tile.per_row) & 1) == 1
     scale = jnp.where(is_query, jnp.float32(rule.query_scale(probes.shape[1])), jnp.float32(1))
     if rule.l2norm:
         scale *= gates.inverse_norm(jnp.sum(probes * probes, axis=1))
-    return probes * ROWS.rows(scale, probes.shape)
+    return probes * tile.rows(scale, probes.shape)
 
 
 def _dots(matrix: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.sum(matrix * ROWS.columns(x, matrix.shape), axis=1)
+    return jnp.sum(matrix * Tile.spanning(x.size).columns(x, matrix.shape), axis=1)
