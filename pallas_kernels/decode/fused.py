@@ -22,7 +22,7 @@ from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.ring.replay import replay_decode
 from pallas_kernels.spec import Array, Ends, GatedNorm, Heads, InPlace, Ring, Rule, Tokens, is_live
 
-#: Elements of state in each of the two tiles that are in registers at a time.
+#: The most elements of state in each of the two tiles that are in registers at a time.
 TILE = 8192
 
 
@@ -45,8 +45,7 @@ def fused_decode(
     if ring:
         return replay_decode(tokens, pool, ring, slots, force_flush, rule=rule, fused=(ends, norm))
     heads, dtype = Heads.of(tokens, pool), pool.dtype
-    tile = plain.state_tile(heads.K, dtype)
-    shape = plain.equal_parts(heads.V, TILE // heads.K // 2 + 1), heads.K
+    tile, shape = plain.state_tile(heads.K, dtype), (plain.part_rows(heads, TILE), heads.K)
 
     def head_start(block: Block, slot: jax.Array, ends: Ends, *_: Any) -> None:
         prefetch_conv_state(block, slot, ends)

@@ -3,7 +3,7 @@
     S <- S diag(exp g);  d = beta (v - S k);  S <- S + d k^T;  o = S q
 
 Rows of S are independent, so a block owns a few of one head. They go from global memory to
-registers and back in 16-byte accesses, and each byte of state is read once and written once.
+registers and back in wide accesses, and each byte of state is read once and written once.
 Nothing depends on the batch, so neither do a row's bits.
 """
 
@@ -25,8 +25,8 @@ from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_o
 
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8
-#: State for each block. 16 KiB is as fast from batch 64 on, and 4% slower at batch 8.
-BLOCK_BYTES = 8192
+#: The most state for a block. 16 KiB is as fast as 8 from batch 64 on, and 4% slower at batch 8.
+BLOCK_BYTES = 12 * 1024
 
 
 def obstacle(pool: Array, **_: Any) -> str | None:
@@ -42,9 +42,10 @@ def state_tile(K: int, dtype: np.dtype) -> Tile:
     return Tile.by_rows(lanes=math.gcd(16, K // vector), vector=vector)
 
 
-def equal_parts(V: int, rows: int) -> int:
-    """Rows in each part of a state: the least power of two from `rows` on, if that divides V."""
-    return math.gcd(V, pl.next_power_of_2(max(rows, 16)))
+def part_rows(heads: Heads, elements: int) -> int:
+    """Rows in each of a state's equal parts, which have at most `elements` if they can."""
+    fitting = (rows for rows in (128, 64, 32) if rows * heads.K <= elements and heads.V % rows == 0)
+    return next(fitting, 16)
 
 
 class Step:
@@ -74,7 +75,7 @@ def decode(
     tokens: Tokens, pool: InPlace, slots: Array, *, rule: Rule, out_dtype: str | None
 ) -> tuple[Array, ...]:
     heads, batch = Heads.of(tokens, pool), slots.shape[0]
-    block_rows = equal_parts(heads.V, BLOCK_BYTES // (heads.K * pool.dtype.itemsize))
+    block_rows = part_rows(heads, BLOCK_BYTES // pool.dtype.itemsize)
     grid = batch, heads.HV, heads.V // block_rows
     tile = state_tile(heads.K, pool.dtype)
 

@@ -111,10 +111,9 @@ class Checkpoint:
                 since = Tile.spanning(K).load_columns(vectors_smem.at[3, :K], keys.shape)
             stage(keys * since, keys_smem)
 
-        def rewrite(
-            vectors_smem: Ref, keys_smem: Any, deltas_smem: Any, first_row: int, i: Any, height: int
-        ) -> None:
+        def rewrite(scratch: Any, first_row: int, i: jax.Array, height: int) -> None:
             """Band i of a slab, of which `height` rows exist."""
+            vectors_smem, keys_smem, deltas_smem = scratch
             shape, rows = (BAND, math.gcd(K, PANEL)), _nth(i, BAND, first_row)
             stage(history.deltas(pl.ds(rows.start, height)), deltas_smem)
             plgpu.commit_smem()
@@ -147,7 +146,7 @@ class Checkpoint:
                 if i or not multiplied:
                     passed = i + len(order) - 1 if multiplied else i
                     copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
-                _each_band(self._height(first_row), functools.partial(rewrite, *scratch, first_row))
+                _each_band(self._height(first_row), functools.partial(rewrite, scratch, first_row))
                 copies.await_copies_out()
 
         delta_terms = min(self.terms, exact_terms(self.smem.deltas.dtype))

@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from oracle import Oracle
 
 import jaxgdn
+from pallas_kernels.spec import HEAD_SIZES
 
 MODELS = [
     Model(K=128, V=128, dtype="bfloat16"),
@@ -79,8 +80,8 @@ def test_any_shape(backend, model, slots):
     st.builds(
         Model,
         HV=st.sampled_from([1, 3]),
-        K=st.sampled_from([64, 128, 256]),
-        V=st.sampled_from([64, 128, 256]),
+        K=st.sampled_from(HEAD_SIZES),
+        V=st.sampled_from(HEAD_SIZES),
         kda=st.booleans(),
         dtype=st.sampled_from(list(ROUNDING)),
         state=st.sampled_from(list(ROUNDING)),
