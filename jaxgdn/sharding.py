@@ -39,7 +39,7 @@ class Specs:
 
     @property
     def by_row(self) -> P:
-        """`slots`, `cu_seqlens`, `accepted`, `parents`, flags, and a layer's hidden states."""
+        """`slots`, `cu_seqlens`, saves, `accepted`, `parents`, flags, and hidden states."""
         return P(self.rows)
 
     @property

@@ -33,7 +33,7 @@ def _run_layer(layer: Layer, x: np.ndarray) -> np.ndarray:
     q, k = (_unit(y.reshape(tokens, heads.H, 1, -1)).repeat(heads.group, 1) for y in (q, k))
     v = v.reshape(tokens, heads.HV, -1, 1)
     decay = np.exp(-np.exp(layer.A_log) * np.logaddexp(0, x @ layer.a_proj + layer.dt_bias))
-    beta = 1 / (1 + np.exp(-x @ layer.b_proj))
+    beta = layer.beta_scale / (1 + np.exp(-x @ layer.b_proj))
     state, out = np.zeros((heads.HV, heads.V, heads.K)), np.empty(v.shape[:3])
     for t in range(tokens):
         state *= decay[t, :, None, None]

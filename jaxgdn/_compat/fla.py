@@ -60,7 +60,8 @@ def fla_chunk_gated_delta_rule(
     """Prefill with the signature of FLA's `chunk_gated_delta_rule`, and no pool.
 
     q and k are [B, T, H, K], v is [B, T, HV, V], and the log decay g and beta are [B, T, HV].
-    States are [N, HV, K, V], unlike everywhere else in jaxgdn, unless `state_v_first`.
+    For KDA, g is [B, T, HV, K]. States are [N, HV, K, V], unlike everywhere else in jaxgdn, unless
+    `state_v_first`.
 
     Returns:
       The output in the shape of v, and the float32 final state or None.

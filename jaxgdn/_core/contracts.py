@@ -128,14 +128,19 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def number(name: str, value: Any) -> float:
+    message = f"`{name}` must be a Python number, got {type(value).__name__}"
+    require(isinstance(value, numbers.Real), message, TypeError)
+    require(math.isfinite(value), f"`{name}` must be finite, got {value}")
+    return float(value)
+
+
 def option(field: Field, value: Any) -> Any:
     """An option is compiled into the kernel, so it cannot be an array or a tracer."""
     if value is None and field.optional:
         return None
     if field.kind is float:
-        message = f"`{field.name}` must be a Python number, got {type(value).__name__}"
-        require(isinstance(value, numbers.Real), message, TypeError)
-        require(math.isfinite(value), f"`{field.name}` must be finite, got {value}")
+        return number(field.name, value)
     return count(field.name, value) if field.kind is int else field.kind(value)
 
 
@@ -200,8 +205,14 @@ def head_groups(H: int, HV: int, source: str) -> None:
 def rule(given: Rule) -> None:
     message = f"`lower_bound` bounds a log decay, so it is <= 0; got {given.lower_bound}"
     require((given.lower_bound or 0) <= 0, message)
-    message = f"`beta_scale` must be in (0, 2], or the state diverges; got {given.beta_scale}"
-    require(0 < given.beta_scale <= 2, message)
+    beta_scale(given.beta_scale)
+
+
+def beta_scale(value: Any) -> float:
+    value = number("beta_scale", value)
+    needs = "`beta_scale` must be above 0 and at most 2, past which the state diverges"
+    require(0 < value <= 2, f"{needs}; got {value}")
+    return value
 
 
 def saves(given: Saves | None) -> None:

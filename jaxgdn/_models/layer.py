@@ -71,11 +71,13 @@ class Layer:
     key_size: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
     _: dataclasses.KW_ONLY
+    beta_scale: float = dataclasses.field(default=1.0, metadata={"static": True})
     # Not a field, but `dataclasses.replace` carries it over: an `Order`, or that with the conv's
     # weight that it is true of. A caller who replaces that weight may have reordered it.
     _mark: dataclasses.InitVar[Any] = None
 
     def __post_init__(self, _mark: Any) -> None:
+        object.__setattr__(self, "beta_scale", contracts.beta_scale(self.beta_scale))
         order, weight = _mark if type(_mark) is tuple else (_mark, self.conv_weight)
         if order and weight is not self.conv_weight:
             order = Order(None, order.value_heads)
@@ -106,6 +108,7 @@ class Layer:
         key_size: int = 128,
         value_size: int = 128,
         conv_width: int = 4,
+        beta_scale: float = 1.0,
         dtype: DTypeLike = jnp.bfloat16,
     ) -> "Layer":
         """A newly initialised layer, by default with the heads of Qwen3-Next."""
@@ -133,6 +136,7 @@ class Layer:
             norm_weight=jnp.ones(heads.V, dtype),
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
+            beta_scale=beta_scale,
             _mark=Order(1, heads.HV),
         )
 
@@ -199,7 +203,7 @@ class Layer:
             qkv, self.conv_weight, state.conv, *rows, **saves, backend=backend
         )
         inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, *rows
-        out, recurrent = run.prefill(*inputs, **saves)
+        out, recurrent = run.prefill(*inputs, **saves, beta_scale=self.beta_scale)
         return self._finish(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
 
     def decode(
@@ -213,8 +217,9 @@ class Layer:
         """One token for each row, in one launch between the projections."""
         run, _ = _backends(dispatcher, "decode")
         weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
+        inputs = *self._project(x), *weights, state.conv, state.recurrent, slots
         out, conv_state, recurrent = run.fused_decode(
-            *self._project(x), *weights, state.conv, state.recurrent, slots, eps=self.eps
+            *inputs, eps=self.eps, beta_scale=self.beta_scale
         )
         return self._project_out(out), LayerState(conv_state, recurrent, state.conv_drafts)
 
@@ -234,7 +239,9 @@ class Layer:
         held = self.conv_weight, state.conv, drafts, slots, cu_seqlens
         qkv, drafts = conv.conv_verify(qkv, *held, parents=parents, backend=backend)
         inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens
-        out, recurrent = run.verify(*inputs, max_draft=drafts.shape[1], parents=parents)
+        out, recurrent = run.verify(
+            *inputs, max_draft=drafts.shape[1], parents=parents, beta_scale=self.beta_scale
+        )
         return self._finish(out, z, backend), LayerState(state.conv, recurrent, drafts)
 
     def commit(
@@ -276,7 +283,8 @@ WEIGHTS = [field.name for field in dataclasses.fields(Layer) if not field.metada
 
 
 def _flatten(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
-    return [getattr(layer, name) for name in WEIGHTS], (layer.key_size, layer.eps, layer._order)
+    static = layer.key_size, layer.eps, layer._order, layer.beta_scale
+    return [getattr(layer, name) for name in WEIGHTS], static
 
 
 def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
@@ -285,13 +293,14 @@ def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
 
 
 def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
-    *options, order = static
+    *options, order, beta_scale = static
     mark = None if isinstance(order, AnyOrder) else Order(*order)
-    return Layer(*weights, *options, _mark=mark)  # type: ignore[misc]
+    return Layer(*weights, *options, beta_scale=beta_scale, _mark=mark)  # type: ignore[misc]
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
-Format(Layer, "jaxgdn.Layer", ("key_size", "eps", "order"), _unflatten).register()
+_STATIC = "key_size", "eps", "order", "beta_scale"
+Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, added={"beta_scale": 1.0}).register()
 Format(LayerState, "jaxgdn.LayerState").register()
 
 

@@ -7,7 +7,7 @@ the order of their children, and the JSON object that holds their static data.
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,13 +21,15 @@ class Format:
     """That of the pytree node `kind`.
 
     `static` names the entries of its static data. For Flax, a node with any also needs `build`,
-    the function that unflattens it.
+    the function that unflattens it. `added` has the defaults of the entries that came after the
+    first release. They are stored only where they differ.
     """
 
     kind: type
     name: str
     static: tuple[str, ...] = ()
     build: Callable[[Any, Any], Any] | None = None
+    added: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def register(self, *, flax: bool = True) -> None:
         jax.export.register_pytree_node_serialization(
@@ -40,10 +42,12 @@ class Format:
             when_imported("flax.serialization", self._register_with)
 
     def _dump(self, values: Sequence[Any]) -> str:
-        return json.dumps(dict(zip(self.static, values, strict=True)), default=lambda x: x.item())
+        pairs = zip(self.static, values, strict=True)
+        stored = {key: x for key, x in pairs if key not in self.added or x != self.added[key]}
+        return json.dumps(stored, default=lambda x: x.item())
 
     def _load(self, text: str | bytes) -> tuple[Any, ...]:
-        values = json.loads(text)
+        values = {**self.added, **json.loads(text)}
         return tuple(values[key] for key in self.static)
 
     def _register_with(self, flax: Any) -> None:

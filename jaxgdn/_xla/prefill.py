@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import clear, put, read, take, where_rows, write
+from jaxgdn._xla.indexing import clear, put, take, where_rows
 from jaxgdn._xla.recurrence import F32, Steps, steps
 from pallas_kernels.spec import (
     CHUNK,
@@ -65,7 +65,7 @@ def prefill(
     ends = jnp.clip(cu_seqlens[1:], starts, total)
     if saves:
         cuts = jnp.clip(saves.save_at, 0, ends - starts)
-        write(pool, saves.save_slots, read(pool, slots), is_live(slots, pool) & (cuts == 0))
+        _copy(pool, slots, saves.save_slots, is_live(slots, pool) & (cuts == 0))
     if not total or not len(slots):
         return out, states
     counts = (ends - starts + CHUNK - 1) // CHUNK
@@ -109,6 +109,19 @@ def prefill(
 def empty_saved_rings(cursors: InPlace, slots: jax.Array, saves: Saves) -> tuple[()]:
     clear(cursors, saves.save_slots, is_live(slots, cursors))
     return ()
+
+
+def _copy(pool: InPlace, sources: jax.Array, destinations: jax.Array, wanted: jax.Array) -> None:
+    """One slot at a time, so that the temporaries do not grow with the rows."""
+    if not len(sources):
+        return
+    wanted &= is_live(destinations, pool)
+    rows = jnp.flatnonzero(wanted, size=len(wanted))
+
+    def one(i: jax.Array, pool: jax.Array) -> jax.Array:
+        return put(pool, destinations[rows[i]], take(pool, sources[rows[i]]))
+
+    pool.value = lax.fori_loop(0, wanted.sum(), one, pool.value)
 
 
 def _prepare(tokens: Steps) -> Chunk:

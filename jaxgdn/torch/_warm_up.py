@@ -27,8 +27,8 @@ from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
 from jaxgdn.torch._runtime import direct, routes
 from jaxgdn.torch._runtime.compile import compiled
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
-from pallas_kernels.prefill.chunked import FEWEST_SPLIT_TOKENS
 from pallas_kernels.spec import (
+    CHUNK,
     Ends,
     GatedNorm,
     Gating,
@@ -156,14 +156,17 @@ def warm_up(
 
     def prompts(rows: int, count: int) -> Iterator[Call]:
         (*_, x), packed = tokens(count), (ints(rows), ints(rows + 1))
-        options = rule | {"chunk_states": chunk_states}
-        if sglang:
-            gates = (blank(count, *shape, dtype=torch.float32) for shape in (gate, (HV,)))
-            ready = ReadyTokens(blank(count, H, K), blank(count, H, K), blank(count, HV, V), *gates)
-            yield READY_PREFILL, (ready, pool, *packed, None, None), options
+        gates = (blank(count, *shape, dtype=torch.float32) for shape in (gate, (HV,)))
+        ready = ReadyTokens(blank(count, H, K), blank(count, H, K), blank(count, HV, V), *gates)
+        # SGLang's gates are ready-made, so its rule has no options for them.
+        options = {"rule": Rule(scale, l2norm)} if sglang else rule
+        options = options | {"chunk_states": chunk_states}
         for saved in (None, Saves(ints(rows), ints(rows))) if saves else (None,):
-            for fresh in () if sglang else (None, ints(rows)):
-                yield PREFILL, (x, pool, *packed, fresh, saved), options
+            if sglang:
+                yield READY_PREFILL, (ready, pool, *packed, None, saved), options
+            else:
+                for fresh in (None, ints(rows)):
+                    yield PREFILL, (x, pool, *packed, fresh, saved), options
             if conv_weight is not None:
                 operands = next(tokens(count)).qkv, *filtered, *packed, ints(rows), saved
                 yield conv.CONV_PREFILL, operands, {"activation": "silu"}
@@ -176,10 +179,11 @@ def warm_up(
     calls = [*steps(1), *steps(max_batch)]
     if max_draft is not None:
         calls += drafts(1, contracts.count("max_draft", max_draft))
-    # Prefill's forms change where a split begins to pay, and where the GPU is full.
+    # Prefill's forms follow the number of rows, and the number of chunks that each has.
     for rows in batches:
-        for count in (rows, rows * FEWEST_SPLIT_TOKENS, max_tokens):
-            calls += prompts(rows, min(count, max_tokens))
+        chunks = _ladder(-(-max_tokens // (rows * CHUNK)), 1.5)
+        for count in {1, *(min(rows * each * CHUNK, max_tokens) for each in chunks)}:
+            calls += prompts(rows, count)
     if num_experts is not None and top_k is not None:
         for count in {*batches, *lengths}:
             calls += routing(count, contracts.count("num_experts", num_experts), top_k)
@@ -190,9 +194,9 @@ def warm_up(
     return forms
 
 
-def _ladder(most: int) -> list[int]:
+def _ladder(most: int, step: float = 1.2) -> list[int]:
     """Sizes up to `most`, close enough together to meet every form of a kernel."""
-    return sorted({min(round(1.2**i), most) for i in range(math.ceil(math.log(most, 1.2)) + 1)})
+    return sorted({min(round(step**i), most) for i in range(math.ceil(math.log(most, step)) + 1)})
 
 
 def _plan(call: Call, pool: Tensor, backend: str, deterministic: bool) -> tuple[Plan, list[Any]]:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_bits, compiled_backends, ints, offsets
+from helpers import assert_close, assert_same_bits, backends, compiled_backends, ints, offsets
 
 import jaxgdn
 from jaxgdn._cli.reference import run_sequence
@@ -20,6 +20,7 @@ def small_layer(size=8, dtype=jnp.float32):
 @compiled_backends
 def test_a_sequence_served_in_pieces_is_the_whole_sequence(backend):
     layer = small_layer() if backend == "xla" else small_layer(128, jnp.bfloat16)
+    layer = dataclasses.replace(layer, beta_scale=2)
     use = {"dispatcher": jaxgdn.Dispatcher(backend, backend, backend)}
     x, noise = np.random.default_rng(0).standard_normal((2, 75, HIDDEN), np.float32)
     state = layer.init_state(3, ring_length=4, max_draft=3)
@@ -36,6 +37,28 @@ def test_a_sequence_served_in_pieces_is_the_whole_sequence(backend):
 
     want, got = run_sequence([layer], x), jnp.concatenate([prompt, step, drafts[::2], rest, again])
     assert_close(got, np.concatenate([want, want[:1]]), 1e-4 if backend == "xla" else 2e-2)
+
+
+@backends("xla", "mosaic", "mosaic-split")
+@pytest.mark.parametrize("ring_length", [None, 4])
+def test_a_sequence_resumed_from_a_save_is_the_whole_sequence(backend, ring_length):
+    layer = small_layer() if backend == "xla" else small_layer(128, jnp.bfloat16)
+    use = {"dispatcher": jaxgdn.Dispatcher(backend.removesuffix("-split"), backend)}
+    x = np.random.default_rng(0).standard_normal((151, HIDDEN), np.float32)
+    cuts = ints(0, 1, 2, 63, 64, 65, 100, 150)
+    rows, state = np.arange(len(cuts)), layer.init_state(2 * len(cuts), ring_length=ring_length)
+    saved = len(cuts) + rows
+    _, state = layer.decode(x[rows], state, saved, **use)  # The save slots are reused.
+
+    prompts = np.tile(x[:150], (len(cuts), 1)), state, rows, offsets(*[150] * len(cuts))
+    _, state = layer.prefill(*prompts, save_at=cuts, save_slots=saved, **use)
+    rest = np.concatenate([np.arange(cut, 150) for cut in cuts])
+    out, state = layer.prefill(x[rest], state, saved, offsets(*(150 - cuts)), **use)
+    step, _ = layer.decode(x[[150] * len(cuts)], state, saved, **use)
+
+    want, tolerance = run_sequence([layer], x), 1e-4 if backend == "xla" else 2e-2
+    assert_close(out, want[rest], tolerance)
+    assert_close(step, want[[150] * len(cuts)], tolerance)
 
 
 def test_errors():

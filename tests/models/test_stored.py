@@ -1,5 +1,6 @@
 """`jax.export` and Flax. The files in `stored/` hold `sample()`, and are never written again."""
 
+import dataclasses
 import os
 import pathlib
 import subprocess
@@ -98,6 +99,16 @@ def test_flax_restores_a_layer_and_its_state(options, flax):
     restored = flax.from_bytes(target, flax.to_bytes((layer, state)))
     assert_same_tree(restored, (layer, state))
     assert_same_tree(decode(restored[0], x, restored[1], ints(1)), decode(layer, x, state, ints(1)))
+
+
+def test_beta_scale_is_stored_where_it_is_not_one(flax, export):
+    plain = small_layer()
+    scaled = dataclasses.replace(plain, beta_scale=2)
+    assert "beta_scale" not in flax.to_state_dict(plain)["static"]
+    assert flax.from_bytes(plain, flax.to_bytes(scaled)).beta_scale == 2
+    assert flax.from_bytes(scaled, flax.to_bytes(plain)).beta_scale == 1
+    loaded = export.deserialize(export.export(jax.jit(lambda x: x))(scaled).serialize())
+    assert loaded.call(scaled).beta_scale == reorder_layer(scaled, 2).beta_scale == 2
 
 
 def test_flax_refuses_a_target_of_another_kind(flax):

@@ -12,7 +12,7 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._ops.prefill import READY_PREFILL
 from jaxgdn.torch._runtime.bridge import Bridge
 from jaxgdn.torch._runtime.plan import describe
-from pallas_kernels.spec import CHUNK, ReadyTokens, Rule
+from pallas_kernels.spec import CHUNK, ReadyTokens, Rule, Saves
 
 
 def _unbatch(tokens: ReadyTokens, slots: Arg, cu_seqlens: Arg, **_: Any) -> dict[str, Any]:
@@ -45,11 +45,16 @@ def chunk_gated_delta_rule(
     head_first: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     *,
+    save_at: Tensor | None = None,
+    save_slots: Tensor | None = None,
     chunk_states: bool = True,
     backend: str = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, None, Tensor | None]:
     """SGLang's prefill. `initial_state` is the pool [slots, HV, V, K], and is updated in place.
+
+    `g` is [B, T, HV], or [B, T, HV, K] for KDA. `save_at` and `save_slots` are those of
+    `jaxgdn.prefill`.
 
     Returns:
       (o, None, h), where h [B, NT, HV, V, K] is the state before each chunk. With `cu_seqlens`,
@@ -77,7 +82,8 @@ def chunk_gated_delta_rule(
         initial_state = v.new_zeros((sequences, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
     if initial_state_indices is None:
         initial_state_indices = torch.arange(sequences, dtype=torch.int32, device=q.device)
-    operands = tokens, initial_state, initial_state_indices, cu_seqlens, None, None
+    saves = Saves(save_at, save_slots)
+    operands = tokens, initial_state, initial_state_indices, cu_seqlens, None, saves
     rule = Rule(scale, use_qk_l2norm_in_kernel)
     out, states = _PREFILL(
         *operands,
