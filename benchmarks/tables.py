@@ -1,23 +1,37 @@
 """Rewrites the tables of docs/performance.md from benchmarks/results/kernels.json.
 
-    python -m benchmarks.tables
+    python -m benchmarks.tables [RUN.json ...]
+
+Each file of `jaxgdn bench` that is named is first merged into those results: its rows replace the
+ones of the same subject and case.
 
 A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
-usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- host -->` is the host's
-time for an eager call, and `<!-- limits -->` the memory limits.
+usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
+is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
+eager call, and `<!-- limits -->` the memory limits.
 """
 
 import itertools
 import json
 import pathlib
 import re
+import sys
 from collections.abc import Sequence
 
+from jaxgdn._bench import report
 from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-LIBRARIES = {"sglang": "SGLang", "flashinfer": "FlashInfer", "fla": "FLA"}
+LIBRARIES = {
+    "sglang": "SGLang",
+    "flashinfer": "FlashInfer",
+    "fla": "FLA",
+    "tileops": "TileOPs",
+    "flashqla": "FlashQLA",
+    "cudnn": "cuDNN",
+    "flashkda": "FlashKDA",
+}
 #: SGLang's two ways to prepare MoE routing do different work, so each has a ratio of its own.
 SORT, ALIGN = "SGLang sort", "SGLang align"
 ABSENT = "| The results file has no such case |\n| --- |\n"
@@ -59,6 +73,7 @@ def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> st
         if (row["suite"], row["variant"] or "-", row["timer"]) == (suite, variant, "kernel"):
             case = cases.setdefault(label(row), {})
             case[column(row)] = min(case.get(column(row), row), row, key=time_of)
+    cases = {name: case for name, case in cases.items() if "jaxgdn" in case}
     found = dict.fromkeys(name for case in cases.values() for name in case)
     others = [name for name in found if name.startswith("jaxgdn ")]
     peers = [name for name in LIBRARIES.values() if name in found]
@@ -82,7 +97,7 @@ def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
             cases.setdefault(f"{suite}, {label(row)}", {})[row["timer"], row["subject"]] = row
 
     def cells(case: dict[tuple[str, str], Row], timer: str) -> list[str]:
-        if (timer, "jaxgdn") not in case:
+        if (timer, "jaxgdn") not in case or (timer, "jaxgdn xla") not in case:
             return [""] * 3
         ours, xla = case[timer, "jaxgdn"], case[timer, "jaxgdn xla"]
         return [f"{ours['us']:,.1f}", f"{xla['us']:,.1f}", ratio(xla, ours)]
@@ -103,17 +118,33 @@ def limits_table(limits: dict[str, float]) -> str:
     return markdown(["Limit", "GB/s"], [[names[k], f"{rate:,.0f}"] for k, rate in limits.items()])
 
 
+def merge(run: pathlib.Path) -> None:
+    """The results keep their header, so their memory limits stay those of the full run."""
+    header, new = (json.loads(file.read_text()) for file in (RESULTS, run))
+    if new["device"] != header["device"]:
+        raise ValueError(f"{run} is of {new['device']}, and the results of {header['device']}")
+    limits = header["memory_limit_gbps"]
+    rows = [*header.pop("rows"), *(report.with_rates(row, limits) for row in new["rows"])]
+    latest = {(row["subject"], row["timer"], report.case_of(row)): row for row in rows}
+    report.write(RESULTS, header, list(latest.values()))
+
+
 def updated_page() -> str:
-    report = json.loads(RESULTS.read_text())
-    rows = report["rows"]
+    results = json.loads(RESULTS.read_text())
+    rows = results["rows"]
     if failed := [row for row in rows if "error" in row]:  # Leaving a peer out would flatter us.
         raise ValueError(f"{RESULTS.name} has {len(failed)} failed cases, such as {failed[0]}")
+    prepared = [row for row in rows if row["subject"].endswith(" prepared")]
+    rows = [row for row in rows if row not in prepared]
 
     def table(kind: str, *names: str) -> str:
+        if kind == "prepared":
+            ours = [row for row in rows if row["subject"] == "jaxgdn"]
+            return kernel_table([*ours, *prepared], "prefill", names)
         if kind == "host":
             return host_table(rows)
         if kind == "limits":
-            return limits_table(report["memory_limit_gbps"])
+            return limits_table(results["memory_limit_gbps"])
         return jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
 
     pattern = r"(<!-- (.*) -->\n)(?:\|.*\n)*"
@@ -121,4 +152,6 @@ def updated_page() -> str:
 
 
 if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        merge(pathlib.Path(name))
     PAGE.write_text(updated_page())

@@ -1,3 +1,4 @@
+import importlib
 import json
 import sys
 
@@ -5,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 from helpers import needs_mosaic
+from oracle import f64
 
-from jaxgdn._bench import timing, workloads
+from benchmarks import tables
+from jaxgdn._bench import peers, plan, runner, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import HIDDEN, SUITES, Case
 from jaxgdn._cli import bench, reference
@@ -34,8 +37,92 @@ def test_demo_passes_and_can_fail(capsys, monkeypatch):
 def test_bench_times_triton_from_torch_without_jax_triton(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(packages, "import_failure", {"jax_triton": "jax_triton, which fails"}.get)
-    jobs = bench._torch_jobs(SUITES["decode"], Device("H100", (9, 0)))
-    assert "jaxgdn triton" in {job.label for job in jobs}
+    tasks = plan.from_torch(SUITES["decode"], Device("H100", (9, 0)))
+    assert "jaxgdn triton" in {task.label for task in tasks}
+
+
+def test_bench_selects_by_variant_and_subject():
+    tasks = [*plan.of_peer(SUITES["prefill"], "cudnn-1"), *plan.of_peer(SUITES["conv"], "sglang")]
+
+    def chosen(text):
+        takes = bench.Selection.parse(text).takes
+        return {(task.label, task.case.variant) for task in tasks if takes(task)}
+
+    assert chosen("conv") == {("sglang", "")}
+    assert chosen("prefill:-") == {("cudnn-1 prepared", "")}
+    assert chosen("prefill:kda-h*:cudnn-1") == {("cudnn-1", "kda-h4"), ("cudnn-1", "kda-h96")}
+
+
+def test_each_task_is_timed_by_one_job():
+    tasks = list(plan.of_peer(SUITES["prefill"], "fla"))
+    jobs = list(plan.jobs(tasks))
+    timed = [task for job in jobs if not job.share for task in job.tasks]
+    assert sorted(timed, key=tasks.index) == tasks
+    assert {job.share for job in jobs} == {None, *((i, plan.COMPILERS) for i in range(4))}
+
+
+def test_a_missing_peer_says_why(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(peers.LIBRARIES, "fla", peers.LIBRARIES["fla"]._replace(modules=["broken"]))
+    with pytest.raises(peers.NotInstalled, match="it has no `chunk_kda`"):
+        peers.finder("fla")("chunk_kda")
+    (tmp_path / "broken.py").write_text("import its_compiler")
+    importlib.invalidate_caches()
+    with pytest.raises(peers.NotInstalled, match="No module named 'its_compiler'"):
+        peers.finder("fla")("chunk_kda")
+
+
+def test_a_job_that_dies_or_fails_costs_only_its_own_rows(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "flash_kda.py").write_text("import os; os._exit(1)")
+    moe, prompt = Case("moe", 1, "int32"), Case("prefill", 1, variant="kda", length=8192)
+    dying = runner.Task("flashkda", "dies", "kernel", prompt)
+    ours = [runner.Task(name, name, "call", moe) for name in ("no-backend", "xla")]
+    jobs = [runner.Job((dying, dying), (str(tmp_path),)), *[runner.Job(tuple(ours))] * 2]
+    rows = [(row["subject"], row.get("error", "")) for row in runner.run(jobs, 3)]
+    assert rows.count(("dies", "its process died or hung")) == rows.count(("xla", "")) == 2
+    assert sum(name == "no-backend" and name in error for name, error in rows) == 2
+
+
+def test_the_gates_of_the_prefill_cases():
+    def mean_decay(variant):
+        case = Case("prefill", 1, variant=variant)
+        _, a, _, A_log, dt_bias = map(f64, Arrays(torch=False).tokens(case, 8))
+        x = np.exp(A_log)[:, None] * (a + dt_bias)
+        return np.mean(case.lower_bound / (1 + np.exp(-x)))
+
+    assert mean_decay("kda-strong") == pytest.approx(-2.5, rel=0.02)
+    assert mean_decay("kda") / mean_decay("kda-weak") == pytest.approx(1000, rel=0.2)
+    assert Case("prefill", 1, variant="kda-softplus").lower_bound is None
+
+
+def test_the_save_cases_write_more_slots():
+    def changed(variant):
+        case = Case("prefill", 1, variant=variant, length=70)
+        work = workloads.prefill(case, Arrays(torch=False), "xla")
+        _, pool = jax.jit(work.step)(work.state, work.inputs, work.slots[0])
+        return (pool != work.state).any(axis=(1, 2, 3)).sum()
+
+    assert (changed("tp8"), changed("tp8-save")) == (1, 2)
+
+
+def test_a_run_is_merged_into_the_results(tmp_path, monkeypatch):
+    before = json.loads(tables.RESULTS.read_text())
+    results, run = tmp_path / "results.json", tmp_path / "run.json"
+    results.write_text(json.dumps(before))
+    monkeypatch.setattr(tables, "RESULTS", results)
+    old = next(r for r in before["rows"] if (r["suite"], r["subject"]) == ("prefill", "jaxgdn"))
+    old |= {"timer": "kernel"}
+    new = [old | {"us": 1234.5}, old | {"subject": "cudnn-0 prepared", "us": 12.345}]
+    run.write_text(json.dumps(before | {"rows": new}))
+    tables.merge(run)
+    assert len(json.loads(results.read_text())["rows"]) == len(before["rows"]) + 1
+    page = tables.updated_page()
+    assert page.count("| 1 x 8,192 | 1,234.5 |") == 2 and page.count("| 12.3 | **0.01** |") == 1
+
+    run.write_text(json.dumps(before | {"device": "another GPU"}))
+    with pytest.raises(ValueError, match="another GPU"):
+        tables.merge(run)
 
 
 def test_bench_writes_json(tmp_path, monkeypatch):
@@ -88,7 +175,13 @@ def test_the_projected_step_reads_its_projection_and_counts_its_weights(monkeypa
 
 
 @pytest.mark.parametrize(
-    "arguments", [["bench", "attention"], ["bench", "--peer", "vllm=."], ["demo", "--layers", "0"]]
+    "arguments",
+    [
+        ["bench", "attention"],
+        ["bench", "prefill:mamba"],
+        ["bench", "--peer", "vllm=."],
+        ["demo", "--layers", "0"],
+    ],
 )
 def test_bad_arguments(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -37,16 +37,21 @@ class Arrays:
         return _repeated(block, shape)
 
     def tokens(self, case: Case, count: int) -> tuple[Any, ...]:
-        """qkv, a, b, A_log and dt_bias, with decays spread as in a newly initialised model."""
+        """qkv, a, b, A_log and dt_bias, with decays spread as in a newly initialised model.
+
+        A "weak" gate forgets a thousand times more slowly, and a "strong" one is half open.
+        """
         heads = case.heads
-        gates = (heads.HV, heads.K) if case.variant == "kda" else (heads.HV,)
+        gates = (heads.HV, heads.K) if heads.kda else (heads.HV,)
         step = np.exp(self.rng.uniform(math.log(1e-3), math.log(1e-1), gates))
+        dt_bias = np.log(np.expm1(step)) - math.log(1000) * case.has("weak")
+        A_log = np.log(self.rng.uniform(1, 16, heads.HV))
         return (
             self.normal(count, heads.width),
             self.normal(count, *gates),
             self.normal(count, heads.HV),
-            self.of(np.log(self.rng.uniform(1, 16, heads.HV)), "float32"),
-            self.of(np.log(np.expm1(step)), "float32"),
+            self.of(A_log * (case.lower_bound is None), "float32"),
+            self.of(dt_bias * (not case.has("strong")), "float32"),
         )
 
     def pool(self, case: Case) -> tuple[Any, np.ndarray]:

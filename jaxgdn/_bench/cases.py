@@ -5,10 +5,12 @@ import itertools
 import math
 from typing import Any
 
-from pallas_kernels.spec import Heads
+from pallas_kernels.spec import CHUNK, Heads
 
 #: Qwen3-Next, and Qwen3.5 from 4B to 35B.
 HEADS = Heads(H=16, HV=32, K=128, V=128)
+#: Kimi-Linear, and OLMo-Hybrid.
+KDA_HEADS, WIDE_HEADS = Heads(32, 32, 128, 128, kda=True), Heads(H=30, HV=30, K=96, V=192)
 RING, DRAFTS, ACCEPTED, CONV = 16, 4, 3, 4
 HIDDEN = 2048
 #: Calls rotate over this much state, five times an H100's L2 cache.
@@ -21,18 +23,27 @@ class Case:
     #: Rows, or for prefill sequences, or for MoE tokens.
     batch: int
     state: str = "float32"
+    #: Words joined by hyphens, which docs/performance.md explains.
     variant: str = ""
     #: Tokens in each prefill sequence.
     length: int = 1
 
+    def has(self, *words: str) -> bool:
+        """Whether the variant has any of `words`."""
+        return any(word in self.variant.split("-") for word in words)
+
     @property
     def heads(self) -> Heads:
-        if self.variant == "kda":
-            return dataclasses.replace(HEADS, H=32)  # Kimi-Linear
-        if self.variant.startswith("tp"):
-            shards = int(self.variant[2:])
-            return dataclasses.replace(HEADS, H=HEADS.H // shards, HV=HEADS.HV // shards)
-        return HEADS
+        heads = KDA_HEADS if self.has("kda") else WIDE_HEADS if self.has("wide") else HEADS
+        counts = {"tp4": 8, "tp8": 4, "h4": 4, "h96": 96}
+        HV = next((count for word, count in counts.items() if self.has(word)), heads.HV)
+        return dataclasses.replace(heads, H=HV // heads.group, HV=HV)
+
+    @property
+    def lower_bound(self) -> float | None:
+        """Of the log decay. KDA's prefill has the bounded gate, unless the variant says not."""
+        bounded = self.suite == "prefill" and self.has("kda") and not self.has("softplus")
+        return -5.0 if bounded else None
 
     @property
     def experts(self) -> tuple[int, int]:
@@ -61,8 +72,10 @@ class Case:
         """The least that one call reads and writes, leaving out a decode step's activations."""
         heads = self.heads
         if self.suite == "prefill":
-            token = 2 * (heads.width + heads.HV * heads.V)
-            return self.batch * self.length * token + 2 * self.state_bytes
+            token = 2 * (heads.width + heads.HV * (heads.V + heads.K * heads.kda))
+            chunks = math.ceil(self.length / CHUNK) * self.has("states")
+            states = 2 + self.has("save") + chunks * 2 / self.itemsize
+            return self.batch * self.length * token + states * self.state_bytes
         if self.suite == "conv":
             return self.batch * self.length * 4 * heads.width
         if self.suite == "projected":
@@ -73,7 +86,7 @@ class Case:
             sizes = {"route": 4 * experts + 12 * top, "permute": rows, "unpermute": rows}
             return self.batch * sizes.get(self.variant, 8 * top)
         record = (heads.HV * heads.V + heads.H * heads.K) * self.itemsize
-        record = self.batch * (record + 4 * heads.HV * (heads.K if self.variant == "kda" else 1))
+        record = self.batch * (record + 4 * heads.HV * (heads.K if heads.kda else 1))
         if self.suite == "verify":  # Histories of 3 to 15 records, and a fold every fifth round.
             return self.state_bytes * 1.2 + record * (9 + DRAFTS)
         if self.suite == "replay" or self.variant == "replay":
@@ -87,24 +100,34 @@ def _grid(
     return [Case(suite, b, s, v) for v, s, b in itertools.product(variants, states, batches)]
 
 
+def _prompts(suite: str, sizes: Any, *variants: str) -> list[Case]:
+    state = "bfloat16" if suite == "conv" else "float32"
+    return [Case(suite, batch, state, v, length) for v in variants for batch, length in sizes]
+
+
+_LONG, _LONGEST, _SEVERAL, _MANY = (1, 8192), (1, 32768), (8, 1024), (64, 130)
 _BATCHES = 1, 4, 8, 32, 64, 128, 256
 SUITES = {
-    "decode": _grid("decode", _BATCHES) + _grid("decode", [1, 64], ["kda"]),
-    "replay": _grid("replay", _BATCHES) + _grid("replay", [8, 256], ["staggered", "kda"]),
+    "decode": _grid("decode", _BATCHES)
+    + _grid("decode", [1, 64], ["kda"])
+    + [Case("decode", 64, variant="wide")],
+    "replay": _grid("replay", _BATCHES)
+    + _grid("replay", [8, 256], ["staggered", "kda"])
+    + [Case("replay", 64, variant="wide")],
     "verify": _grid("verify", [8, 64, 256])
-    + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"]),
+    + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"])
+    + [Case("verify", 64, variant="wide")],
     "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"]),
     "projected": _grid("projected", [1, 8, 64], states=["float32"]),
-    "conv": [Case("conv", 1, "bfloat16", length=8192)],
+    "conv": _prompts("conv", [_LONG, _SEVERAL, _MANY], "", "save"),
     "prefill": [
-        Case("prefill", batch, variant=variant, length=length)
-        for batch, length, variant in (
-            (1, 8192, ""),
-            (8, 1024, ""),
-            (1, 32768, ""),
-            (1, 32768, "tp4"),
-            (1, 8192, "tp8"),
-        )
+        *_prompts("prefill", [_LONG, _SEVERAL, _LONGEST, _MANY], "", "kda"),
+        *_prompts("prefill", [_LONG, _LONGEST], "weak"),
+        *_prompts("prefill", [_LONGEST], "tp4"),
+        *_prompts("prefill", [_LONG], "tp8", "wide", "kda-h4", "kda-h96"),
+        *_prompts("prefill", [_LONG], "kda-softplus", "kda-weak", "kda-strong"),
+        *_prompts("prefill", [_LONG, _SEVERAL, _MANY], "save", "kda-save"),
+        *_prompts("prefill", [(8000, 2)], "tp8-states"),
     ],
     "moe": _grid("moe", [1, 64, 1024, 8192, 32768, 327680], states=["int32"])
     + _grid("moe", [64, 8192], ["8-of-256", "one-expert"], ["int32"])
@@ -115,6 +138,6 @@ SUITES = {
 FROM_JAX = [
     *_grid("decode", [1, 8, 256], states=["float32"]),
     *(Case(suite, batch) for suite in ("replay", "verify", "layer") for batch in (8, 64)),
-    Case("prefill", 1, length=8192),
+    *_prompts("prefill", [_LONG], "", "kda", "wide"),
     *_grid("moe", [1, 64, 1024, 8192, 32768], states=["int32"]),
 ]

@@ -1,16 +1,21 @@
-"""Runs jobs, a process each. They compile side by side, and then take the GPU in turn."""
+"""Runs jobs, a process each. They compile side by side, and stand still while one is timed."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import gc
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
 
-from jaxgdn._bench import peers, timing, workloads
+from jaxgdn._bench import autotune, peers, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import Case
 
@@ -21,88 +26,164 @@ TIMERS = {
     "loop": timing.jitted_loop,
 }
 SAMPLES = {"kernel": 9, "host": 9, "call": 3, "loop": 3}
+#: A process is taken to hang after this many seconds in a turn, or between two.
+TURN_SECONDS, COMPILE_SECONDS = 120, 600
+#: Says what was timed, and has either times, or why it failed ("error") or was "skipped".
 Row = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One subject: a backend of jaxgdn, or one of `peers.SUBJECTS`."""
-
+class Task(NamedTuple):
+    #: A backend of jaxgdn, or one of `peers.SUBJECTS`.
     subject: str
-    timer: str
-    cases: tuple[Case, ...]
-    #: Its name in the report, and folders to import it from.
+    #: Its name in the report.
     label: str
-    paths: tuple[str, ...] = ()
+    timer: str
+    case: Case
 
-    def measure(self, case: Case, samples: int) -> Row | None:
-        """None if the subject does not serve the case. With no samples it only compiles."""
-        row = {"subject": self.label, "timer": self.timer, **dataclasses.asdict(case)}
+    @property
+    def row(self) -> Row:
+        return {"subject": self.label, "timer": self.timer, **dataclasses.asdict(self.case)}
+
+    def build(self) -> workloads.Workload | None:
+        """None if the subject does not serve the case."""
+        case, arrays = self.case, Arrays(torch=self.timer in ("kernel", "host"))
+        if self.subject not in peers.SUBJECTS:
+            return workloads.BUILDERS[case.suite](case, arrays, self.subject)
+        find = peers.finder(self.subject.partition("-")[0])
+        return peers.SUBJECTS[self.subject].builders[case.suite](case, arrays, find)
+
+    def measure(self, turn: timing.Turn) -> Row | None:
         try:
-            arrays = Arrays(torch=self.timer in ("kernel", "host"))
-            if self.subject in peers.SUBJECTS:
-                library, builders = peers.SUBJECTS[self.subject]
-                work = builders[case.suite](case, arrays, peers.finder(library))
-            else:
-                work = workloads.BUILDERS[case.suite](case, arrays, self.subject)
-            if work is None:
+            if (work := self.build()) is None:
                 return None
-            times = TIMERS[self.timer](work, samples)
-        except peers.NotInstalled:
-            return None
+            times = TIMERS[self.timer](work, SAMPLES[self.timer], turn)
+        except peers.NotInstalled as reason:
+            return self.row | {"skipped": str(reason)}
         except Exception as error:  # A failure is a result too, and must not cost the other rows.
             cause = error.__context__ or error  # Ending a capture raises again, and says less.
-            return row | {"error": f"{type(cause).__name__}: {cause}"[:300]}
-        if not times:
-            return None
+            return self.row | {"error": f"{type(cause).__name__}: {cause}"[:300]}
         spread = {"us": statistics.median(times), "us_min": min(times), "us_max": max(times)}
-        return row | {name: round(value, 2) for name, value in spread.items()}
+        return self.row | {name: round(value, 2) for name, value in spread.items()}
+
+
+class Job(NamedTuple):
+    tasks: tuple[Task, ...]
+    #: Folders to import the subject from.
+    paths: tuple[str, ...] = ()
+    #: (part, parts), for a job that only compiles that share of another's autotuning.
+    share: tuple[int, int] | None = None
+
+
+def run(jobs: Sequence[Job], width: int) -> Iterator[Row | None]:
+    """Yields the result of each task as it ends. At most `width` processes exist at once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "jaxgdn.torch"])  # Neither touches a device.
+    waiting = collections.deque(jobs)
+    workers: dict[Any, _Worker] = {}
+    try:
+        while waiting or workers:
+            while waiting and len(workers) < width:
+                worker = _Worker(context, waiting.popleft())
+                workers[worker.pipe] = worker
+            ready = wait(list(workers), timeout=1)
+            for pipe, worker in list(workers.items()):
+                if pipe in ready:
+                    yield from worker.serve([w for w in workers.values() if w is not worker])
+                elif time.monotonic() > worker.deadline:
+                    yield from worker.give_up()
+                if not worker.tasks:
+                    workers.pop(pipe).end()
+    finally:
+        for worker in workers.values():
+            worker.end()
+
+
+class _Worker:
+    """A job's process. It sends a result for each task, and `_TURN` around what it times."""
+
+    def __init__(self, context: Any, job: Job) -> None:
+        self.job, self.tasks = job, collections.deque(job.tasks)
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(job, theirs), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.deadline = time.monotonic() + COMPILE_SECONDS
+
+    def serve(self, others: Sequence["_Worker"]) -> Iterator[Row | None]:
+        try:
+            if (message := self.pipe.recv()) == _TURN:
+                self._give_turn(others)
+            else:
+                self.tasks.popleft()
+                yield message
+        except (EOFError, OSError):
+            yield from self.give_up()
+        self.deadline = time.monotonic() + COMPILE_SECONDS
+
+    def give_up(self) -> Iterator[Row | None]:
+        while self.tasks:
+            lost = self.tasks.popleft().row | {"error": "its process died or hung"}
+            yield None if self.job.share else lost
+
+    def end(self) -> None:
+        """Waits too, because tearing down a CUDA context would disturb the next turn."""
+        self.process.kill()
+        self.process.join()
+
+    def _give_turn(self, others: Sequence["_Worker"]) -> None:
+        start = time.monotonic()
+        try:
+            for other in others:
+                other._signal(signal.SIGSTOP)
+            self.pipe.send(_TURN)
+            if not self.pipe.poll(TURN_SECONDS):
+                raise TimeoutError
+            self.pipe.recv()
+        finally:
+            for other in others:
+                other._signal(signal.SIGCONT)
+                other.deadline += time.monotonic() - start
+
+    def _signal(self, number: int) -> None:
+        if self.process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+
+_TURN = "turn"
+
+
+@contextlib.contextmanager
+def _turn(pipe: Connection) -> Iterator[None]:
+    pipe.send(_TURN)
+    pipe.recv()
+    try:
+        yield
+    finally:
+        pipe.send(_TURN)
 
 
 def _work(job: Job, pipe: Connection) -> None:
     sys.path[:0] = job.paths
-    for samples in (0, SAMPLES[job.timer]):
-        rows = []
-        for case in job.cases:
-            rows.append(job.measure(case, samples))
-            if torch := sys.modules.get("torch"):
-                torch.cuda.empty_cache()
+    turn = functools.partial(_turn, pipe)
+    with contextlib.suppress(ImportError):  # Then the subject says that it lacks Triton.
+        if job.share:
+            autotune.only_compile(*job.share)
+        elif job.tasks[0].subject in peers.SUBJECTS:
+            autotune.tune_in_turns(turn)
+    for task in job.tasks:
+        if job.share:
+            _call_once(task)
+        row = None if job.share else task.measure(turn)
         gc.collect()
-        pipe.send([row for row in rows if row])
-        pipe.recv()
+        if torch := sys.modules.get("torch"):
+            with contextlib.suppress(RuntimeError):  # A kernel's fault is in its row already.
+                torch.cuda.empty_cache()
+        pipe.send(row)
+    pipe.recv()
 
 
-def run(jobs: Sequence[Job], width: int, patience: float = 600) -> Iterator[list[Row]]:
-    """Yields each job's rows. At most `width` processes exist at once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "jaxgdn.torch"])  # Neither touches a device.
-    for start in range(0, len(jobs), width):
-        workers = []
-        for job in jobs[start : start + width]:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_work, args=(job, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            workers.append((job, process, ours))
-        deadline = time.monotonic() + patience
-        compiled = [_receive(process, pipe, deadline) is not None for _, process, pipe in workers]
-        for (job, process, pipe), ready in zip(workers, compiled, strict=True):
-            rows = None
-            if ready:
-                pipe.send("your turn")
-                rows = _receive(process, pipe, time.monotonic() + patience)
-            lost = {"subject": job.label, "timer": job.timer, "error": "its process died or hung"}
-            yield [lost | dataclasses.asdict(job.cases[0])] if rows is None else rows
-        for _, process, _ in workers:  # Only now: tearing down a CUDA context disturbs a timing.
-            process.kill()
-            process.join()
-
-
-def _receive(process: Any, pipe: Connection, deadline: float) -> list[Row] | None:
-    try:
-        if pipe.poll(max(deadline - time.monotonic(), 0)):
-            return pipe.recv()
-    except EOFError:
-        pass
-    process.kill()
-    return None
+def _call_once(task: Task) -> None:
+    with contextlib.suppress(Exception):  # The job that times it will report the failure.
+        if work := task.build():
+            work.step(work.state, work.inputs, work.slots[0])

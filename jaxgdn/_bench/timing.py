@@ -1,5 +1,6 @@
-"""Timers. Each returns samples of microseconds a call."""
+"""Timers. Each returns samples of microseconds a call, and takes them inside a `turn`."""
 
+import contextlib
 import importlib
 import itertools
 import math
@@ -16,9 +17,11 @@ from jaxgdn._bench.workloads import Workload
 CALLS, LOOP_CALLS = 16, 1024
 #: The shortest sample of jitted calls. Waiting for the device can add half a millisecond to each.
 SAMPLE_SECONDS = 0.05
+#: Inside one, the benchmark's other processes stand still.
+Turn = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def in_cuda_graph(work: Workload, samples: int) -> list[float]:
+def in_cuda_graph(work: Workload, samples: int, turn: Turn) -> list[float]:
     """Device time: whole cycles are captured in one CUDA graph, and its replays are timed."""
     torch = importlib.import_module("torch")
     rounds = _rounds(work)
@@ -29,38 +32,41 @@ def in_cuda_graph(work: Workload, samples: int) -> list[float]:
                 work.step(work.state, work.inputs, slots)
             work.end_round(work.state)
 
-    run(work.rounds if samples else 1)
-    if not samples:
-        return []
+    run(work.rounds)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run(rounds)
-    warm_until = time.perf_counter() + 0.02  # Until the clocks are up.
-    while time.perf_counter() < warm_until:
-        graph.replay()
-        torch.cuda.synchronize()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
+    graph.replay()
     torch.cuda.synchronize()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    with turn():
+        warm_until = time.perf_counter() + 0.02  # Until the clocks are up.
+        while time.perf_counter() < warm_until:
+            graph.replay()
+            torch.cuda.synchronize()
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
     calls = rounds * len(work.slots)
     return [a.elapsed_time(b) * 1e3 / calls for a, b in itertools.pairwise(events)]
 
 
-def host_cost(work: Workload, samples: int) -> list[float]:
+def host_cost(work: Workload, samples: int, turn: Turn) -> list[float]:
     """Host time of an eager torch call, without waiting for the GPU."""
     torch, calls, times = importlib.import_module("torch"), 300, []
-    for _ in range(samples + 1):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work.step(work.state, work.inputs, work.slots[0])
-        times.append((time.perf_counter() - start) * 1e6 / calls)
+    work.step(work.state, work.inputs, work.slots[0])
+    with turn():
+        for _ in range(samples + 1):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work.step(work.state, work.inputs, work.slots[0])
+            times.append((time.perf_counter() - start) * 1e6 / calls)
     return times[1:]
 
 
-def jitted_calls(work: Workload, samples: int) -> list[float]:
+def jitted_calls(work: Workload, samples: int, turn: Turn) -> list[float]:
     """Wall time of one jitted, donating call after another, with JAX's dispatch."""
     step, end_round = (jax.jit(f, donate_argnums=0) for f in (work.step, work.end_round))
     rounds, slots = _rounds(work), work.slots[:CALLS]
@@ -72,10 +78,10 @@ def jitted_calls(work: Workload, samples: int) -> list[float]:
             work.state = end_round(work.state)
         return out, work.state
 
-    return _wall_clock(run, rounds * len(slots), samples)
+    return _wall_clock(run, rounds * len(slots), samples, turn)
 
 
-def jitted_loop(work: Workload, samples: int) -> list[float]:
+def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
     """Wall time a call inside one jitted program, as the layers of a model have it."""
     rounds = _rounds(work)
     repeats = math.ceil(LOOP_CALLS / (rounds * len(work.slots)))
@@ -103,7 +109,7 @@ def jitted_loop(work: Workload, samples: int) -> list[float]:
         carry = program(carry, work.slots)
         return carry
 
-    return _wall_clock(run, repeats * rounds * len(work.slots), samples)
+    return _wall_clock(run, repeats * rounds * len(work.slots), samples, turn)
 
 
 def memory_limits(size: int) -> dict[str, float]:
@@ -112,8 +118,8 @@ def memory_limits(size: int) -> dict[str, float]:
     read = Workload(x, None, [None], lambda x, *_: (jnp.sum(x), x))
     update = Workload(-x, None, [None], lambda x, *_: (None, -x))
     return {
-        "read": size / min(jitted_calls(read, 5)) / 1e3,
-        "update": 2 * size / min(jitted_calls(update, 5)) / 1e3,
+        "read": size / min(jitted_calls(read, 5, contextlib.nullcontext)) / 1e3,
+        "update": 2 * size / min(jitted_calls(update, 5, contextlib.nullcontext)) / 1e3,
     }
 
 
@@ -121,19 +127,20 @@ def _rounds(work: Workload) -> int:
     return work.rounds * math.ceil(CALLS / (work.rounds * len(work.slots)))
 
 
-def _wall_clock(run: Callable[[], Any], calls: int, samples: int) -> list[float]:
+def _wall_clock(run: Callable[[], Any], calls: int, samples: int, turn: Turn) -> list[float]:
     """`run` starts `calls` calls, and returns the arrays to wait for."""
     jax.block_until_ready(run())
     times: list[float] = []
     repeats = 1
-    while len(times) < samples:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            results = run()
-        jax.block_until_ready(results)
-        seconds = time.perf_counter() - start
-        if seconds < SAMPLE_SECONDS:
-            repeats = math.ceil(repeats * 1.5 * SAMPLE_SECONDS / seconds)
-        else:
-            times.append(seconds * 1e6 / (repeats * calls))
+    with turn():
+        while len(times) < samples:
+            start = time.perf_counter()
+            for _ in range(repeats):
+                results = run()
+            jax.block_until_ready(results)
+            seconds = time.perf_counter() - start
+            if seconds < SAMPLE_SECONDS:
+                repeats = math.ceil(repeats * 1.5 * SAMPLE_SECONDS / seconds)
+            else:
+                times.append(seconds * 1e6 / (repeats * calls))
     return times

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, RING, Case
+from pallas_kernels.spec import CHUNK
 
 
 @dataclasses.dataclass
@@ -121,11 +122,13 @@ def prompt_conv(case: Case, arrays: Arrays, causal_conv1d_fn: Callable[..., Any]
     slots = 1 + arrays.rng.permutation(case.layers * case.batch).reshape(case.layers, -1)
     cu_seqlens, started = arrays.of(np.cumsum([0, *lengths])), arrays.of([1] * case.batch, "bool")
 
-    def step(state: Any, x: Any, slots: Any) -> Any:
-        return causal_conv1d_fn(x.T, taps, None, state, cu_seqlens, lengths, slots, started), state
+    def step(state: Any, x: Any, layer: Any) -> Any:
+        slots, saves = layer
+        rows = cu_seqlens, lengths, slots, started
+        return causal_conv1d_fn(x.T, taps, None, state, *rows, **saves), state
 
     state = arrays.normal(slots.size + 1, width, CONV - 1)
-    return Workload(state, x, [*map(arrays.of, slots)], step)
+    return Workload(state, x, _with_saves(case, arrays, slots), step)
 
 
 def conv(case: Case, arrays: Arrays, backend: str) -> Workload:
@@ -136,12 +139,30 @@ def conv(case: Case, arrays: Arrays, backend: str) -> Workload:
 def prefill(case: Case, arrays: Arrays, backend: str) -> Workload:
     (pool, slots), api = arrays.pool(case), arrays.api
     cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
+    options = {
+        "lower_bound": case.lower_bound,
+        "chunk_states": case.has("states"),
+        "backend": backend,
+    }
 
-    def step(pool: Any, tokens: Any, slots: Any) -> Any:
-        return api.prefill(*tokens, pool, slots, cu_seqlens, backend=backend)
+    def step(pool: Any, tokens: Any, layer: Any) -> Any:
+        slots, saves = layer
+        out, pool, *states = api.prefill(*tokens, pool, slots, cu_seqlens, **saves, **options)
+        return (out, *states), pool
 
     tokens = arrays.tokens(case, case.batch * case.length)
-    return Workload(pool, tokens, [*map(arrays.of, slots)], step)
+    return Workload(pool, tokens, _with_saves(case, arrays, slots), step)
+
+
+def _with_saves(case: Case, arrays: Arrays, slots: np.ndarray) -> list[Any]:
+    """Each layer's slots and keywords. To "save" cuts inside a chunk, into another's slots."""
+    if not case.has("save"):
+        return [(arrays.of(own), {}) for own in slots]
+    cuts = arrays.of([case.length // 2 + CHUNK // 3] * case.batch)
+    return [
+        (arrays.of(own), {"save_at": cuts, "save_slots": arrays.of(others)})
+        for own, others in zip(slots, np.roll(slots, 1, axis=0), strict=True)
+    ]
 
 
 def expert_ids(case: Case, arrays: Arrays) -> Any:
@@ -172,7 +193,7 @@ def moe(case: Case, arrays: Arrays, backend: str) -> Workload:
 
 def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
     pool, slots = arrays.pool(case)
-    options = {"num_key_heads": case.heads.H, "ring_length": RING, "kda": case.variant == "kda"}
+    options = {"num_key_heads": case.heads.H, "ring_length": RING, "kda": case.heads.kda}
     return arrays.api.ReplayCache.create(pool, **options), slots
 
 

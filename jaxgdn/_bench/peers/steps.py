@@ -1,9 +1,5 @@
-"""The same cases through other libraries' public kernels. None is a dependency.
+"""Decode, verify and MoE routing through other libraries."""
 
-A builder returns None for a case that its library does not serve.
-"""
-
-import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,69 +8,27 @@ import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, RING, Case
-from jaxgdn._bench.workloads import Workload, between_projections, expert_ids, prompt_conv
-
-Builder = Callable[[Case, Arrays, "Finder"], Workload | None]
-Finder = Callable[[str], Any]
-
-#: The modules in which each library's functions are looked for, across its releases.
-MODULES = {
-    "jaxgdn": ["jaxgdn.torch"],
-    "sglang": [
-        *(
-            f"sglang.kernels.ops.attention.{family}.{module}"
-            for family in ("fla", "linear")
-            for module in (
-                "fused_recurrent",
-                "fused_recurrent_linear_replayssm",
-                "gdn_replayssm_spec_decode",
-                "layernorm_gated",
-                "chunk",
-            )
-        ),
-        "sglang.kernels.ops.mamba.causal_conv1d_triton",
-        "sglang.kernels.ops.moe.moe_permute_prepare",
-        "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
-    ],
-    "flashinfer": [
-        "flashinfer.gdn_decode",
-        "flashinfer.gdn_prefill",
-        "flashinfer.gdn_kernels.gdn_decode_bf16_wy_ucache_flush",
-    ],
-    "fla": ["fla.ops.gated_delta_rule"],
-}
+from jaxgdn._bench.peers.libraries import Builder, Finder
+from jaxgdn._bench.workloads import Workload, between_projections, expert_ids
 
 
-class NotInstalled(Exception):
-    """This release of a library, as installed, does not have the function."""
-
-
-def finder(library: str) -> Finder:
-    def find(name: str) -> Any:
-        for path in MODULES[library]:
-            try:
-                return getattr(importlib.import_module(path), name)
-            except (ImportError, AttributeError):
-                continue
-        raise NotInstalled(name)
-
-    return find
-
-
-def _layers(arrays: Arrays, slots: np.ndarray, step: Callable[[Any], Any], **more: Any) -> Workload:
+def each_layer(
+    arrays: Arrays, slots: np.ndarray, step: Callable[[Any], Any], **more: Any
+) -> Workload:
     return Workload(None, None, [*map(arrays.of, slots)], lambda _, __, s: step(s), **more)
 
 
-def _split(case: Case, qkv: Any, rows: int) -> list[Any]:
+def split_heads(case: Case, qkv: Any, rows: int) -> list[Any]:
     """Views of q, k and v as [rows, tokens, heads, size]."""
     heads = case.heads
-    parts = qkv.split([heads.H * heads.K] * 2 + [heads.HV * heads.V], dim=-1)
-    return [x.unflatten(0, (rows, -1)).unflatten(-1, (-1, heads.K)) for x in parts]
+    shapes = (heads.H, heads.K), (heads.H, heads.K), (heads.HV, heads.V)
+    parts = qkv.unflatten(0, (rows, -1)).split([count * size for count, size in shapes], dim=-1)
+    return [x.unflatten(-1, shape) for x, shape in zip(parts, shapes, strict=True)]
 
 
 def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[Any, Any, int]:
     """qkv, a and b; SGLang's plain or replay decode, of those and slots; its cycle length."""
-    heads, kda = case.heads, case.variant == "kda"
+    heads, kda = case.heads, case.heads.kda
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
     out, scale = arrays.normal(case.batch, 1, heads.HV, heads.V), heads.K**-0.5
     if case.suite != "replay" and case.variant != "replay":
@@ -84,8 +38,8 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
 
     replay = find("fused_recurrent_linear_replayssm_decode")
     d, k = (
-        arrays.normal(len(pool), h, RING, heads.K, dtype=case.state) / 16
-        for h in (heads.HV, heads.H)
+        arrays.normal(len(pool), h, RING, size, dtype=case.state) / 16
+        for h, size in ((heads.HV, heads.V), (heads.H, heads.K))
     )
     g = -arrays.normal(len(pool), heads.HV, RING, *[heads.K] * kda, dtype="float32").abs() / 16
     phase = arrays.rng.permutation(max(case.batch, RING))[: case.batch]
@@ -103,7 +57,7 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
 def sglang_decode(case: Case, arrays: Arrays, find: Finder) -> Workload:
     pool, slots = arrays.pool(case)
     tokens, step, rounds = _packed_step(case, arrays, find, pool)
-    return _layers(arrays, slots, lambda slots: step(tokens, slots), rounds=rounds)
+    return each_layer(arrays, slots, lambda slots: step(tokens, slots), rounds=rounds)
 
 
 def sglang_layer(case: Case, arrays: Arrays, find: Finder) -> Workload:
@@ -127,10 +81,6 @@ def sglang_projected(case: Case, arrays: Arrays, find: Finder) -> Workload:
     return between_projections(case, arrays, sglang_layer(case, arrays, find))
 
 
-def sglang_conv(case: Case, arrays: Arrays, find: Finder) -> Workload:
-    return prompt_conv(case, arrays, find("causal_conv1d_fn"))
-
-
 def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     """SGLang 1.0.1 as its server sets it up: bfloat16 rings with residuals, one commit in all."""
     if case.variant:
@@ -138,7 +88,7 @@ def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     fold, move = find("commit_gdn_replayssm_circular"), find("commit_gdn_replayssm_spec")
     verify, heads, B = find("gdn_replayssm_spec_decode"), case.heads, case.batch
     qkv, *gates = arrays.tokens(case, B * DRAFTS)
-    q, k, v = (x[0] for x in _split(case, qkv, 1))
+    q, k, v = (x[0] for x in split_heads(case, qkv, 1))
     pools = arrays.normal(case.layers, B + 1, heads.HV, heads.V, heads.K, dtype=case.state)
     d, keys, d_low, k_low = (
         arrays.normal(case.layers, B, h, RING, heads.K) * 0 for h in (heads.HV, heads.H) * 2
@@ -171,19 +121,6 @@ def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     return Workload(None, None, list(range(case.layers)), step, 3, commit)
 
 
-def _prompt(case: Case, arrays: Arrays) -> tuple[list[Any], Any, Any, np.ndarray]:
-    """Dense q, k, v and ready-made g and beta, [1, tokens, ...]; cu_seqlens; a pool; its slots."""
-    qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch * case.length)
-    g = -A_log.exp() * arrays.torch.nn.functional.softplus(a.float() + dt_bias)
-    inputs = [*(x.contiguous() for x in _split(case, qkv, 1)), g[None], b.float().sigmoid()[None]]
-    return inputs, arrays.of(np.arange(case.batch + 1) * case.length), *arrays.pool(case)
-
-
-def sglang_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload:
-    chunk, (inputs, cu_seqlens, pool, slots) = find("chunk_gated_delta_rule"), _prompt(case, arrays)
-    return _layers(arrays, slots, lambda s: chunk(*inputs, None, pool, s, cu_seqlens, False, True))
-
-
 def sglang_moe(name: str, *block: int) -> Builder:
     def build(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
         if case.variant in ("route", "permute", "unpermute"):
@@ -194,30 +131,15 @@ def sglang_moe(name: str, *block: int) -> Builder:
     return build
 
 
-def fla_prefill(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
-    if case.variant:
-        return None  # Each new head count costs minutes of autotuning.
-    chunk, (inputs, cu_seqlens, pool, slots) = find("chunk_gated_delta_rule"), _prompt(case, arrays)
-    options = {
-        "initial_state": pool[: case.batch],
-        "output_final_state": True,
-        "state_v_first": True,
-        "use_qk_l2norm_in_kernel": True,
-        "cu_seqlens": cu_seqlens.long(),
-        "cu_seqlens_cpu": cu_seqlens.long().cpu(),
-    }
-    return _layers(arrays, slots, lambda _: chunk(*inputs, **options))
-
-
 def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     if case.variant:
         return None
     decode, (pool, slots) = find("gated_delta_rule_decode_pretranspose"), arrays.pool(case)
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
-    q, k, v = _split(case, qkv, case.batch)
+    q, k, v = split_heads(case, qkv, case.batch)
     inputs = q, k, v, None, A_log, a[:, None], dt_bias, b[:, None]
     options = {"output": v.clone(), "use_qk_l2norm": True, "initial_state": pool}
-    return _layers(arrays, slots, lambda s: decode(*inputs, initial_state_indices=s, **options))
+    return each_layer(arrays, slots, lambda s: decode(*inputs, initial_state_indices=s, **options))
 
 
 def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
@@ -227,7 +149,7 @@ def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | No
     verify, entries = find("gated_delta_rule_mtp_ucache_flush"), find("RING_SLOTS")
     (pool, slots), heads, B = arrays.pool(case), case.heads, case.batch
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, B * DRAFTS)
-    q, k, v = (x.contiguous() for x in _split(case, qkv, B))
+    q, k, v = (x.contiguous() for x in split_heads(case, qkv, B))
     histories = [arrays.of([ACCEPTED * i] * B) for i in range(1, 6)]
     history = itertools.cycle(h for h in histories for _ in range(case.layers))
     options = {
@@ -250,56 +172,4 @@ def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | No
         gates = A_log, a.view(B, DRAFTS, -1), dt_bias
         return verify(*gates, initial_state_indices=slots, hist_len=next(history), **options)
 
-    return _layers(arrays, slots, step, rounds=5)
-
-
-def flashinfer_prefill(split: bool) -> Builder:
-    def build(case: Case, arrays: Arrays, find: Finder) -> Workload:
-        chunk = find("chunk_gated_delta_rule")
-        inputs, cu_seqlens, pool, slots = _prompt(case, arrays)
-        q, k, v, g, beta = (x[0] for x in inputs)
-        decay = g.exp()
-        options = {
-            "initial_state": pool[: case.batch],
-            "output_final_state": True,
-            "output_state": pool[: case.batch].clone(),
-            "output": v.clone(),
-            "cu_seqlens": cu_seqlens.long(),
-            "max_seqlen": case.length,
-            "use_qk_l2norm_in_kernel": True,
-            "use_cp": split,
-        }
-        return _layers(arrays, slots, lambda _: chunk(q, k, v, decay, beta, **options))
-
-    return build
-
-
-_SGLANG: dict[str, Builder] = {
-    "decode": sglang_decode,
-    "replay": sglang_decode,
-    "prefill": sglang_prefill,
-}
-#: For each subject, its library and its builder for each suite.
-SUBJECTS: dict[str, tuple[str, dict[str, Builder]]] = {
-    "jaxgdn-as-sglang": ("jaxgdn", _SGLANG),
-    "sglang": (
-        "sglang",
-        _SGLANG
-        | {"verify": sglang_verify, "layer": sglang_layer, "projected": sglang_projected}
-        | {"conv": sglang_conv, "moe": sglang_moe("moe_permute_prepare")},
-    ),
-    **{
-        f"sglang-align-{block}": ("sglang", {"moe": sglang_moe("moe_align_block_size", block)})
-        for block in (1, 16, 64)
-    },
-    "flashinfer": (
-        "flashinfer",
-        {
-            "decode": flashinfer_decode,
-            "verify": flashinfer_verify,
-            "prefill": flashinfer_prefill(False),
-        },
-    ),
-    "flashinfer-split": ("flashinfer", {"prefill": flashinfer_prefill(True)}),
-    "fla": ("fla", {"prefill": fla_prefill}),
-}
+    return each_layer(arrays, slots, step, rounds=5)

@@ -1,0 +1,95 @@
+"""The same cases through other libraries' public kernels. None is a dependency."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from jaxgdn._bench.cases import HEADS, Case
+from jaxgdn._bench.peers import prompts, steps
+from jaxgdn._bench.peers.libraries import LIBRARIES, Builder, NotInstalled, finder
+
+__all__ = ["LIBRARIES", "SUBJECTS", "NotInstalled", "finder"]
+
+
+class Subject(NamedTuple):
+    """One way to call a library."""
+
+    #: For each suite. One returns None for a case that the library turns out not to serve.
+    builders: dict[str, Builder]
+    #: The prefill cases that it is timed on.
+    prefills: Callable[[Case], bool] = lambda case: True
+
+    def serves(self, case: Case) -> bool:
+        if case.suite not in self.builders or case.has("save", "states"):
+            return False
+        return case.suite != "prefill" or self.prefills(case)
+
+
+def _gdn(case: Case) -> bool:
+    return case.heads == HEADS
+
+
+def _sharded_gdn(case: Case) -> bool:
+    return _gdn(case) or case.has("tp4", "tp8")
+
+
+def _bounded_kda(case: Case) -> bool:
+    return case.lower_bound is not None
+
+
+def _usual_count(case: Case) -> bool:
+    """Each new number of heads costs an autotuned library minutes."""
+    return not case.has("tp4", "tp8", "h4", "h96")
+
+
+def _prefill(builder: Builder, cases: Callable[[Case], bool]) -> Subject:
+    return Subject({"prefill": builder}, cases)
+
+
+_SGLANG: dict[str, Builder] = {
+    "decode": steps.sglang_decode,
+    "replay": steps.sglang_decode,
+    "prefill": prompts.sglang,
+}
+#: Each name starts with that of a library.
+SUBJECTS = {
+    "jaxgdn-as-sglang": Subject(_SGLANG),
+    "sglang": Subject(
+        _SGLANG
+        | {
+            "verify": steps.sglang_verify,
+            "layer": steps.sglang_layer,
+            "projected": steps.sglang_projected,
+            "conv": prompts.sglang_conv,
+            "moe": steps.sglang_moe("moe_permute_prepare"),
+        },
+        lambda case: _sharded_gdn(case) or _usual_count(case),
+    ),
+    **{
+        f"sglang-align-{block}": Subject({"moe": steps.sglang_moe("moe_align_block_size", block)})
+        for block in (1, 16, 64)
+    },
+    "flashinfer": Subject(
+        {
+            "decode": steps.flashinfer_decode,
+            "verify": steps.flashinfer_verify,
+            "prefill": prompts.flashinfer,
+        },
+        _sharded_gdn,
+    ),
+    "flashinfer-split": _prefill(partial(prompts.flashinfer, split=True), _sharded_gdn),
+    "fla": _prefill(prompts.fla, _usual_count),
+    "flashqla": _prefill(prompts.flashqla, _gdn),
+    "flashqla-split": _prefill(
+        partial(prompts.flashqla, split=True), lambda case: _gdn(case) and case.batch == 1
+    ),
+    "flashqla-prepared": _prefill(partial(prompts.flashqla, prepared=True), _gdn),
+    "tileops": _prefill(prompts.tileops, lambda case: _gdn(case) or case.heads.kda),
+    "tileops-prepared": _prefill(partial(prompts.tileops, prepared=True), _gdn),
+    "cudnn": _prefill(prompts.cudnn, _bounded_kda),
+    "cudnn-prepared": _prefill(
+        partial(prompts.cudnn, prepared=True), lambda case: _gdn(case) or _bounded_kda(case)
+    ),
+    "flashkda": _prefill(prompts.flashkda, _bounded_kda),
+    "flashkda-batched": _prefill(partial(prompts.flashkda, packed=False), _bounded_kda),
+}
