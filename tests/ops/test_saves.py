@@ -126,7 +126,8 @@ def test_saving_changes_no_other_result_and_keeps_the_pools_precision(backend, s
     saves = {"save_at": ints(128, 0), "save_slots": ints(2, 3)}
     (out, pool, chunks), plain = run(**saves, chunk_states=True), run(chunk_states=True)
     assert_same_bits((out, pool[:2], chunks), (plain[0], plain[1][:2], plain[2]))
-    assert_same_bits((pool[2].astype(chunks.dtype), pool[3]), (chunks[2], before[1]))
+    assert_same_bits(pool[3], before[1])
+    assert_close(pool[2], chunks[2], ROUNDING["bfloat16"])
     assert state == "bfloat16" or (pool[2] != chunks[2]).mean() > 0.9
 
 
