@@ -70,8 +70,8 @@ class Layer:
     out_proj: jax.Array
     key_size: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
-    _: dataclasses.KW_ONLY
     beta_scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    _: dataclasses.KW_ONLY
     # Not a field, but `dataclasses.replace` carries it over: an `Order`, or that with the conv's
     # weight that it is true of. A caller who replaces that weight may have reordered it.
     _mark: dataclasses.InitVar[Any] = None
@@ -295,7 +295,7 @@ def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
 def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
     *options, order, beta_scale = static
     mark = None if isinstance(order, AnyOrder) else Order(*order)
-    return Layer(*weights, *options, beta_scale=beta_scale, _mark=mark)  # type: ignore[misc]
+    return Layer(*weights, *options, beta_scale, _mark=mark)  # type: ignore[misc]
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
