@@ -1,5 +1,7 @@
 """Saved prefixes and `beta_scale` from torch. On the GPU the saves run inside CUDA graphs."""
 
+import types
+
 import jax
 import mock_driver
 import numpy as np
@@ -54,13 +56,13 @@ def busy_cache(backend, model, slots):
     cache = gdn.ReplayCache.create(pool, num_key_heads=1, ring_length=4, kda=model.kda)
     tokens, reference = model.tokens(slots), Oracle(pool)
     *x, every, cu = tensors(backend, *tokens, np.arange(slots), np.arange(slots + 1))
-    gdn.replay_decode(*x, cache, every, backend=backend.removesuffix("-split"))
-    gdn.verify(*x, cache, every, cu, max_draft=2, backend=backend.removesuffix("-split"))
+    gdn.replay_decode(*x, cache, every, backend=backend.partition("-")[0])
+    gdn.verify(*x, cache, every, cu, max_draft=2, backend=backend.partition("-")[0])
     reference.decode(tokens, range(slots))
     return cache, reference
 
 
-@backends("xla", "mosaic", "mosaic-split")
+@backends("xla", "mosaic", "mosaic-split", "mosaic-fused", gpu_only=["mosaic-fused"])
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_a_resumed_sequence_continues_as_if_uncut(backend, kda):
     model, count = model_for(backend, kda=kda), len(ROWS)
@@ -178,20 +180,29 @@ def test_every_function_takes_beta_scale(backend):
     assert_close(gdn.flush(cache, slots, backend=backend).pool, reference.pool, TOLERANCE)
 
 
-def compiles_after_warm_up(driver, kda, K, V, sglang):
-    """Whether prefills with saves were launched, and how many forms they still had to compile."""
-    from jaxgdn.torch._runtime import compile
+def forms_after_warm_up(driver, kda, K, V, sglang):
+    """How many forms the prefills use, and how many were not warmed up. None is compiled."""
+    from jaxgdn.torch import _warm_up
+    from jaxgdn.torch._runtime import direct
+
+    warmed, used = set(), set()
+    _warm_up.compiled = lambda form, device: warmed.add(form) or types.SimpleNamespace(get=list)
+
+    def route(plan):
+        used.add(direct.sketch(plan)[0])
+        return lambda *_: plan.allocate(torch.empty)
+
+    direct.route = route
 
     on_mock, HV = api(), 8
     gate, C = (HV, K) if kda else (HV,), HV * (2 * K + V)
     pool, A_log, dt_bias = (empty(*s, dtype="float32") for s in ((2, HV, V, K), (HV,), gate))
     conv = {"conv_weight": empty(C, 4), "conv_state": empty(2, C, 3)}
     rule = {"lower_bound": -5.0} if kda else {"beta_scale": 2.0}
-    sizes = {"num_key_heads": HV, "max_batch": 40, "max_tokens": 700}
+    sizes = {"num_key_heads": HV, "max_batch": 40, "max_tokens": 9000}
     on_mock.warm_up(pool, A_log, dt_bias, **conv, **sizes, **rule, saves=True, sglang=sglang)
-    before = compile.compiled.cache_info().misses
     for rows in (1, 2, 7, 17, 40):
-        for count in (1, 70, 333, 700):
+        for count in (1, 70, 700, 2100, 4100, 9000):
             slots, cu = empty(rows, dtype="int32"), empty(rows + 1, dtype="int32")
             saves, x = {"save_at": slots, "save_slots": slots}, empty(count, C)
             held = conv["conv_weight"], None, conv["conv_state"], cu, None, slots
@@ -204,12 +215,13 @@ def compiles_after_warm_up(driver, kda, K, V, sglang):
             else:
                 tokens = x, empty(count, *gate), empty(count, HV), A_log, dt_bias
                 on_mock.prefill(*tokens, pool, slots, cu, **saves, **rule)
-    return len(driver.take()) >= 40, compile.compiled.cache_info().misses - before
+    return len(used), len(used - warmed)
 
 
 def test_warm_up_covers_saves_kda_and_other_head_sizes():
     if reason := mock_driver.missing():
         pytest.skip(reason)
     with mock_driver.Worker() as worker:
-        assert worker.run(compiles_after_warm_up, True, 64, 64, True) == (True, 0)
-        assert worker.run(compiles_after_warm_up, False, 96, 192, False) == (True, 0)
+        for model in (True, 128, 128, True), (True, 64, 256, False), (False, 96, 192, False):
+            used, missed = worker.run(forms_after_warm_up, *model)
+            assert used >= 3 and not missed

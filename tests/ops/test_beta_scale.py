@@ -79,7 +79,7 @@ def test_fused_decode(backend, ring):
     assert_close(true_pool(state) if ring else state, reference.pool, 1e-4)
 
 
-@backends("xla", "interpret", "mosaic", "mosaic-split")
+@backends("xla", "interpret", "mosaic", "mosaic-split", "mosaic-fused", gpu_only=["mosaic-fused"])
 @kinds
 def test_prefill(backend, kda, beta_scale):
     model = qwen(HV=1, kda=kda)

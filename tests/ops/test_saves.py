@@ -29,8 +29,10 @@ from jax import P
 from oracle import Oracle, f64
 
 import jaxgdn
+from pallas_kernels.prefill.split import WIDEST_KEYS
 
 CUTS, LENGTH = ints(0, 1, 2, 63, 64, 65, 100, 150), 150
+ON_GPU = "mosaic", "mosaic-split", "mosaic-fused"
 kinds = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 
 
@@ -72,18 +74,20 @@ def check_resuming(backend, model, tolerance, cuts, length, **options):
     assert_slots_close(pool[len(rows) :], reference.pool[rows], tolerance)
 
 
-@backends("xla", "interpret", "mosaic", "mosaic-split")
+@backends("xla", "interpret", *ON_GPU, gpu_only=ON_GPU)
 @kinds
 def test_a_resumed_sequence_continues_as_if_uncut(backend, kda):
     cuts, length = (ints(0, 1, 63, 64, 65, 70), 70) if backend == "interpret" else (CUTS, LENGTH)
     check_resuming(backend, *model_for(backend, kda=kda), cuts, length)
 
 
-@backends("mosaic", "mosaic-split")
+@backends(*ON_GPU, gpu_only=ON_GPU)
 @kinds
 @pytest.mark.parametrize(("K", "V"), [(128, 128), (96, 192), (256, 64)])
 def test_cuts_in_long_sequences(backend, kda, K, V):
     """With slow decay, so that a piece which started from the wrong state would show."""
+    if backend == "mosaic-split":
+        K = min(K, WIDEST_KEYS)
     model, cuts = qwen(kda=kda, K=K, V=V, log_rate=-6), ints(0, 1023, 1024, 1500, 2999, 3000)
     check_resuming(backend, model, TOLERANCE, cuts, 3000, beta_scale=2)
 
@@ -97,7 +101,7 @@ EDGE_SAVES = {
 }
 
 
-@backends("xla", "interpret", "mosaic", "mosaic-split")
+@backends("xla", "interpret", *ON_GPU, gpu_only=ON_GPU)
 def test_positions_are_clipped_and_padding_saves_nothing(backend):
     model, tolerance = model_for(backend)
     tokens, before = model.tokens(9), model.pool(12)
@@ -117,7 +121,7 @@ def test_a_call_without_tokens_saves():
     assert not pool[3].any()
 
 
-@backends("xla", "mosaic", "mosaic-split")
+@backends("xla", *ON_GPU, gpu_only=ON_GPU)
 @pytest.mark.parametrize("state", ["float32", "bfloat16"])
 def test_saving_changes_no_other_result_and_keeps_the_pools_precision(backend, state):
     model, _ = model_for(backend, dtype="bfloat16", state=state)
