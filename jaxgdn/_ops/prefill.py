@@ -71,13 +71,18 @@ def _saved(cursors: Updated[Cursors], slots: Slots, saves: Saves) -> tuple[()]:
 
 _BACKENDS = (
     *backends.mosaic(
-        functools.partial(chunked.prefill, split=True),
+        functools.partial(chunked.prefill, form="split"),
         ("mosaic-split", "interpret-split"),
-        obstacle=chunked.obstacle,
+        obstacle=chunked.split_obstacle,
         suits=chunked.prefers_split,
         varies_because="where it cuts a sequence depends on the batch",
     ),
     *backends.mosaic(chunked.prefill, obstacle=chunked.obstacle),
+    *backends.mosaic(
+        functools.partial(chunked.prefill, form="fused"),
+        ("mosaic-fused", "interpret-fused"),
+        obstacle=chunked.obstacle,
+    ),
     backends.xla(xla.prefill),
 )
 PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)

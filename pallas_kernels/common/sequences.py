@@ -47,18 +47,21 @@ class Packing(NamedTuple):
 
         For a spare number the first token lies outside the span.
         """
+        sequence = self.find_sequence(number, chunk)
+        start, end = self.span(sequence)
+        return sequence, start, end, start + (number - first_chunk(start, sequence, chunk)) * chunk
+
+    def find_sequence(self, number: jax.Array, chunk: int, spare: int = 1) -> jax.Array:
+        """The last sequence to begin by chunk `number`, if each has `spare` numbers to spare."""
 
         def narrow(sequence: jax.Array, step: Count) -> jax.Array:
             later = jnp.minimum(sequence + (1 << (self.steps - 1 - step)), self.sequences - 1)
-            begun = first_chunk(self.start(later), later, chunk) <= number
+            begun = first_chunk(self.start(later), spare * later, chunk) <= number
             return jnp.where(begun, later, sequence)
 
         if isinstance(self.steps, int):
-            sequence = functools.reduce(narrow, range(self.steps), jnp.int32(0))
-        else:
-            sequence = lax.fori_loop(0, self.steps, lambda i, s: narrow(s, i), jnp.int32(0))
-        start, end = self.span(sequence)
-        return sequence, start, end, start + (number - first_chunk(start, sequence, chunk)) * chunk
+            return functools.reduce(narrow, range(self.steps), jnp.int32(0))
+        return lax.fori_loop(0, self.steps, lambda i, s: narrow(s, i), jnp.int32(0))
 
 
 def share(

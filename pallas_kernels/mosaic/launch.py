@@ -1,6 +1,7 @@
 """Launches a kernel body, on the GPU or in Pallas's interpreter."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,6 +122,17 @@ def _words_from_caller(count: int) -> list[jax.Array]:
         return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in words]
 
     return read()[1:]
+
+
+def warpgroup(warpgroups: int) -> jax.Array:
+    """Which of a block's `warpgroups` this is."""
+    return lax.axis_index("warpgroup") if warpgroups > 1 else jnp.int32(0)
+
+
+def shared_bytes(scratch: Any) -> int:
+    """The shared memory that a pytree of scratch takes. Each buffer is padded to 1 KiB."""
+    buffers = [x for x in jax.tree.leaves(scratch) if hasattr(x, "dtype")]
+    return sum(round_up(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize, 1024) for x in buffers)
 
 
 def unravel(index: jax.Array, shape: Sequence[Count]) -> list[jax.Array]:

@@ -5,6 +5,7 @@ those exactly and add in float32.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full
 from pallas_kernels.mosaic.target import interpreting
 
+T = TypeVar("T")
 Operand = jax.Array | Ref
 Pair = tuple[Operand, Operand]
 
@@ -26,15 +28,26 @@ def exact_terms(dtype: DTypeLike) -> int:
     return {"bfloat16": 1, "float16": 2, "float32": 3}[jnp.dtype(dtype).name]
 
 
-def split(x: jax.Array, terms: int) -> list[jax.Array]:
-    """bfloat16 arrays, largest first, whose sum is `x` to 8 bits for each of them."""
-    parts = []
+def narrow(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`astype`, two elements at a time. After a select, the compiler would use a slower unit."""
+    return lax.optimization_barrier(x).astype(dtype)
+
+
+def split(x: jax.Array, terms: int, dtype: DTypeLike = BF16) -> list[jax.Array]:
+    """16-bit arrays, largest first, whose sum is `x` to the precision of them all."""
+    parts, kept = [], -1 << (23 - jnp.finfo(dtype).nmant)
     for _ in range(terms - 1):
         # Masking, where rounding and widening again would take the GPU's slow conversions.
-        top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, I32) & -0x10000, F32)
-        parts.append(top.astype(BF16))
+        top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, I32) & kept, F32)
+        parts.append(top.astype(dtype))
         x -= top
-    return [*parts, x.astype(BF16)]
+    return [*parts, x.astype(dtype)]
+
+
+def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest one that a positive `x` reaches, and its inverse. Scaling by them is exact."""
+    bits = lax.bitcast_convert_type(x, I32) & 0x7F800000
+    return lax.bitcast_convert_type(bits, F32), lax.bitcast_convert_type(0x7F000000 - bits, F32)
 
 
 def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:
@@ -57,27 +70,54 @@ def matmul(pairs: Iterable[Pair], start: jax.Array | None = None) -> jax.Array:
 
 
 def matmuls(
-    *sums: tuple[Iterable[Pair], jax.Array | None], meanwhile: Callable[[], None] = lambda: None
+    *sums: tuple[Iterable[Pair], jax.Array | None],
+    on_first: Callable[[jax.Array], None] | None = None,
 ) -> list[jax.Array]:
-    """Several `matmul`s, all issued before any is awaited. `meanwhile` runs in between."""
+    """Several `matmul`s, all issued before any is awaited.
+
+    `on_first` gets the first while the others are still running.
+    """
     products = [list(pairs) for pairs, _ in sums]
     starts = [
-        full((pairs[0][0].shape[0], pairs[0][1].shape[1]), 0, MMA.layout)
-        if start is None
-        else start
+        full(_shape(pairs), 0, MMA.layout) if start is None else start
         for pairs, (_, start) in zip(products, sums, strict=True)
     ]
     if interpreting():  # Its wgmma cannot take a left operand from registers.
-        meanwhile()
-        return [
+        totals = [
             sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
             for pairs, start in zip(products, starts, strict=True)
         ]
+        if on_first:
+            on_first(totals[0])
+        return totals
 
     def accumulate(totals: list[Ref]) -> None:
-        for total, pairs in zip(totals, products, strict=True):
-            for left, right in pairs:
-                plgpu.wgmma(total, left, right)
-        meanwhile()
+        _issue(totals, products)
+        if on_first:
+            on_first(plgpu.wgmma_accumulator_load(totals[0], wait_n=sum(map(len, products[1:]))))
 
     return pl.run_state(accumulate)([plgpu.ACC.init(start) for start in starts])
+
+
+def overlap(*sums: Iterable[Pair], work: Callable[[], T]) -> tuple[list[jax.Array], T]:
+    """`matmuls` from zero, and the result of `work`, which runs while the tensor cores are busy."""
+    products = [list(pairs) for pairs in sums]
+    if interpreting():
+        return matmuls(*((pairs, None) for pairs in products)), work()
+
+    def accumulate(*totals: Ref) -> tuple[list[jax.Array], T]:
+        _issue(totals, products)
+        result = lax.optimization_barrier(work())
+        return [total[...] for total in totals], result
+
+    return pl.run_scoped(accumulate, *(plgpu.ACC(_shape(pairs), F32) for pairs in products))
+
+
+def _shape(pairs: Sequence[Pair]) -> tuple[int, int]:
+    return pairs[0][0].shape[0], pairs[0][1].shape[1]
+
+
+def _issue(totals: Sequence[Ref], products: Sequence[Sequence[Pair]]) -> None:
+    for total, pairs in zip(totals, products, strict=True):
+        for left, right in pairs:
+            plgpu.wgmma(total, left, right)

@@ -1,15 +1,22 @@
-"""Chunked GDN prefill at K = V = 128, on the tensor cores.
+"""Chunked prefill for GDN and KDA, on the tensor cores.
 
-Within a chunk of 64 tokens let G be the running sum of the log decay, D[t, s] = exp(G_t - G_s)
-for s <= t, and S the state before the chunk. With the tokens as rows, the recurrence is
+Within a chunk of 64 tokens let G be the running sum of the log decay, and S the state before the
+chunk. Write <x, y>[t, s] for the sum over channels of x_t y_s exp(G_t - G_s), where s <= t. With
+the tokens as rows, the recurrence is
 
-    R = V - exp(G) K S^T                              what the old state does not predict
-    T = (I + strictly lower(beta K K^T * D))^-1 beta  the tokens' effect on one another
-    O = exp(G) Q S^T + (Q K^T * D) T R
-    S' = exp(G_last) S + (exp(G_last - G) T R)^T K
+    R = beta (V - (exp(G) K) S^T)                    what the old state does not predict
+    T = (I + beta strictly lower <K, K>)^-1          the tokens' effect on one another
+    O = (exp(G) Q) S^T + (<Q, K> T) R
+    S' = exp(G_last) S + R^T (T^T exp(G_last - G) K)
 
-`prepare` does what does not involve S, for all chunks at once: the two 64 x 64 matrices that
-multiply R. `scan` then takes each sequence through its chunks with S in registers. `split` lets
-several SMs share one sequence. Only decays of the form exp(G_t - G_s) with s <= t are computed, so
-none overflows.
+`prepare` does what does not involve S: the two mixers, which are the matrices that multiply R.
+`advance` then takes S through the chunk, in registers. Every decay that is computed is at most 1,
+so none overflows.
+
+Where keys repeat, the terms of a product with T cancel, and any rounding before that is magnified.
+So T is kept to twice float16's precision, and only the finished mixers are rounded.
+
+There are three forms. `fused` does both steps in one kernel. `scan` has all chunks prepared at
+once and then walks through them, which suits long sequences; its bits are the same. `split` also
+lets several SMs share one sequence.
 """

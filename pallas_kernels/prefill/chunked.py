@@ -1,30 +1,45 @@
-"""Prefill from end to end: its kernels in order, and when they apply."""
+"""Prefill from end to end: its forms, and when each applies."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
-from pallas_kernels.prefill.prepare import prepare
-from pallas_kernels.prefill.problem import SIZE, Batch, Problem
+from pallas_kernels.prefill.fused import fused
+from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
-from pallas_kernels.prefill.split import PIECE_CHUNKS, chain, summarize, useful_pieces
-from pallas_kernels.spec import CHUNK, Array, Device, Heads, InPlace, ReadyTokens, Rule, Saves, Tokens
+from pallas_kernels.prefill.split import PIECE_CHUNKS, WIDEST_KEYS, chain, summarize, useful_pieces
+from pallas_kernels.prefill.stored import prepare_all
+from pallas_kernels.spec import (
+    CHUNK,
+    Array,
+    Device,
+    InPlace,
+    ReadyTokens,
+    Rule,
+    Saves,
+    Tokens,
+    head_size_obstacle,
+)
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
-WORTHWHILE_PIECES = 5
+WORTHWHILE_PIECES = 4
 FEWEST_SPLIT_TOKENS = WORTHWHILE_PIECES * PIECE_CHUNKS * CHUNK
 
 
 def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
-    if Heads.of(tokens, pool).kda:
-        return "the Mosaic prefill kernel serves GDN, not KDA"
-    if pool.shape[2:] != (SIZE, SIZE):
-        return f"the Mosaic prefill kernel serves K = V = {SIZE}, not [V, K] = {pool.shape[2:]}"
     if tokens[0].dtype == jnp.float32:
         return "the Mosaic prefill kernel serves bfloat16 and float16 activations, not float32"
-    return None
+    return head_size_obstacle(K=pool.shape[3], V=pool.shape[2])
+
+
+def split_obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
+    if pool.shape[3] > WIDEST_KEYS:
+        return f"prefill splits a sequence for K up to {WIDEST_KEYS}, not {pool.shape[3]}"
+    return obstacle(tokens, pool)
 
 
 def prefers_split(
@@ -40,21 +55,31 @@ def prefill(
     slots: Array,
     cu_seqlens: Array,
     fresh: Array | None,
-    saves: Saves | None = None,
+    saves: Saves | None,
     *,
     rule: Rule,
     chunk_states: bool,
-    split: bool = False,
+    form: str | None = None,
 ) -> tuple[Array, ...]:
-    problem = Problem.of(tokens, pool, slots, rule)
-    if isinstance(tokens, ReadyTokens):
-        q, k, v = (x.reshape(problem.tokens, x.shape[1] * SIZE) for x in tokens[:3])
-        tokens = tokens._replace(q=q, k=k, v=v)
-    batch = Batch(tokens, slots, Packing.of(cu_seqlens, problem.tokens))
-    prepared, pieces, starts = prepare(problem, batch, pool), 1, None
-    if split:
-        pieces = max(2, useful_pieces(problem, target.current().device))
-        maps = summarize(problem, batch, prepared, pool, pieces)
-        starts = chain(problem, pool.value, slots, fresh, maps, pieces)
-    out, *states = scan(problem, batch, prepared, pool, fresh, starts, pieces, chunk_states)
-    return out.reshape(problem.tokens, problem.heads.HV, SIZE), states[0] if states else None
+    """`form` is "fused" or "split". By default, the batch decides between "fused" and "scan"."""
+    problem, device = Problem.of(tokens, pool, slots, rule), target.current().device
+    heads, packing = problem.heads, Packing.of(cu_seqlens, problem.tokens)
+    batch = Batch(_as_matrices(tokens), slots, packing, fresh, saves)
+    results = Results.of(problem, packing, chunk_states)
+    if form is None and target.fixed(problem.sequences * heads.HV * problem.bands > device.sms):
+        form = "fused"
+    if form == "fused":
+        out, *states = fused(problem, batch, pool, results)
+    else:
+        stored, starts, pieces = prepare_all(problem, batch, pool), None, 1
+        if form == "split":
+            pieces = max(2, useful_pieces(problem, device))
+            maps = summarize(problem, batch, stored, pool, pieces)
+            starts = chain(problem, batch, pool.value, maps, pieces)
+        out, *states = scan(problem, batch, stored, pool, results, starts, pieces)
+    return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None
+
+
+def _as_matrices(tokens: Tokens | ReadyTokens) -> Tokens | ReadyTokens:
+    flat = (x.reshape(x.shape[0], math.prod(x.shape[1:])) if x.ndim == 3 else x for x in tokens)
+    return type(tokens)(*flat)

@@ -1,10 +1,12 @@
-"""(I - L)^-1 for a strictly lower triangular 64 x 64 matrix L, by block substitution.
+"""(I - N)^-1 for a strictly upper triangular 64 x 64 matrix N, to twice float16's precision.
 
 If X inverts the diagonal blocks of some size, the block that joins two of them is that block of
-X L X. No intermediate outgrows the inverse, as the powers in repeated squaring would. Each warp
-has 16 rows, so it gets to blocks of 16 alone; two steps of the whole warpgroup finish.
+X N X. No intermediate outgrows the inverse, as the powers in repeated squaring would. Each warp
+has 16 rows, so it gets to blocks of 16 alone; two steps of the whole warpgroup finish. All that is
+in float16, and one step of Newton's method then squares its error.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,39 +17,43 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import select_vectors, with_registers
+from pallas_kernels.mosaic.intrinsics import select_vectors, sync, with_registers
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tensor_cores import matmul
+from pallas_kernels.mosaic.tensor_cores import matmul, narrow, split
+from pallas_kernels.mosaic.tiles import above_diagonal
+from pallas_kernels.prefill.problem import F16
 
 
-def invert(lower: jax.Array, lower_smem: Ref, inverse_smem: Ref) -> tuple[jax.Array, Ref]:
-    """The inverse in registers and in shared memory. `lower` is float16.
-
-    `inverse_smem` holds two matrices, since a slower warp may still be multiplying by the last.
-    """
-    row, column = MMA.indices(lower.shape)
-    store(lower_smem, lower)
-    inverse = _invert_blocks_of_16(lower)
-    for i, size in enumerate((16, 32)):
-        store(inverse_smem.at[i], inverse)
+def invert(upper: jax.Array, tiles: Sequence[Ref]) -> tuple[jax.Array, jax.Array]:
+    """From float32, the inverse as a float16 array plus a small float32 one. It needs three tiles."""
+    (row, column), (rounded, rest) = MMA.indices(upper.shape), split(upper, 2, F16)
+    rounded_smem, rest_smem, inverse_smem = tiles
+    store(rounded_smem, rounded)
+    store(rest_smem, rest)
+    inverse = _invert_blocks_of_16(rounded)
+    for size in (16, 32):
+        store(inverse_smem, inverse)
         plgpu.commit_smem()
-        half = matmul([(inverse, lower_smem)]).astype(lower.dtype)
-        joins = matmul([(half, inverse_smem.at[i])]).astype(lower.dtype)
+        half = narrow(matmul([(inverse, rounded_smem)]), F16)
+        joins = narrow(matmul([(half, inverse_smem)]), F16)
         inverse = select_vectors(((row ^ column) & -size) == size, joins, inverse, MMA.layout)
-    store(inverse_smem.at[0], inverse)
+        sync()
+    store(inverse_smem, inverse)
     plgpu.commit_smem()
-    return inverse, inverse_smem.at[0]
+    start = jnp.where(above_diagonal() == 0, 0.0, -inverse.astype(F32))
+    residual = matmul([(inverse, rounded_smem), (inverse, rest_smem)], start)
+    return inverse, matmul([(narrow(residual, F16), inverse_smem)])
 
 
-def _invert_blocks_of_16(lower: jax.Array) -> jax.Array:
+def _invert_blocks_of_16(upper: jax.Array) -> jax.Array:
     if interpreting():
-        block = jnp.arange(len(lower)) // 16
-        blocks = jnp.where(block[:, None] == block, lower, 0).astype(F32)
-        eye = jnp.eye(len(lower), dtype=F32)
-        return jax.scipy.linalg.solve_triangular(eye - blocks, eye, lower=True).astype(lower.dtype)
+        block = jnp.arange(len(upper)) // 16
+        blocks = jnp.where(block[:, None] == block, upper, 0).astype(F32)
+        eye = jnp.eye(len(upper), dtype=F32)
+        return jax.scipy.linalg.solve_triangular(eye - blocks, eye, lower=False).astype(F16)
 
-    result = plgpu.ShapeDtypeStruct(lower.shape, lower.dtype, layout=MMA.layout)
+    result = plgpu.ShapeDtypeStruct(upper.shape, F16, layout=MMA.layout)
 
     @plgpu.inline_mgpu(arg_types=(MMA.layout,), return_type=result)
     def run(_: Any, array: Any) -> Any:
@@ -62,7 +68,7 @@ def _invert_blocks_of_16(lower: jax.Array) -> jax.Array:
         pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
         return with_registers(array, pairs, None)
 
-    return run(lower)
+    return run(upper)
 
 
 def _warp_ptx() -> str:
@@ -70,7 +76,7 @@ def _warp_ptx() -> str:
 
     A register holds a warp's 8 x 8 tile: number 2 c + h has columns from 8 c and the half h of
     its rows. Lane 4 r + p has row r and the columns 2 p and 2 p + 1. A warp's diagonal block is
-    [[la, 0], [lb, lc]], and its inverse [[xa, 0], [xb, xc]].
+    [[na, nb], [0, nc]], and its inverse [[xa, xb], [0, xc]].
     """
 
     def products(results: tuple[str, str], left: tuple[str, str], right: tuple[str, str]) -> str:
@@ -82,29 +88,29 @@ def _warp_ptx() -> str:
                 {{{left[0]}, zero, zero, {left[1]}}}, {{b0, b1}}, {{zero, zero}};"""
 
     ptx = """
-        .reg .b32 la, lb, lc, xa, xb, xc, b0, b1, h0, h1, j0, j1, zero, warp, row, distance, t;
+        .reg .b32 na, nb, nc, xa, xb, xc, b0, b1, h0, h1, j0, j1, zero, warp, row, distance, t;
         .reg .pred p, is<4>;
         mov.b32 zero, 0; mov.b32 t, %tid.x; bfe.u32 warp, t, 5, 2; bfe.u32 row, t, 2, 3;
         and.b32 t, t, 3; shl.b32 t, t, 1; xor.b32 distance, row, t;"""
     for warp in range(4):
         ptx += f"setp.eq.u32 is{warp}, warp, {warp};"
-        for name, tile in (("la", 0), ("lb", 1), ("lc", 3)):
+        for name, tile in (("na", 0), ("nb", 2), ("nc", 3)):
             ptx += (
                 f"selp.b32 {name}, ${16 + 4 * warp + tile}, {name if warp else 'zero'}, is{warp};"
             )
-    # Blocks of 2 are I + L. 0x3C00 is 1 in float16, in the lane's second column on odd rows.
+    # Blocks of 2 are I + N. 0x3C00 is 1 in float16, in the lane's second column on odd rows.
     ptx += """
         and.b32 t, row, 1; shl.b32 t, t, 4; shl.b32 t, 0x3C00, t; setp.lt.u32 p, distance, 2;
-        add.f16x2 xa, la, t; add.f16x2 xc, lc, t;
+        add.f16x2 xa, na, t; add.f16x2 xc, nc, t;
         selp.b32 xa, xa, zero, p; selp.b32 xc, xc, zero, p;"""
     for size in (2, 4):
-        ptx += products(("h0", "h1"), ("xa", "xc"), ("la", "lc"))
+        ptx += products(("h0", "h1"), ("xa", "xc"), ("na", "nc"))
         ptx += products(("j0", "j1"), ("h0", "h1"), ("xa", "xc"))
         ptx += f"and.b32 t, distance, {8 - size}; setp.eq.u32 p, t, {size};"
         ptx += "selp.b32 xa, j0, xa, p; selp.b32 xc, j1, xc, p;"
-    ptx += products(("h0", "h1"), ("xc", "xc"), ("lb", "lb"))
-    ptx += products(("xb", "j1"), ("h0", "h0"), ("xa", "xa"))
+    ptx += products(("h0", "h1"), ("xa", "xa"), ("nb", "nb"))
+    ptx += products(("xb", "j1"), ("h0", "h0"), ("xc", "xc"))
     for warp in range(4):
-        for tile, name in enumerate(("xa", "xb", "zero", "xc")):
+        for tile, name in enumerate(("xa", "zero", "xb", "xc")):
             ptx += f"selp.b32 ${4 * warp + tile}, {name}, zero, is{warp};"
     return f"{{ {ptx} }}"

@@ -1,36 +1,38 @@
-"""The sizes of a prefill call, and where its tokens lie."""
+"""The sizes of a prefill call, and where its sequences and their chunks lie."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from pallas_kernels.common.sequences import Packing, chunk_capacity
+from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Tokens
+from pallas_kernels.mosaic.intrinsics import Index
+from pallas_kernels.mosaic.launch import ceil_div
+from pallas_kernels.mosaic.layouts import F32
+from pallas_kernels.mosaic.tiles import TILE, Window, part
+from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_live
 
-SIZE = 128
-#: The rows of a chunk's `scales`: of K S^T and of Q S^T for each token, and of S itself.
-KEY_SCALE, QUERY_SCALE, STATE_SCALE = range(3)
-
-
-class Batch(NamedTuple):
-    """What every prefill kernel reads. Ready-made q, k and v are matrices, with a row a token."""
-
-    tokens: Tokens | ReadyTokens
-    slots: Array
-    packing: Packing
+F16 = jnp.float16
+#: The rows of a chunk's `scales`. For each token: of V and of K S^T in R, of Q S^T in O, and of
+#: O itself. From DECAY on: of the state's columns, a row for each tile.
+VALUE, KEY, QUERY, OUTPUT, DECAY = range(5)
 
 
-class Prepared(NamedTuple):
-    """What `prepare` leaves for each chunk."""
+class Chunk(NamedTuple):
+    """A prepared chunk: stacks of tiles with a row for each token, and `scales`."""
 
-    #: The matrices from R to the state's update, and from R to O.
-    mixers: Array
-    scales: Array
-    #: Copies of the chunks that cannot be read where they lie.
-    staged: Array
+    #: For GDN, the tokens' own. For KDA, times exp(G) and of about unit length.
+    q: Ref
+    k: Ref
+    #: From R to each tile of the state, and then from R to O.
+    mixers: Ref
+    scales: Ref
+
+    def at(self, *index: Index) -> "Chunk":
+        return Chunk(*(None if ref is None else ref.at[index] for ref in self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,28 +50,144 @@ class Problem:
         )
 
     @property
-    def chunks(self) -> int:
-        return chunk_capacity(self.tokens, self.sequences, CHUNK)
+    def key_tiles(self) -> int:
+        return ceil_div(self.heads.K, TILE)
 
     @property
-    def staged_chunks(self) -> int:
-        return self.sequences if self.dtype == jnp.bfloat16 else self.chunks
+    def bands(self) -> int:
+        """A state's rows are independent, and a warpgroup holds a band of 64 of them."""
+        return ceil_div(self.heads.V, TILE)
 
-    def staging(
-        self, count: jax.Array, sequence: jax.Array, number: jax.Array
-    ) -> tuple[Any, Any, Any]:
-        """Whether a chunk of `count` tokens is read directly, or from a bfloat16 copy; and which.
+    @property
+    def key_dtype(self) -> Any:
+        return F16 if self.heads.kda else self.dtype
 
-        A partial chunk's copy is padded with zeros, so no neighbour's NaN can reach it. float16
-        is always copied, because it cannot hold the state that it would be multiplied with.
-        """
-        if self.dtype == jnp.bfloat16:
-            return count == CHUNK, count < CHUNK, sequence
-        return False, True, number
+    @property
+    def scales(self) -> int:
+        return DECAY + (self.key_tiles if self.heads.kda else 1)
 
-    def sources(self, tokens: Tokens | ReadyTokens, head: jax.Array) -> list[tuple[Ref, jax.Array]]:
-        """For a value head's q, k and v: a matrix with a row a token, and the first column."""
-        if isinstance(tokens, Tokens):
-            return [(tokens.qkv, start) for start in self.heads.starts(head)]
-        key_column = self.heads.key_head(head) * SIZE
-        return [(tokens.q, key_column), (tokens.k, key_column), (tokens.v, head * SIZE)]
+    def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
+        """The windows of K columns."""
+        K = self.heads.K
+        return [Window(matrix, row, column + i, rows, part(K, i)) for i in range(0, K, TILE)]
+
+    def band_rows(self, band: Index) -> Index:
+        return part(self.heads.V, band * TILE)
+
+    def band(self, state: Ref, band: Index) -> list[Window]:
+        """The windows of one band of a head's state."""
+        rows = self.band_rows(band) if self.heads.V % TILE else TILE
+        return self.along_keys(state, band * TILE, 0, rows)
+
+
+class Span(NamedTuple):
+    """`count` tokens from `first` on, as one value head sees them."""
+
+    problem: Problem
+    tokens: Tokens | ReadyTokens
+    head: jax.Array
+    first: jax.Array
+    count: jax.Array
+
+    @property
+    def q(self) -> list[Window]:
+        return self._along_keys(*self._sources[0])
+
+    @property
+    def k(self) -> list[Window]:
+        return self._along_keys(*self._sources[1])
+
+    def v(self, band: Index) -> Window:
+        (matrix, column), columns = self._sources[2], self.problem.band_rows(band)
+        return Window(matrix, self.first, column + band * TILE, self.count, columns)
+
+    @property
+    def decays(self) -> list[Window]:
+        """KDA's gates, raw or ready-made."""
+        return self._along_keys(self.gates[0], self.head * self.problem.heads.K)
+
+    @property
+    def gates(self) -> tuple[Ref, Ref]:
+        t = self.tokens
+        return (t.a, t.b) if isinstance(t, Tokens) else (t.g, t.beta)
+
+    @property
+    def _sources(self) -> list[tuple[Ref, jax.Array]]:
+        t, heads = self.tokens, self.problem.heads
+        if isinstance(t, Tokens):
+            return [(t.qkv, start) for start in heads.starts(self.head)]
+        key_column = heads.key_head(self.head) * heads.K
+        return [(t.q, key_column), (t.k, key_column), (t.v, self.head * heads.V)]
+
+    def _along_keys(self, matrix: Ref, column: jax.Array) -> list[Window]:
+        return self.problem.along_keys(matrix, self.first, column, self.count)
+
+
+class Sequence(NamedTuple):
+    """A sequence's chunks start every 64 tokens, and the one that a save falls in is cut in two."""
+
+    index: jax.Array
+    start: jax.Array
+    end: jax.Array
+    slot: jax.Array
+    live: jax.Array
+    #: The tokens before the saved state, or -1 if this sequence saves none. None if none does.
+    cut: Any = None
+    save_slot: Any = None
+
+    @property
+    def length(self) -> jax.Array:
+        return self.end - self.start
+
+    @property
+    def chunks(self) -> jax.Array:
+        whole = lax.div(self.length + CHUNK - 1, CHUNK)
+        return whole if self.cut is None else whole + self._is_cut.astype(whole.dtype)
+
+    def chunk(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A chunk's first token, and how many it has."""
+        first, end = (jnp.minimum(self._boundary(j), self.length) for j in (i, i + 1))
+        return self.start + first, end - first
+
+    def _boundary(self, i: jax.Array) -> jax.Array:
+        if self.cut is None:
+            return i * CHUNK
+        later = self._is_cut & (i * CHUNK > self.cut)
+        return jnp.where(later, jnp.maximum((i - 1) * CHUNK, self.cut), i * CHUNK)
+
+    @property
+    def _is_cut(self) -> jax.Array:
+        return (self.cut > 0) & (self.cut < self.length) & (self.cut & (CHUNK - 1) != 0)
+
+
+class Batch(NamedTuple):
+    """What every prefill kernel reads. Each of the `tokens` is a matrix with a row a token."""
+
+    tokens: Tokens | ReadyTokens
+    slots: Array
+    packing: Packing
+    fresh: Array | None
+    saves: Saves | None
+
+    def sequence(self, index: jax.Array, pool: Array) -> Sequence:
+        (start, end), slot = self.packing.span(index), self.slots[index]
+        sequence = Sequence(index, start, end, slot, is_live(slot, pool))
+        if self.saves is None:
+            return sequence
+        cut, slot = (
+            jnp.clip(self.saves.save_at[index], 0, end - start),
+            self.saves.save_slots[index],
+        )
+        return sequence._replace(cut=jnp.where(is_live(slot, pool), cut, -1), save_slot=slot)
+
+    @property
+    def spare_chunks(self) -> int:
+        """How many more chunks a sequence can have than whole runs of 64 tokens."""
+        return 1 if self.saves is None else 2
+
+    def initial(self, sequence: Sequence, windows: list[Window], tile: Any) -> list[jax.Array]:
+        """Reads the `windows` of a live sequence's state, which is zero if it is fresh."""
+        state = [window.read(tile).astype(F32) for window in windows]
+        if self.fresh is None:
+            return state
+        return [jnp.where(self.fresh[sequence.index] != 0, 0.0, x) for x in state]

@@ -15,81 +15,106 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, Tile, load, swizzled
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, load
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tensor_cores import matmul, significant_pairs, split
-from pallas_kernels.prefill.pipeline import ROWS, Pipeline, Run, Stages, initial_state
-from pallas_kernels.prefill.problem import SIZE, Batch, Prepared, Problem
-from pallas_kernels.spec import CHUNK, Array, Device, is_live
+from pallas_kernels.mosaic.tensor_cores import matmuls, significant_pairs, split
+from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, tiles
+from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.pipeline import Stages
+from pallas_kernels.prefill.problem import Batch, Chunk, Problem
+from pallas_kernels.prefill.stored import Feeder, Run
+from pallas_kernels.spec import CHUNK, Array, Device
 
-MATRIX = Tile.by_rows(lanes=16, vector=4)
-OFFSET, LINEAR = range(2)
 #: The fewest chunks that are worth a piece.
 PIECE_CHUNKS = 8
+#: M must fit shared memory twice.
+WIDEST_KEYS = 128
 
 
 def useful_pieces(problem: Problem, device: Device) -> int:
-    """As many as there are SMs for both halves of a map, if each still has a few chunks."""
-    heads, chunks = problem.sequences * problem.heads.HV, problem.tokens // CHUNK
-    return min(1 + device.sms // (2 * heads), chunks // (PIECE_CHUNKS * problem.sequences), 16)
+    """As many as there are SMs for, if each still has a few chunks."""
+    bands, chunks = problem.sequences * problem.heads.HV * problem.bands, problem.tokens // CHUNK
+    return min(device.sms // bands, chunks // (PIECE_CHUNKS * problem.sequences), 16)
 
 
-def summarize(problem: Problem, batch: Batch, ready: Prepared, pool: Array, pieces: int) -> Array:
-    """`maps[link, head]`: B and M of every piece but the last, for each sequence in turn."""
-    pipeline, HV = Pipeline(problem, workers=2, stages=3, reads=False), problem.heads.HV
+def summarize(problem: Problem, batch: Batch, stored: Chunk, pool: Array, pieces: int) -> Array:
+    """`maps[link, head, band, tile]`, for every piece but the last of each sequence in turn.
+
+    M's bands follow B's. They lie past the values' last column, so their values are zero.
+    """
+    bands, HV = problem.bands + problem.key_tiles, problem.heads.HV
+    workers = 1 if bands % 2 else 2
+    feeder = Feeder(problem, workers, outputs=False)
 
     def body(
-        block: jax.Array, batch: Batch, ready: Prepared, smem: Stages, maps: Ref, pieces: Count
+        block: jax.Array, batch: Batch, stored: Chunk, smem: Stages, maps: Ref, pieces: Count
     ) -> None:
-        sequence, piece, head, part = unravel(block, (problem.sequences, pieces - 1, HV, 2))
-        pipeline.start(smem)
-        run = Run.of(batch.packing, sequence, piece, pieces)
-        live, link = is_live(batch.slots[sequence], pool), sequence * (pieces - 1) + piece
+        index, piece, head, part = unravel(block, (0, pieces - 1, HV, bands // workers))
+        feeder.pipeline.start(smem)
+        run = Run.of(batch.sequence(index, pool), head, piece, pieces)
 
         def work(worker: jax.Array) -> None:
-            row, column = MMA.indices((ROWS, SIZE))
-            state = jnp.where(row + worker * ROWS == column, (part == LINEAR).astype(F32), 0.0)
-            state = pipeline.advance(smem, run, worker, state, with_values=part == OFFSET)
-            store(maps.at[link, head, part, pl.ds(worker * ROWS, ROWS)], state)
+            band, (row, column) = part * workers + worker, MMA.indices(SQUARE)
+            row += (band - problem.bands) * TILE
+            eye = [jnp.where(row == column + i * TILE, 1.0, 0.0) for i in range(problem.key_tiles)]
+            last = feeder.pipeline.walk(smem, worker, run.count, Band.of(eye))
+            for i, value in enumerate(last.values):
+                store(maps.at[index * (pieces - 1) + piece, head, band, i], value)
 
-        pipeline.specialize(
-            lambda: pl.when(live)(lambda: pipeline.feed(batch, ready, smem, run, head, 0)),
-            lambda worker: pl.when(live)(lambda: work(worker)),
-        )
+        def if_live(worker: jax.Array) -> None:
+            pl.when(run.sequence.live)(lambda: work(worker))
 
-    grid = problem.sequences * (pieces - 1), HV, 2
-    buffers = batch, ready, pipeline.scratch(), Output((*grid, SIZE, SIZE), F32), Live(pieces)
-    return launch(body, *buffers, name="prefill_summarize", blocks=math.prod(grid), warpgroups=3)[0]
+        feeder.run(batch, stored, smem, run, part * workers, if_live)
+
+    shape = problem.sequences * (pieces - 1), HV, bands
+    maps = Output((*shape, problem.key_tiles, *SQUARE), F32)
+    buffers, blocks = (batch, stored, feeder.smem, maps, Live(pieces)), math.prod(shape) // workers
+    return launch(body, *buffers, name="prefill_summarize", blocks=blocks, warpgroups=workers + 1)[
+        0
+    ]
 
 
-def chain(
-    problem: Problem, pool: Array, slots: Array, fresh: Array | None, maps: Array, pieces: int
-) -> Array:
+def chain(problem: Problem, batch: Batch, pool: Array, maps: Array, pieces: int) -> Array:
     """`starts[piece, head]`: the state before each piece, for each sequence in turn."""
-    grid = problem.sequences, problem.heads.HV, SIZE // ROWS
+    grid, count = (problem.sequences, problem.heads.HV, problem.bands), problem.key_tiles
+    places = [(i, j) for i in range(count) for j in range(count)]
 
-    def body(block: jax.Array, links: Count, *refs: Ref) -> None:
-        pool, slots, fresh, maps, starts, linear_smem = refs
-        sequence, head, half = unravel(block, grid)
-        rows, first = pl.ds(half * ROWS, ROWS), sequence * (links + 1)
+    def body(block: jax.Array, links: Count, batch: Batch, *refs: Ref) -> None:
+        pool, maps, starts, linear = refs
+        index, head, band = unravel(block, grid)
         await_inputs()
+        sequence = batch.sequence(index, pool)
 
-        def link(piece: jax.Array, state: jax.Array) -> jax.Array:
-            terms = [linear_smem.at[0], linear_smem.at[1]]
-            linear = load(maps.at[sequence * links + piece, head, LINEAR], MATRIX.layout)
+        def record(piece: Count, state: list[jax.Array]) -> None:
+            windows = problem.band(starts.at[index * (links + 1) + piece, head], band)
+            for window, value in zip(windows, state, strict=True):
+                window.write(value, MMA)
+
+        def link(piece: jax.Array, state: list[jax.Array]) -> list[jax.Array]:
+            own = maps.at[index * links + piece, head]
+            loaded = [load(own.at[problem.bands + i, j], LINES.layout) for i, j in places]
             sync()  # Every warp has finished with the last piece's matrix.
-            for ref, part in zip(terms, split(linear, 2), strict=True):
-                store(ref, part)
-            store(starts.at[first + piece, head, rows], state)
-            offset = load(maps.at[sequence * links + piece, head, OFFSET, rows], MMA.layout)
+            for place, tile in zip(places, loaded, strict=True):
+                for term, value in enumerate(split(tile, 2)):
+                    store(linear.at[*place, term], value)
+            record(piece, state)
+            offsets = [load(own.at[band, j], MMA.layout) for j in range(count)]
             plgpu.commit_smem()
-            return matmul(significant_pairs(split(state, 3), terms), offset)
+            terms = [split(x, 3) for x in state]
 
-        @pl.when(is_live(slots[sequence], pool))
+            def products(j: int) -> list[tuple[jax.Array, Ref]]:
+                right = [[linear.at[i, j, term] for term in range(2)] for i in range(count)]
+                return [
+                    p for x, y in zip(terms, right, strict=True) for p in significant_pairs(x, y)
+                ]
+
+            return matmuls(*((products(j), x) for j, x in enumerate(offsets)))
+
+        @pl.when(sequence.live)
         def _live() -> None:
-            state = initial_state(pool.at[slots[sequence], head, rows], fresh, sequence)
-            store(starts.at[first + links, head, rows], pl.loop(0, links, init_carry=state)(link))
+            windows = problem.band(pool.at[sequence.slot, head], band)
+            record(links, pl.loop(0, links, init_carry=batch.initial(sequence, windows, MMA))(link))
 
-    starts = Output((problem.sequences * pieces, problem.heads.HV, SIZE, SIZE), F32)
-    buffers = Live(pieces - 1), pool, slots, fresh, maps, starts, swizzled((2, SIZE, SIZE), BF16)
+    starts = Output((problem.sequences * pieces, *pool.shape[1:]), F32)
+    buffers = Live(pieces - 1), batch, pool, maps, starts, tiles(count, count, 2, dtype=BF16)
     return launch(body, *buffers, name="prefill_chain", blocks=math.prod(grid))[0]

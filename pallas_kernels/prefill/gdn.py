@@ -1,0 +1,87 @@
+"""A chunk's `Pairs` under GDN, whose one decay for each token factors out of every product."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.common import gates
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
+from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.tensor_cores import Pair, narrow, overlap, split
+from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, operand
+from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
+from pallas_kernels.prefill.pairs import (
+    LOG2_E,
+    Pairs,
+    read_beta,
+    restore_queries,
+    unit_scale,
+)
+from pallas_kernels.prefill.problem import DECAY, F16, KEY, QUERY, VALUE, Chunk, Span
+from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
+
+#: The rows of the scratch, with a number for each token.
+VECTORS = SUMS, BETAS, UNITS, WEIGHTS, TO_END = range(5)
+
+
+def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
+    problem = span.problem
+    q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
+    for window, tile in zip(span.q + span.k, q + k, strict=True):
+        window.fetch(tile)
+    _share_gates(span, scratch)
+    await_fetches()
+
+    def query_units() -> jax.Array:
+        tiles = [operand(x) for x in q]
+        return unit_scale(problem, sum(jnp.sum(x * x, axis=1) for x in tiles))
+
+    grams = ([(x, y.T) for x, y in zip(left, k, strict=True)] for left in (k, q))
+    (kk, qk), q_unit = overlap(*grams, work=query_units)
+    unit = unit_scale(problem, jnp.sum(jnp.where(above_diagonal() == 0, kk, 0.0), axis=1))
+    length = 1.0 if problem.rule.l2norm else 1.0 / unit
+    G, beta = (load(scratch.at[i], MMA.per_row) for i in (SUMS, BETAS))
+    last, since, weight = scratch[SUMS, CHUNK - 1], jnp.exp2(G), beta * length * length * unit
+    store(scratch.at[UNITS], unit)
+    store(scratch.at[WEIGHTS], weight)
+    store(scratch.at[TO_END], jnp.exp2(last - G) * unit)
+    store(chunk.scales.at[VALUE], beta * length)
+    store(chunk.scales.at[KEY], since * weight)
+    store(chunk.scales.at[QUERY], since * q_unit)
+    store(chunk.scales.at[DECAY], full((CHUNK,), gates.decay(last * (1 / LOG2_E)), MMA.per_row))
+    restore_queries(problem, chunk.scales, q_unit)
+    sync()
+
+    def by_column(i: int) -> jax.Array:
+        return MMA.load_columns(scratch.at[i], SQUARE)
+
+    def to_state(head: jax.Array, tail: jax.Array) -> list[list[Pair]]:
+        terms = split((head.astype(F32) + tail) * by_column(TO_END), 2, problem.dtype)
+        return [[(term, tile) for term in reversed(terms)] for tile in k]
+
+    above = above_diagonal()
+    between = jnp.exp2(-jnp.abs(MMA.rows(G, SQUARE) - by_column(SUMS)))
+    keys = jnp.where(above > 0, kk * between * by_column(WEIGHTS), 0.0) * MMA.rows(-unit, SQUARE)
+    queries = jnp.where(above <= 0, qk * between * by_column(UNITS), 0.0)
+    spare = [chunk.mixers.at[i] for i in (0, 2 if problem.key_tiles == 1 else 1, problem.key_tiles)]
+    return Pairs(keys, narrow(queries * MMA.rows(q_unit, SQUARE), F16), spare, to_state)
+
+
+def _share_gates(span: Span, scratch: Ref) -> None:
+    """Fills in G, in base 2, and beta. Each lane of a warp takes two tokens."""
+    thread, layout, tokens = iota(THREADS), per_thread(), span.tokens
+    places = [(thread & 31) + first for first in (0, WARP)]
+    raw = [
+        gather(span.gates[0], [span.first + t, span.head], t < span.count, layout) for t in places
+    ]
+    betas = [read_beta(span, t, layout) for t in places]
+    if isinstance(tokens, Tokens):
+        A_log, dt_bias = load(tokens.A_log.at[span.head]), load(tokens.dt_bias.at[span.head])
+        bound = span.problem.rule.lower_bound
+        raw = [gates.log_decay(a.astype(F32), A_log, dt_bias, bound) for a in raw]
+    before: jax.Array | float = 0.0
+    for token, gate, beta in zip(places, raw, betas, strict=True):
+        g = jnp.where(token < span.count, jnp.maximum(gate.astype(F32), NEGLIGIBLE), 0.0) * LOG2_E
+        scatter(scratch, [SUMS, token], before + warp_cumsum(g), thread < WARP, layout)
+        scatter(scratch, [BETAS, token], beta(), thread < WARP, layout)
+        before = warp_sum(g)

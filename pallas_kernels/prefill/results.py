@@ -1,0 +1,150 @@
+"""All that prefill writes: outputs, final states, saved states and the states between chunks."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.sequences import Packing, share
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
+from pallas_kernels.mosaic.launch import Count, Output, launch
+from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.tensor_cores import narrow
+from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, Window
+from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
+from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.problem import Problem, Sequence
+from pallas_kernels.spec import CHUNK, Array, state_rows
+
+
+class Results(NamedTuple):
+    out: Ref
+    #: With `chunk_states`: those, how many there are, and each sequence's first.
+    states: Ref = None
+    state_count: Any = None
+    first_states: Ref = None
+
+    @classmethod
+    def of(cls, problem: Problem, packing: Packing, chunk_states: bool) -> "Results":
+        heads, count = problem.heads, state_rows(problem.tokens, problem.sequences)
+        out = Output((problem.tokens, heads.HV * heads.V), problem.dtype)
+        if not chunk_states:
+            return cls(out)
+        states = Output((count, heads.HV, heads.V, heads.K), problem.dtype)
+        return cls(out, states, Live(count), _count_states(packing, problem.sequences, count))
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """Writes one band's results, for a run of a sequence's chunks from `begin` on."""
+
+    problem: Problem
+    results: Results
+    pool: Ref
+    sequence: Sequence
+    head: jax.Array
+    band: jax.Array
+    begin: jax.Array | int = 0
+
+    def before(self, i: jax.Array, band: Band) -> None:
+        self._save(band, self._position(i))
+
+    def during(self, i: jax.Array, band: Band, tile: Ref) -> None:
+        r, position = self.results, self._position(i)
+        if r.states is None:
+            return
+        number = r.first_states[self.sequence.index] + lax.div(position, CHUNK)
+        windows = self._state(r.states, jnp.minimum(number, r.state_count - 1))
+        for window, value in zip(windows, band.values, strict=True):
+            if self.sequence.cut is not None:  # The second part of a chunk that was cut has none.
+                window = window._replace(rows=(position & (CHUNK - 1) == 0) * window.rows)
+            sync()
+            store(tile, narrow(value, tile.dtype))
+            self._write_tile(window, tile)
+        sync()
+
+    def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None:
+        store(tile.T, narrow(output, tile.dtype))
+        self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
+
+    def finish(self, band: Band) -> None:
+        self._save(band, self.sequence.length)
+        self._store(band, self.sequence.slot)
+
+    def zero_unused(self, packing: Packing) -> None:
+        """Zeros for a padding sequence, and this sequence's share of those past the last one."""
+        r, sequence = self.results, self.sequence
+
+        def zero_output(token: jax.Array) -> None:
+            self._output(token, 1).write(full((16, TILE), 0, LINES.layout))
+
+        def zero_state(number: jax.Array) -> None:
+            for window in self._state(r.states, number):
+                window.write(full(SQUARE, 0, LINES.layout))
+
+        pl.loop(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))(zero_output)
+        packing.zero_uncovered(sequence.index, zero_output)
+        if r.states is not None:
+            first, end = (r.first_states[sequence.index + i] for i in range(2))
+            pl.loop(first, jnp.where(sequence.live, first, end))(zero_state)
+            spare = r.first_states[packing.sequences], r.state_count
+            share(*spare, sequence.index, packing.sequences, zero_state)
+
+    def _position(self, i: jax.Array) -> jax.Array:
+        return self.sequence.chunk(self.begin + i)[0] - self.sequence.start
+
+    def _save(self, band: Band, position: jax.Array) -> None:
+        if self.sequence.cut is not None:
+            pl.when(position == self.sequence.cut)(
+                lambda: self._store(band, self.sequence.save_slot)
+            )
+
+    def _store(self, band: Band, slot: jax.Array) -> None:
+        for window, value in zip(self._state(self.pool, slot), band.values, strict=True):
+            window.write(value, MMA)
+
+    def _state(self, states: Ref, index: jax.Array) -> list[Window]:
+        return self.problem.band(states.at[index, self.head], self.band)
+
+    def _output(self, first: jax.Array, count: Count) -> Window:
+        column = self.head * self.problem.heads.V + self.band * TILE
+        return Window(self.results.out, first, column, count, self.problem.band_rows(self.band))
+
+    @staticmethod
+    def _write_tile(window: Window, tile: Ref) -> None:
+        sync()
+        window.write(load(tile, LINES.layout, tile.dtype))
+
+
+def _count_states(packing: Packing, sequences: int, most: int) -> Array:
+    """How many chunk states come before each sequence, and how many there are in all."""
+
+    def body(_: jax.Array, packing: Packing, most: Count, firsts: Ref) -> None:
+        thread, layout = iota(THREADS), per_thread()
+        await_inputs()
+
+        def add(i: jax.Array, before: jax.Array) -> jax.Array:
+            index = i * WARP + (thread & 31)
+            start, end = (
+                jnp.clip(
+                    gather(packing.cu_seqlens, [index + j], index < packing.sequences, layout),
+                    0,
+                    packing.tokens,
+                )
+                for j in range(2)
+            )
+            chunks = (jnp.maximum(end - start, 0) + CHUNK - 1) >> 6
+            after = before + warp_cumsum(chunks)
+            mine = (thread < WARP) & (index <= packing.sequences)
+            scatter(firsts, [index], jnp.minimum(after - chunks, most), mine, layout)
+            return jnp.minimum(warp_max(after), most)
+
+        lax.fori_loop(0, packing.sequences // WARP + 1, add, thread * 0)
+
+    firsts = Output((sequences + 1,), I32)
+    return launch(body, packing, Live(most), firsts, name="prefill_count", blocks=1)[0]
