@@ -49,6 +49,69 @@ def test_conv_prefill(backend):
 
 
 @every_backend
+@pytest.mark.parametrize(
+    ("channels", "width", "dtype"),
+    [(1032, 4, "bfloat16"), (130, 2, "float16"), (7, 3, "bfloat16"), (16, 9, "float32")],
+)
+def test_conv_prefill_with_any_channels_and_saves(channels, width, dtype, backend):
+    x, weight, state, bias = conv_inputs(75, channels, width, dtype)
+    state = np.concatenate([state, -state])
+    slots, cu, fresh = ints(1, -1, 2, 0), 1 + offsets(67, 2, 3, 1), ints(0, 0, 0, 1)
+    saves = {"save_at": ints(65, 1, 1, 9), "save_slots": ints(4, 5, 6, 7)}
+    x[[0, 68, 69, 74]] = np.nan  # The tokens of no live row.
+    out, new = jaxgdn.conv_prefill(
+        x, weight, state, slots, cu, fresh, bias, **saves, backend=backend
+    )
+    want, final = conv_sequences(x, weight, state, bias, slots, cu, fresh)
+    for row, cut in ((0, 65), (2, 1), (3, 1)):
+        prefix = slots[row:][:1], [cu[row], cu[row] + cut], fresh[row:]
+        final[4 + row] = conv_sequences(x, weight, state, bias, *prefix)[1][slots[row]]
+    assert_close(out, want, ROUNDING[dtype])
+    assert_same_bits(new + 0.0, final + 0.0)
+
+
+@compiled_backends
+def test_conv_prefill_has_the_same_bits_however_a_sequence_is_packed(backend):
+    x, weight, state, bias = conv_inputs(300, 1280, dtype="bfloat16")
+
+    def run(x, state, slots, cu):
+        return jaxgdn.conv_prefill(x, weight, state, slots, cu, None, bias, backend=backend)
+
+    out, new = run(x, state, ints(1, 2), offsets(37, 263))
+    head, between = run(x[37:107], state, ints(2), offsets(70))
+    tail, last = run(x[107:], between, ints(2), offsets(193))
+    assert_same_bits((np.concatenate([head, tail]), last[2]), (out[37:], new[2]))
+
+
+@every_backend
+@pytest.mark.parametrize("cu", [(-9, 5, 2**31 - 1), (12, 3, 7), (2**31 - 1, -(2**31), 0)])
+def test_wild_offsets_keep_conv_prefill_in_its_slots(cu, backend):
+    x, weight, state, bias = conv_inputs(12, 8)
+    saves = {"save_at": ints(-(2**31), 2**31 - 1), "save_slots": ints(4, 2)}
+    _, new = jaxgdn.conv_prefill(
+        x, weight, state, ints(1, 0), ints(*cu), None, bias, **saves, backend=backend
+    )
+    assert_same_bits(new[3], state[3])
+    assert_same_bits(new[2], new[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("offset", "gap"), [(8, 8), (4, 4), (2, 0), (1, 3), (0, 1)])
+def test_conv_prefill_reads_a_torch_view_at_any_alignment(offset, gap):
+    torch, gdn = pytest.importorskip("torch"), pytest.importorskip("jaxgdn.torch")
+    shapes = (150, offset + 1040 + gap), (1040, 4), (3, 1040, 3)
+    merged, weight, state = (torch.randn(x, device="cuda", dtype=torch.bfloat16) for x in shapes)
+    view, cu = merged[:, offset : offset + 1040], torch.tensor([0, 9, 150], device="cuda")
+
+    def run(x, state):
+        options = {"has_initial_state": cu[1:] > 0, "backend": "mosaic"}
+        return gdn.causal_conv1d_fn(x.T, weight, None, state, cu, **options), state
+
+    for got, want in zip(run(view, state.clone()), run(view.contiguous(), state), strict=True):
+        assert torch.equal(got, want)
+
+
+@every_backend
 @pytest.mark.parametrize("tree", [False, True])
 def test_conv_verify_is_rolled_back_by_commit(tree, backend):
     model, slots, cu = Model(HV=1), ints(2, 0, -1), offsets(4, 2, 1)

@@ -1,13 +1,7 @@
-"""The causal depthwise conv, whose state is each slot's last W - 1 inputs.
+"""The conv of a few tokens a row: decode, verify and commit. A thread owns one channel."""
 
-    y_t = activation(bias + sum_j weight_j x_(t - W + 1 + j))
-
-A thread owns a channel, and slides its window through registers.
-"""
-
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,47 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common import gates
-from pallas_kernels.common.sequences import Packing, chunk_capacity
+from pallas_kernels.common.sequences import Packing
+from pallas_kernels.conv.channels import Channels, Window, convolve
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, await_inputs, gather, scatter
+from pallas_kernels.mosaic.intrinsics import await_inputs
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel
-from pallas_kernels.mosaic.layouts import F32, THREADS, iota, per_thread
+from pallas_kernels.mosaic.layouts import THREADS, per_thread
 from pallas_kernels.ring.commit import accepted_count, accepted_draft
-from pallas_kernels.spec import DRAFTS, Array, InPlace, Saves, is_live
-
-#: Tokens for each block of a prefill, and how many of them are loaded at once.
-CHUNK, BATCH = 64, 16
-Window = list[jax.Array]
-
-
-@dataclasses.dataclass(frozen=True)
-class Channels:
-    """A block's channels: all accesses are masked to them."""
-
-    state: Ref
-    index: jax.Array
-    exists: jax.Array
-
-    def get(
-        self, ref: Ref, *leading: Index, tap: Sequence[Index] = (), where: Any = True
-    ) -> jax.Array:
-        index = [*leading, self.index, *tap]
-        return gather(ref, index, self.exists & where, per_thread()).astype(F32)
-
-    def set(
-        self, ref: Ref, *leading: Index, to: jax.Array, tap: Sequence[Index] = (), where: Any = True
-    ) -> None:
-        scatter(ref, [*leading, self.index, *tap], to, self.exists & where, per_thread())
-
-    def history(self, slot: jax.Array, where: Any) -> Window:
-        return [
-            self.get(self.state, slot, tap=[i], where=where) for i in range(self.state.shape[2])
-        ]
-
-    def set_history(self, slot: jax.Array, window: Window, where: Any) -> None:
-        for i, value in enumerate(window):
-            self.set(self.state, slot, to=value, tap=[i], where=where)
+from pallas_kernels.spec import DRAFTS, Array, InPlace, is_live
 
 
 class Filter:
@@ -71,8 +32,7 @@ class Filter:
         return self.channels.get(self.x, token, where=where)
 
     def write(self, token: jax.Array, window: Window, live: Any, where: Any = True) -> None:
-        y = sum((tap * x for tap, x in zip(self.taps, window, strict=True)), self.bias)
-        y = jnp.where(live, gates.activate(y, self.activation), 0.0)
+        y = jnp.where(live, convolve(self.taps, self.bias, window, self.activation), 0.0)
         self.channels.set(self.out, token, to=y, where=where)
 
     def zero(self, token: jax.Array) -> None:
@@ -97,60 +57,6 @@ def decode(
 
     buffers = slots, x, weight, bias, Output(x.shape, x.dtype)
     return _launch(body, conv_state, *buffers, name="conv_decode", rows=x.shape[0])
-
-
-def prefill(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    conv_state: InPlace,
-    slots: Array,
-    cu_seqlens: Array,
-    fresh: Array | None,
-    saves: Saves | None = None,
-    *,
-    activation: str | None,
-) -> tuple[Array, ...]:
-    """Only the block with a sequence's first chunk touches its state, so none races another."""
-
-    def body(
-        number: jax.Array, channels: Channels, slots: Ref, packing: Packing, fresh: Ref, *refs: Ref
-    ) -> None:
-        conv = Filter(channels, *refs, activation=activation)
-        sequence, start, end, first = packing.find_chunk(number, CHUNK)
-        slot = slots[sequence]
-        live, leads = is_live(slot, conv_state), first == start
-        history = channels.history(slot, live & leads & (fresh is None or fresh[sequence] == 0))
-
-        def window_before(token: jax.Array) -> Window:
-            window = []
-            for back in range(len(history), 0, -1):
-                inside = (token - back >= start) & (token <= end)
-                value = conv.read(token - back, inside)
-                for i, old in enumerate(history):
-                    value = jnp.where(token - back == start - len(history) + i, old, value)
-                window.append(value)
-            return window
-
-        def batch(i: jax.Array, window: Window) -> Window:
-            places = [first + i * BATCH + j for j in range(BATCH)]
-            values = [conv.read(t, t < end) for t in places]
-            for token, value in zip(places, values, strict=True):
-                conv.write(token, [*window, value], live, token < end)
-                window = [*window[1:], value]
-            return window
-
-        count = jnp.where(first >= start, jnp.clip(end - first, 0, CHUNK), 0)
-        lax.fori_loop(0, lax.div(count + BATCH - 1, BATCH), batch, window_before(first))
-
-        @pl.when(leads)
-        def _state() -> None:
-            channels.set_history(slot, window_before(end), live)
-            packing.zero_uncovered(sequence, conv.zero)
-
-    chunks = chunk_capacity(x.shape[0], slots.shape[0], CHUNK)
-    buffers = Packing.of(cu_seqlens, x.shape[0]), fresh, x, weight, bias, Output(x.shape, x.dtype)
-    return _launch(body, conv_state, slots, *buffers, name="conv_prefill", rows=chunks)
 
 
 def verify(
@@ -229,13 +135,12 @@ def _launch(
     work: Callable[..., None], conv_state: Any, *buffers: Any, name: str, rows: int
 ) -> tuple[Array, ...]:
     """Runs `work(row, channels, *refs)`."""
-    size = conv_state.shape[1]
-    grid = rows, ceil_div(size, THREADS)
+    grid = rows, ceil_div(conv_state.shape[1], THREADS)
 
     def body(block: jax.Array, conv_state: Ref, *refs: Any) -> None:
         row, part = unravel(block, grid)
-        index = part * THREADS + iota(THREADS)
+        channels = Channels.of(conv_state, part, THREADS, per_thread())
         await_inputs()
-        work(row, Channels(conv_state, index, index < size), *refs)
+        work(row, channels, *refs)
 
     return launch(body, conv_state, *buffers, name=name, blocks=math.prod(grid))

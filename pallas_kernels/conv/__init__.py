@@ -1,0 +1,11 @@
+"""The causal depthwise conv, whose state is each slot's last W - 1 inputs.
+
+    y_t = activation(bias + sum_j weight_j x_(t - W + 1 + j))
+
+A thread owns some channels, and slides their windows through registers.
+"""
+
+from pallas_kernels.conv.prompts import prefill
+from pallas_kernels.conv.steps import commit, decode, verify
+
+__all__ = ["commit", "decode", "prefill", "verify"]
