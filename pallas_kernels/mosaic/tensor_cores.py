@@ -4,8 +4,7 @@ A float32 number is exactly the sum of three bfloat16 numbers, and the tensor co
 those exactly and add in float32.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full
 from pallas_kernels.mosaic.target import interpreting
 
-T = TypeVar("T")
 Operand = jax.Array | Ref
 Pair = tuple[Operand, Operand]
 
@@ -69,55 +67,24 @@ def matmul(pairs: Iterable[Pair], start: jax.Array | None = None) -> jax.Array:
     return matmuls((pairs, start))[0]
 
 
-def matmuls(
-    *sums: tuple[Iterable[Pair], jax.Array | None],
-    on_first: Callable[[jax.Array], None] | None = None,
-) -> list[jax.Array]:
-    """Several `matmul`s, all issued before any is awaited.
-
-    `on_first` gets the first while the others are still running.
-    """
+def matmuls(*sums: tuple[Iterable[Pair], jax.Array | None]) -> list[jax.Array]:
+    """Several `matmul`s, all issued before any is awaited."""
     products = [list(pairs) for pairs, _ in sums]
     starts = [
-        full(_shape(pairs), 0, MMA.layout) if start is None else start
+        full((pairs[0][0].shape[0], pairs[0][1].shape[1]), 0, MMA.layout)
+        if start is None
+        else start
         for pairs, (_, start) in zip(products, sums, strict=True)
     ]
     if interpreting():  # Its wgmma cannot take a left operand from registers.
-        totals = [
+        return [
             sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
             for pairs, start in zip(products, starts, strict=True)
         ]
-        if on_first:
-            on_first(totals[0])
-        return totals
 
     def accumulate(totals: list[Ref]) -> None:
-        _issue(totals, products)
-        if on_first:
-            on_first(plgpu.wgmma_accumulator_load(totals[0], wait_n=sum(map(len, products[1:]))))
+        for total, pairs in zip(totals, products, strict=True):
+            for left, right in pairs:
+                plgpu.wgmma(total, left, right)
 
     return pl.run_state(accumulate)([plgpu.ACC.init(start) for start in starts])
-
-
-def overlap(*sums: Iterable[Pair], work: Callable[[], T]) -> tuple[list[jax.Array], T]:
-    """`matmuls` from zero, and the result of `work`, which runs while the tensor cores are busy."""
-    products = [list(pairs) for pairs in sums]
-    if interpreting():
-        return matmuls(*((pairs, None) for pairs in products)), work()
-
-    def accumulate(*totals: Ref) -> tuple[list[jax.Array], T]:
-        _issue(totals, products)
-        result = lax.optimization_barrier(work())
-        return [total[...] for total in totals], result
-
-    return pl.run_scoped(accumulate, *(plgpu.ACC(_shape(pairs), F32) for pairs in products))
-
-
-def _shape(pairs: Sequence[Pair]) -> tuple[int, int]:
-    return pairs[0][0].shape[0], pairs[0][1].shape[1]
-
-
-def _issue(totals: Sequence[Ref], products: Sequence[Sequence[Pair]]) -> None:
-    for total, pairs in zip(totals, products, strict=True):
-        for left, right in pairs:
-            plgpu.wgmma(total, left, right)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -27,6 +28,7 @@ from pallas_kernels.mosaic.intrinsics import (
     with_registers,
 )
 from pallas_kernels.mosaic.layouts import (
+    BF16,
     F32,
     I32,
     MMA,
@@ -39,11 +41,13 @@ from pallas_kernels.mosaic.layouts import (
     swizzled,
 )
 from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.tensor_cores import narrow
 
 TILE = 64
 SQUARE = TILE, TILE
 #: Moves 16-bit rows in whole cache lines.
 LINES = Tile.by_rows(lanes=8, vector=8)
+TILE_TYPE = plgpu.RefType(swizzle_transforms(BF16))
 
 
 def tiles(*counts: int, dtype: DTypeLike) -> Any:
@@ -51,9 +55,45 @@ def tiles(*counts: int, dtype: DTypeLike) -> Any:
     return swizzled((*counts, *SQUARE), dtype)
 
 
-def operand(tile: Ref, dtype: DTypeLike = F32) -> jax.Array:
-    """Loads a tile, or its transpose, in the tensor cores' layout."""
-    return plgpu.load(tile, layout=MMA.layout).astype(dtype)
+def get(tile: Ref, dtype: DTypeLike = F32, transposed: bool = False) -> jax.Array:
+    """Loads a tile in the tensor cores' layout. Unless `transposed`, a warp reads only its rows."""
+    if interpreting():
+        return (tile[...].T if transposed else tile[...]).astype(dtype)
+    result = plgpu.ShapeDtypeStruct(SQUARE, tile.dtype, layout=MMA.layout)
+
+    @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
+    def run(_: Any, memref: ir.Value) -> Any:
+        i32, element = ir.IntegerType.get_signless(32), ir.MemRefType(memref.type).element_type
+        words = llvm.inline_asm(
+            llvm.StructType.get_literal([i32] * 16),
+            [mgpu.utils.memref_ptr(memref)],
+            _matrix_ptx("ld", transposed),
+            "=r," * 16 + "r,~{memory}",
+            has_side_effects=True,
+        )
+        like = mgpu.FragmentedArray.splat(mgpu.c(0, element), SQUARE, MMA.layout.to_mgpu())
+        pair = like.registers.flat[0].type
+        pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
+        return with_registers(like, pairs, None)
+
+    return run(tile).astype(dtype)
+
+
+def put(tile: Ref, value: jax.Array, transposed: bool = False) -> None:
+    """The reverse of `get`."""
+    if interpreting():
+        store(tile, value.T if transposed else value)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(TILE_TYPE, MMA.layout))
+    def run(_: Any, memref: ir.Value, array: Any) -> None:
+        words = [
+            mgpu.utils.bitcast(x, ir.IntegerType.get_signless(32)) for x in array.registers.flat
+        ]
+        operands = [*words, mgpu.utils.memref_ptr(memref)]
+        run_ptx(_matrix_ptx("st", transposed), operands, "r," * 17 + "~{memory}")
+
+    run(tile, value if value.dtype == tile.dtype else narrow(value, tile.dtype))
 
 
 def above_diagonal() -> jax.Array:
@@ -71,7 +111,8 @@ def above_diagonal() -> jax.Array:
     def run(_: Any, like: Any) -> Any:
         ptx = """{
             .reg .b32 t, x; mov.b32 t, %tid.x; and.b32 x, t, 3; shl.b32 $0, x, 1;
-            bfe.u32 x, t, 2, 3; sub.s32 $0, $0, x; bfe.u32 x, t, 5, 2; mad.lo.s32 $0, x, -16, $0;
+            bfe.u32 x, t, 2, 3; sub.s32 $0, $0, x; bfe.u32 x, t, 5, 2; mad.lo.s32 x, x, -16, $0;
+            shfl.sync.bfly.b32 $0, x, 0, 31, -1;
         }"""
         i32, pair = like.mlir_dtype, like.registers.flat[0].type
         first = llvm.inline_asm(i32, [], ptx, "=r", has_side_effects=True)
@@ -125,13 +166,12 @@ class Window(NamedTuple):
         prefetch_at(self.matrix, [self.row + row, self.column + column], per_thread())
 
     def fetch(self, smem: Ref) -> None:
-        """Starts filling a tile. `await_fetches` or `arrive_when_fetched` must follow."""
+        """Starts filling a tile, bit for bit. `await_fetches` or `arrive_when_fetched` must follow."""
         if interpreting():
-            smem[...] = self.read()
+            smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
             return
-        tile_type = plgpu.RefType(swizzle_transforms(smem.dtype))
 
-        @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), tile_type, [SCALAR] * 4))
+        @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), TILE_TYPE, [SCALAR] * 4))
         def start(_: Any, matrix: ir.Value, tile: ir.Value, sizes: Any) -> None:
             stride = ir.MemRefType(matrix.type).get_strides_and_offset()[0][0]
             operands = [*map(mgpu.utils.memref_ptr, (matrix, tile))]
@@ -196,6 +236,30 @@ def arrive_when_fetched(barrier: Ref) -> None:
         run_ptx(ptx, [mgpu.utils.memref_ptr(words)], "r,~{memory}")
 
     arrive(barrier)
+
+
+def _matrix_ptx(way: str, transposed: bool) -> str:
+    """Between the registers $0 to $15 and the tile $16, 16 of a warp's columns at a time.
+
+    Each lane names 16 bytes. Mosaic's own code would keep every such address in a register.
+    """
+    ptx = ".reg .b32 t, x, row, piece, first; mov.b32 t, %tid.x; bfe.u32 x, t, 5, 2;"
+    if transposed:
+        ptx += """bfe.u32 piece, t, 3, 1; mad.lo.s32 piece, x, 2, piece;
+            and.b32 row, t, 7; bfe.u32 x, t, 4, 1; mad.lo.s32 row, x, 8, row;"""
+    else:
+        ptx += "bfe.u32 piece, t, 4, 1; and.b32 row, t, 15; mad.lo.s32 row, x, 16, row;"
+    ptx += """and.b32 x, t, 7; xor.b32 piece, piece, x;
+        mad.lo.s32 x, row, 8, piece; shl.b32 first, x, 4;"""
+    if way == "st":  # It cannot add a base itself. The shuffle keeps the sums from being reused.
+        ptx += "add.s32 x, first, $16; shfl.sync.bfly.b32 first, x, 0, 31, -1;"
+    for i in range(4):
+        ptx += f"add.s32 x, first, {2048 * i};" if transposed else f"xor.b32 x, first, {32 * i};"
+        ptx += "add.s32 x, x, $16;" if way == "ld" else ""
+        words = f"{{{', '.join(f'${4 * i + j}' for j in range(4))}}}"
+        ends = f"{words}, [x]" if way == "ld" else f"[x], {words}"
+        ptx += f"{way}matrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ends};"
+    return f"{{ {ptx} }}"
 
 
 def _fetch_ptx(stride: int) -> str:

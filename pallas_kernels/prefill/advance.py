@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import MMA
-from pallas_kernels.mosaic.tensor_cores import matmuls, narrow, overlap, power_of_two
-from pallas_kernels.mosaic.tiles import SQUARE, operand
+from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram
+from pallas_kernels.mosaic.tiles import SQUARE, get
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
 
 #: A row's largest element is scaled to between this and twice this. That leaves float16 room for
@@ -56,38 +57,32 @@ def advance(
     def scales(i: int) -> jax.Array:
         return MMA.load_columns(chunk.scales.at[i], SQUARE)
 
-    def rescale() -> tuple[Band, jax.Array, jax.Array]:
-        values = operand(v.T) * scales(VALUE)
-        on_free()
-        scale, inverse = _scale_for(jnp.maximum(_peaks(band.tiles) * band.scale, _peaks([values])))
-        ratio = band.scale * inverse
-        if kda:
-            tiles = [x * scales(DECAY + i) for i, x in enumerate(band.tiles)]
-            tiles = [x * MMA.rows(ratio, SQUARE) for x in tiles]
-        else:
-            tiles = [x * MMA.rows(ratio * chunk.scales[DECAY, 0], SQUARE) for x in band.tiles]
-        return Band(tiles, scale), values * MMA.rows(inverse, SQUARE), ratio
-
     rounded = [narrow(x, problem.key_dtype) for x in band.tiles]
-    probes = (
-        [(x, ref.at[i].T) for i, x in enumerate(rounded)]
-        for ref in (chunk.k, chunk.q)
-        if ref is not None
-    )
-    (predicted, *old), (decayed, values, ratio) = overlap(*probes, work=rescale)
-    ratio = MMA.rows(ratio, SQUARE)
-    rest = narrow(values - predicted * scales(KEY) * ratio, F16)
-    updates = [([(rest, chunk.mixers.at[i])], x) for i, x in enumerate(decayed.tiles)]
-    if not old:
-        return Band(matmuls(*updates), decayed.scale)
+    stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
+    probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
 
-    def finish(output: jax.Array) -> None:
-        output *= MMA.rows(decayed.scale * rule.query_scale(problem.heads.K), SQUARE)
+    values = get(v, transposed=True) * scales(VALUE)
+    on_free()
+    scale, inverse = _scale_for(jnp.maximum(_peaks(band.tiles) * band.scale, _peaks([values])))
+    values, ratio = values * MMA.rows(inverse, SQUARE), band.scale * inverse
+    if kda:
+        tiles = [x * scales(DECAY + i) * MMA.rows(ratio, SQUARE) for i, x in enumerate(band.tiles)]
+    else:
+        tiles = [x * MMA.rows(ratio * chunk.scales[DECAY, 0], SQUARE) for x in band.tiles]
+
+    [predicted] = finish(probes[:1], running=len(probes) - 1)
+    rest = narrow(values - predicted * scales(KEY) * MMA.rows(ratio, SQUARE), F16)
+    outputs = []
+    if chunk.q is not None:
+        old = finish(probes[1:])[0] * MMA.rows(ratio, SQUARE)
+        start = old if kda else old * scales(QUERY)
+        outputs = [begin([Product(rest, chunk.mixers.at[count])], start)]
+    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(tiles)]
+    if outputs:
+        [output] = finish(outputs, running=count)
+        output *= MMA.rows(scale * rule.query_scale(problem.heads.K), SQUARE)
         on_output(output if rule.l2norm else output * scales(OUTPUT))
-
-    start = old[0] * ratio if kda else old[0] * scales(QUERY) * ratio
-    _, *tiles = matmuls(([(rest, chunk.mixers.at[count])], start), *updates, on_first=finish)
-    return Band(tiles, decayed.scale)
+    return Band(finish(tiles), scale)
 
 
 def _peaks(tiles: list[jax.Array]) -> jax.Array:

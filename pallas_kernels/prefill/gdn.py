@@ -7,8 +7,9 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.tensor_cores import Pair, narrow, overlap, split
-from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, operand
+from pallas_kernels.mosaic.tensor_cores import split
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram
+from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
@@ -17,7 +18,7 @@ from pallas_kernels.prefill.pairs import (
     restore_queries,
     unit_scale,
 )
-from pallas_kernels.prefill.problem import DECAY, F16, KEY, QUERY, VALUE, Chunk, Span
+from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
 
 #: The rows of the scratch, with a number for each token.
@@ -32,12 +33,9 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     _share_gates(span, scratch)
     await_fetches()
 
-    def query_units() -> jax.Array:
-        tiles = [operand(x) for x in q]
-        return unit_scale(problem, sum(jnp.sum(x * x, axis=1) for x in tiles))
-
-    grams = ([(x, y.T) for x, y in zip(left, k, strict=True)] for left in (k, q))
-    (kk, qk), q_unit = overlap(*grams, work=query_units)
+    grams = [begin(gram(left, k)) for left in (k, q)]
+    q_unit = unit_scale(problem, sum(jnp.sum(x * x, axis=1) for x in map(get, q)))
+    kk, qk = finish(grams)
     unit = unit_scale(problem, jnp.sum(jnp.where(above_diagonal() == 0, kk, 0.0), axis=1))
     length = 1.0 if problem.rule.l2norm else 1.0 / unit
     G, beta = (load(scratch.at[i], MMA.per_row) for i in (SUMS, BETAS))
@@ -55,16 +53,17 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     def by_column(i: int) -> jax.Array:
         return MMA.load_columns(scratch.at[i], SQUARE)
 
-    def to_state(head: jax.Array, tail: jax.Array) -> list[list[Pair]]:
-        terms = split((head.astype(F32) + tail) * by_column(TO_END), 2, problem.dtype)
-        return [[(term, tile) for term in reversed(terms)] for tile in k]
+    def to_state(head: jax.Array, tail: jax.Array) -> list[list[Product]]:
+        terms = split((head.astype(F32) + tail.astype(F32)) * by_column(TO_END), 2, problem.dtype)
+        return [[Product(term, tile) for term in reversed(terms)] for tile in k]
 
     above = above_diagonal()
     between = jnp.exp2(-jnp.abs(MMA.rows(G, SQUARE) - by_column(SUMS)))
     keys = jnp.where(above > 0, kk * between * by_column(WEIGHTS), 0.0) * MMA.rows(-unit, SQUARE)
     queries = jnp.where(above <= 0, qk * between * by_column(UNITS), 0.0)
-    spare = [chunk.mixers.at[i] for i in (0, 2 if problem.key_tiles == 1 else 1, problem.key_tiles)]
-    return Pairs(keys, narrow(queries * MMA.rows(q_unit, SQUARE), F16), spare, to_state)
+    put(chunk.mixers.at[problem.key_tiles], queries * MMA.rows(q_unit, SQUARE))
+    spare = [chunk.mixers.at[i] for i in range(4) if i != min(problem.key_tiles, 3)]
+    return Pairs(keys, spare, to_state)
 
 
 def _share_gates(span: Span, scratch: Ref) -> None:

@@ -16,34 +16,39 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import select_vectors, sync, with_registers
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tensor_cores import matmul, narrow, split
-from pallas_kernels.mosaic.tiles import above_diagonal
+from pallas_kernels.mosaic.tensor_cores import narrow, split
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, multiply
+from pallas_kernels.mosaic.tiles import above_diagonal, put
 from pallas_kernels.prefill.problem import F16
 
 
 def invert(upper: jax.Array, tiles: Sequence[Ref]) -> tuple[jax.Array, jax.Array]:
-    """From float32, the inverse as a float16 array plus a small float32 one. It needs three tiles."""
+    """From float32, the inverse as the sum of two float16 arrays, in three `tiles`."""
     (row, column), (rounded, rest) = MMA.indices(upper.shape), split(upper, 2, F16)
     rounded_smem, rest_smem, inverse_smem = tiles
-    store(rounded_smem, rounded)
-    store(rest_smem, rest)
+    put(rounded_smem, rounded)
+    put(rest_smem, rest)
     inverse = _invert_blocks_of_16(rounded)
     for size in (16, 32):
-        store(inverse_smem, inverse)
+        put(inverse_smem, inverse)
         plgpu.commit_smem()
-        half = narrow(matmul([(inverse, rounded_smem)]), F16)
-        joins = narrow(matmul([(half, inverse_smem)]), F16)
+        half = narrow(_product(inverse, rounded_smem), F16)
+        joins = narrow(_product(half, inverse_smem), F16)
         inverse = select_vectors(((row ^ column) & -size) == size, joins, inverse, MMA.layout)
         sync()
-    store(inverse_smem, inverse)
+    put(inverse_smem, inverse)
     plgpu.commit_smem()
     start = jnp.where(above_diagonal() == 0, 0.0, -inverse.astype(F32))
-    residual = matmul([(inverse, rounded_smem), (inverse, rest_smem)], start)
-    return inverse, matmul([(narrow(residual, F16), inverse_smem)])
+    [residual] = finish([begin([Product(inverse, x) for x in (rounded_smem, rest_smem)], start)])
+    return inverse, narrow(_product(narrow(residual, F16), inverse_smem), F16)
+
+
+def _product(left: jax.Array, right: Ref) -> jax.Array:
+    return multiply([Product(left, right)])[0]
 
 
 def _invert_blocks_of_16(upper: jax.Array) -> jax.Array:

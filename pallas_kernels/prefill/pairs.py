@@ -12,7 +12,7 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Layout, Ref, store
 from pallas_kernels.mosaic.intrinsics import gather
 from pallas_kernels.mosaic.layouts import F32
-from pallas_kernels.mosaic.tensor_cores import Pair
+from pallas_kernels.mosaic.tile_products import Product
 from pallas_kernels.prefill.problem import F16, OUTPUT, Problem, Span
 from pallas_kernels.spec import L2_EPSILON, Tokens
 
@@ -24,12 +24,11 @@ class Pairs(NamedTuple):
 
     #: I - T^-T in float32: -beta <K, K> transposed, strictly above the diagonal.
     keys: jax.Array
-    #: <Q, K> in float16.
-    queries: jax.Array
-    #: Three tiles that are free until `to_state`. The last is the place of the output's mixer.
+    #: Three tiles that are free until `to_state`.
     spare: list[Ref]
     #: From the two terms of T^T, the products that add up to each tile of the state's mixer.
-    to_state: Callable[[jax.Array, jax.Array], list[list[Pair]]]
+    #: By then <Q, K> is in the place of the output's mixer.
+    to_state: Callable[[jax.Array, jax.Array], list[list[Product]]]
 
 
 def unit_scale(problem: Problem, squares: jax.Array) -> jax.Array:

@@ -9,13 +9,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Packing, share
-from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tensor_cores import narrow
-from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, Window
+from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, Window, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.problem import Problem, Sequence
@@ -64,12 +63,12 @@ class Writer:
             if self.sequence.cut is not None:  # The second part of a chunk that was cut has none.
                 window = window._replace(rows=(position & (CHUNK - 1) == 0) * window.rows)
             sync()
-            store(tile, narrow(value, tile.dtype))
+            put(tile, value)
             self._write_tile(window, tile)
         sync()
 
     def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None:
-        store(tile.T, narrow(output, tile.dtype))
+        put(tile, output, transposed=True)
         self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
 
     def finish(self, band: Band) -> None:

@@ -5,6 +5,7 @@ it makes of the identity with all values zero, so both come from the ordinary sc
 in parallel. Chaining the maps is then exact: nothing relies on old tokens having decayed.
 """
 
+import itertools
 import math
 
 import jax
@@ -17,7 +18,8 @@ from pallas_kernels.mosaic.intrinsics import await_inputs, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, load
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tensor_cores import matmuls, significant_pairs, split
+from pallas_kernels.mosaic.tensor_cores import significant_pairs, split
+from pallas_kernels.mosaic.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, tiles
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Stages
@@ -102,13 +104,12 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Array, pieces: int)
             plgpu.commit_smem()
             terms = [split(x, 3) for x in state]
 
-            def products(j: int) -> list[tuple[jax.Array, Ref]]:
+            def products(j: int) -> list[Product]:
                 right = [[linear.at[i, j, term] for term in range(2)] for i in range(count)]
-                return [
-                    p for x, y in zip(terms, right, strict=True) for p in significant_pairs(x, y)
-                ]
+                pairs = map(significant_pairs, terms, right)
+                return [Product(*pair) for pair in itertools.chain(*pairs)]
 
-            return matmuls(*((products(j), x) for j, x in enumerate(offsets)))
+            return finish([begin(products(j), x) for j, x in enumerate(offsets)])
 
         @pl.when(sequence.live)
         def _live() -> None:

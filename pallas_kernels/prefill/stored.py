@@ -151,7 +151,7 @@ def _first_number(batch: Batch, sequence: Sequence) -> jax.Array:
 def _tiles(
     stored: Chunk, number: jax.Array, head: jax.Array, shared: Chunk
 ) -> list[tuple[Ref, tuple[Any, ...], Ref]]:
-    """For each tile that both have: its stack and corner in global memory, and its shared memory."""
+    """For each tile that both have: its stack and corner in global memory, and its own memory."""
     return [
         (stack, (number, head, i, 0, 0), own.at[i])
         for stack, own in zip(stored[:3], shared[:3], strict=True)

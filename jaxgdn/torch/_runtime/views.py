@@ -20,6 +20,8 @@ CAPACITY = 2**28
 def as_it_lies(field: Field, arg: Arg) -> View | None:
     """How a kernel can take a tensor without a copy, or None if it cannot."""
     memory, strides, itemsize = field.operand.memory, arg.strides or (), arg.dtype.itemsize
+    if field.operand.axes.endswith("K?") and arg.ndim == len(field.operand.axes.split()):
+        memory = "vectors"  # KDA's gates, which are as wide as its keys.
     order = list(range(arg.ndim))
     if memory == "any order" and min(arg.shape[1:]) > 1:
         order[1:] = sorted(order[1:], key=strides.__getitem__, reverse=True)
