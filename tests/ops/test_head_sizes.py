@@ -151,7 +151,7 @@ def test_verify_and_commit(model, backend):
     server.check_states()
 
 
-@backends("mosaic")
+@backends("mosaic", "triton", gpu_only=["triton"])
 @pytest.mark.parametrize("ring", [False, True], ids=["plain", "replay"])
 @pytest.mark.parametrize("model", [OLMO_HYBRID, FEW[0]], ids=str)
 def test_from_torch_with_a_strided_pool(model, ring, backend):
@@ -159,9 +159,10 @@ def test_from_torch_with_a_strided_pool(model, ring, backend):
     server = TorchServer(model, backend, ring)
     for _ in range(RING + 1):
         server.decode()
-    server.fused_decode(2)
-    if ring:
-        server.verify()
+    if backend == "mosaic":
+        server.fused_decode(2)
+        if ring:
+            server.verify()
     server.check_states()
     assert (server.buffer[:8] == 7).all() and (server.buffer[8:].view(4, -1)[:, -264:] == 7).all()
 
