@@ -30,15 +30,16 @@ def tune_in_turns(turn: Turn) -> None:
 
 def only_compile(part: int, parts: int) -> None:
     """From now on this process compiles its share of the candidates, and stores no choice."""
+    testing: Any = importlib.import_module("triton.testing")
     tuner = importlib.import_module("triton.runtime.autotuner").Autotuner
     bench, numbers = tuner._bench, itertools.count()
 
     def if_ours(*args: Any, **options: Any) -> Any:
         return bench(*args, **options) if next(numbers) % parts == part else [math.inf] * 3
 
-    def run_once(_: Any, candidate: Callable[[], Any], **__: Any) -> list[float]:
+    def run_once(candidate: Callable[[], Any], **_: Any) -> list[float]:
         candidate()
         return [0.0] * 3
 
-    tuner._bench, tuner.do_bench = if_ours, run_once
+    tuner._bench, testing.do_bench = if_ours, run_once
     tuner.check_disk_cache = lambda _, key, candidates, choose: choose()
