@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
 
 _RESULT = plgpu.ShapeDtypeStruct(SQUARE, F32, layout=MMA.layout)
 #: The registers of a thread's share of a result.
@@ -27,7 +27,10 @@ _SHARE = 32
 
 
 class Product(NamedTuple):
-    """`left @ right`, or `left @ right.T`. The left one may be in registers."""
+    """`left @ right`, or `left @ right.T`.
+
+    A left one that is in registers decides which dtype the right one's bits are.
+    """
 
     left: jax.Array | Ref
     right: Ref
@@ -47,9 +50,10 @@ def multiply(*sums: Sequence[Product]) -> list[jax.Array]:
 def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Array:
     """Starts adding up `products`. Nothing but `finish` may use the result."""
     if interpreting():
+        rights = (get(y, x.dtype, transposed) for x, y, transposed in products)
         terms = (
-            jnp.dot(x[...], y[...].T if transposed else y[...], preferred_element_type=F32)
-            for x, y, transposed in products
+            jnp.dot(product.left[...], y, preferred_element_type=F32)
+            for product, y in zip(products, rights, strict=True)
         )
         return sum(terms, jnp.zeros(SQUARE, F32) if start is None else start)
 
@@ -59,12 +63,10 @@ def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Ar
 
     @plgpu.inline_mgpu(arg_types=([MMA.layout] * len(starts), types), return_type=_RESULT)
     def issue(_: Any, totals: list[Any], values: list[Any]) -> Any:
-        i32, words = ir.IntegerType.get_signless(32), []
+        words = []
         for x in values:
-            if isinstance(x, mgpu.FragmentedArray):
-                words += [mgpu.utils.bitcast(pair, i32) for pair in x.registers.flat]
-            else:
-                words.append(mgpu.utils.memref_ptr(x))
+            is_array = isinstance(x, mgpu.FragmentedArray)
+            words += words_of(x) if is_array else [mgpu.utils.memref_ptr(x)]
         return _update(_ptx(products, bool(totals)), 1, totals, words)[0]
 
     return issue(starts, operands)
@@ -72,7 +74,7 @@ def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Ar
 
 def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
     """Waits for all sums but the `running` ones that began last."""
-    if interpreting():
+    if interpreting() or not totals:
         return list(totals)
 
     @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(totals), return_type=[_RESULT] * len(totals))
@@ -80,6 +82,41 @@ def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
         return _update(f"wgmma.wait_group.sync.aligned {running};", len(arrays), arrays, [])
 
     return wait(*totals)
+
+
+def row_squares(tiles: Sequence[jax.Array]) -> jax.Array:
+    """The sum of the squares in each row of 16-bit tiles, as a diagonal of their product."""
+    if interpreting():
+        return sum(jnp.sum(jnp.square(x.astype(F32)), axis=1) for x in tiles)  # type: ignore[return-value]
+    # $0 and $1 are for the two halves of a warp's rows. Lane 4 r + r / 2 has row r's diagonal.
+    ptx = ".reg .f32 x<8>; .reg .b32 t, row; .reg .pred odd;"
+    ptx += "".join(f"mov.b32 x{i}, 0;" for i in range(8))
+    kind = _kind(tiles[0].dtype)
+    for first, half in itertools.product(range(2, 2 + 16 * len(tiles), 4), range(2)):
+        words, total = [f"${first + i}" for i in range(4)], [f"x{4 * half + i}" for i in range(4)]
+        c, a, b = (_vector(iter(x), 4) for x in (total, words, words[half::2]))
+        ptx += f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {c}, {a}, {b}, {c};"
+    ptx += """mov.b32 t, %laneid; shr.u32 row, t, 2; and.b32 t, t, 4; setp.ne.u32 odd, t, 0;
+        shr.u32 t, row, 1; mad.lo.s32 t, row, 4, t;
+        selp.f32 x0, x1, x0, odd; shfl.sync.idx.b32 $0, x0, t, 31, -1;
+        selp.f32 x6, x7, x6, odd; shfl.sync.idx.b32 $1, x6, t, 31, -1;"""
+    result = plgpu.ShapeDtypeStruct(SQUARE[:1], F32, layout=MMA.per_row)
+
+    @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(tiles), return_type=result)
+    def run(_: Any, *arrays: Any) -> Any:
+        f32, words = ir.F32Type.get(), [word for x in arrays for word in words_of(x)]
+        pair, constraints = llvm.StructType.get_literal([f32] * 2), "=f,=f" + ",r" * len(words)
+        sums = llvm.inline_asm(pair, words, f"{{ {ptx} }}", constraints, has_side_effects=True)
+        like = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, MMA.per_row.to_mgpu())
+        single = like.registers.flat[0].type
+        values = [vector.broadcast(single, llvm.extractvalue(f32, sums, [i])) for i in range(2)]
+        return with_registers(like, values, None)
+
+    return run(*tiles)
+
+
+def _kind(dtype: Any) -> str:
+    return "bf16" if dtype == BF16 else "f16"
 
 
 def _in_registers(x: Any) -> bool:
@@ -110,11 +147,11 @@ def _ptx(products: Sequence[Product], accumulate: bool) -> str:
     names = (f"${i}" for i in itertools.count())
     total = _vector(names, _SHARE)
     ptx = ".reg .b32 a, b, t; .reg .b64 left, right; wgmma.fence.sync.aligned;"
-    for x, y, transposed in products:
+    for x, _, transposed in products:
         fragments = [_vector(names, 4) for _ in range(4)] if _in_registers(x) else None
         ptx += "" if fragments else f"bfe.u32 a, {next(names)}, 4, 14;"
         ptx += f"bfe.u32 b, {next(names)}, 4, 14;"
-        kind = "bf16" if y.dtype == BF16 else "f16"
+        kind = _kind(x.dtype)
         for step in range(4):
             ptx += "" if fragments else _descriptor("left", "a", 32 * step)
             ptx += _descriptor("right", "b", (32 if transposed else 16 * 128) * step)

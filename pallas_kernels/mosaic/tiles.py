@@ -55,15 +55,18 @@ def tiles(*counts: int, dtype: DTypeLike) -> Any:
     return swizzled((*counts, *SQUARE), dtype)
 
 
-def get(tile: Ref, dtype: DTypeLike = F32, transposed: bool = False) -> jax.Array:
-    """Loads a tile in the tensor cores' layout. Unless `transposed`, a warp reads only its rows."""
+def get(tile: Ref, dtype: DTypeLike, transposed: bool = False) -> jax.Array:
+    """A tile's bits as `dtype`, in the tensor cores' layout.
+
+    Unless it is `transposed`, each warp reads only its own 16 rows.
+    """
     if interpreting():
-        return (tile[...].T if transposed else tile[...]).astype(dtype)
-    result = plgpu.ShapeDtypeStruct(SQUARE, tile.dtype, layout=MMA.layout)
+        return lax.bitcast_convert_type(tile[...].T if transposed else tile[...], dtype)
+    result = plgpu.ShapeDtypeStruct(SQUARE, dtype, layout=MMA.layout)
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
     def run(_: Any, memref: ir.Value) -> Any:
-        i32, element = ir.IntegerType.get_signless(32), ir.MemRefType(memref.type).element_type
+        i32, element = ir.IntegerType.get_signless(32), mgpu.utils.dtype_to_ir_type(dtype)
         words = llvm.inline_asm(
             llvm.StructType.get_literal([i32] * 16),
             [mgpu.utils.memref_ptr(memref)],
@@ -76,24 +79,66 @@ def get(tile: Ref, dtype: DTypeLike = F32, transposed: bool = False) -> jax.Arra
         pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
         return with_registers(like, pairs, None)
 
-    return run(tile).astype(dtype)
+    return run(tile)
 
 
 def put(tile: Ref, value: jax.Array, transposed: bool = False) -> None:
-    """The reverse of `get`."""
+    """The reverse of `get`. float32 is rounded to the tile's dtype, and the rest keeps its bits."""
+    value = narrow(value, tile.dtype) if value.dtype == F32 else value
     if interpreting():
-        store(tile, value.T if transposed else value)
+        tile[...] = lax.bitcast_convert_type(value.T if transposed else value, tile.dtype)
         return
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE, MMA.layout))
     def run(_: Any, memref: ir.Value, array: Any) -> None:
-        words = [
-            mgpu.utils.bitcast(x, ir.IntegerType.get_signless(32)) for x in array.registers.flat
-        ]
-        operands = [*words, mgpu.utils.memref_ptr(memref)]
+        operands = [*words_of(array), mgpu.utils.memref_ptr(memref)]
         run_ptx(_matrix_ptx("st", transposed), operands, "r," * 17 + "~{memory}")
 
-    run(tile, value if value.dtype == tile.dtype else narrow(value, tile.dtype))
+    run(tile, value)
+
+
+def words_of(array: Any) -> list[ir.Value]:
+    """For inline code: the registers of a 16-bit tile."""
+    return [mgpu.utils.bitcast(x, ir.IntegerType.get_signless(32)) for x in array.registers.flat]
+
+
+def peak(*values: jax.Array) -> jax.Array:
+    """The largest magnitude in float32 tiles, NaN aside.
+
+    On the GPU each warp gets that of its own rows, so it may decide only what a warp does alone.
+    """
+    if interpreting():
+        return jnp.nanmax(jnp.abs(jnp.stack(values)), initial=0.0)
+    result = plgpu.ShapeDtypeStruct((), F32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(values), return_type=result)
+    def run(_: Any, *arrays: Any) -> Any:
+        pairs = [pair for array in arrays for pair in array.registers.flat]
+        own = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
+        ptx = ".reg .b32 t, x<4>;" + "".join(f"mov.b32 x{i}, 0;" for i in range(4))
+        for i in range(len(own)):
+            ptx += f"abs.f32 t, ${i + 1}; max.f32 x{i % 4}, x{i % 4}, t;"
+        ptx += """max.f32 x0, x0, x1; max.f32 x2, x2, x3; max.f32 x0, x0, x2;
+            redux.sync.max.u32 t, x0, -1; mov.b32 $0, t;"""
+        constraints = "=f" + ",f" * len(own)
+        top = llvm.inline_asm(own[0].type, own, f"{{ {ptx} }}", constraints, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(top, ())
+
+    return run(*values)
+
+
+def row_numbers() -> jax.Array:
+    """Each row's number in the tensor cores' layout, worked out afresh like `above_diagonal`."""
+    if interpreting():
+        return iota(TILE, MMA.per_row)
+
+    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
+    def zero(_: Any) -> Any:
+        ptx = "{ .reg .b32 t; mov.b32 t, %laneid; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
+        value = llvm.inline_asm(ir.IntegerType.get_signless(32), [], ptx, "=r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    return iota(TILE, MMA.per_row) + zero()
 
 
 def above_diagonal() -> jax.Array:
@@ -224,7 +269,7 @@ def await_fetches() -> None:
 def arrive_when_fetched(barrier: Ref) -> None:
     """`copies.arrive`, once this warpgroup's fetches have landed.
 
-    Whoever waits must call `plgpu.commit_smem` before the tensor cores read those tiles.
+    Whoever waits must `publish` those tiles before the tensor cores read them.
     """
     if interpreting():
         copies.arrive(barrier)
@@ -236,6 +281,14 @@ def arrive_when_fetched(barrier: Ref) -> None:
         run_ptx(ptx, [mgpu.utils.memref_ptr(words)], "r,~{memory}")
 
     arrive(barrier)
+
+
+def publish() -> None:
+    """Shows the tensor cores all the shared memory that this thread can see."""
+    if interpreting():
+        plgpu.commit_smem()
+    else:
+        plgpu.inline_mgpu()(lambda _: run_ptx("fence.proxy.async.shared::cta;", [], "~{memory}"))()
 
 
 def _matrix_ptx(way: str, transposed: bool) -> str:

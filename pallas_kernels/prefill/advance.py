@@ -4,39 +4,47 @@ Everything is transposed, with a column for each token, so that the state and wh
 are the operands that the tensor cores can take from registers.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.layouts import MMA
+from pallas_kernels.mosaic.layouts import F32, MMA, load
 from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram
-from pallas_kernels.mosaic.tiles import SQUARE, get
+from pallas_kernels.mosaic.tiles import SQUARE, get, peak
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
 
-#: A row's largest element is scaled to between this and twice this. That leaves float16 room for
-#: all that a chunk can add to it.
-PEAK = 64.0
+#: Scaled numbers are kept below the first of these, which leaves float16 room for all that a chunk
+#: can add. Their peak returns to the second when it passes the first or the third.
+HIGHEST, USUAL, LOWEST = 256.0, 32.0, 2.0
 
 
 class Band(NamedTuple):
-    """Rows of a state, each as a power of two times numbers that fit float16."""
+    """Rows of a state, as a power of two times numbers of a size that suits float16."""
 
     tiles: list[jax.Array]
     scale: jax.Array
+    inverse: jax.Array
 
     @classmethod
-    def of(cls, tiles: list[jax.Array]) -> "Band":
-        scale, inverse = _scale_for(_peaks(tiles))
-        return cls([x * MMA.rows(inverse, SQUARE) for x in tiles], scale)
+    def of(cls, problem: Problem, tiles: list[jax.Array]) -> "Band":
+        band = cls(tiles, jnp.float32(1), jnp.float32(1))
+        return band.rescaled(peak(*tiles))[0] if problem.key_dtype == F16 else band
 
     @property
     def values(self) -> list[jax.Array]:
-        return [x * MMA.rows(self.scale, SQUARE) for x in self.tiles]
+        return [x * self.scale for x in self.tiles]
+
+    def rescaled(self, top: jax.Array, *others: jax.Array) -> tuple["Band", list[jax.Array]]:
+        """With `top` brought to its usual size, and `others` that were on the same scale."""
+        # The bounds keep the ratio of any two scales finite.
+        scale, inverse = power_of_two(jnp.clip(top * self.scale * (1 / USUAL), 2.0**-62, 2.0**62))
+        tiles, rest = ([x * (self.scale * inverse) for x in xs] for xs in (self.tiles, others))
+        return Band(tiles, scale, inverse), rest
 
 
 def advance(
@@ -61,34 +69,27 @@ def advance(
     stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
     probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
 
-    values = get(v, transposed=True) * scales(VALUE)
+    values = get(v, problem.dtype, transposed=True).astype(F32)
     on_free()
-    scale, inverse = _scale_for(jnp.maximum(_peaks(band.tiles) * band.scale, _peaks([values])))
-    values, ratio = values * MMA.rows(inverse, SQUARE), band.scale * inverse
-    if kda:
-        tiles = [x * scales(DECAY + i) * MMA.rows(ratio, SQUARE) for i, x in enumerate(band.tiles)]
-    else:
-        tiles = [x * MMA.rows(ratio * chunk.scales[DECAY, 0], SQUARE) for x in band.tiles]
+    values *= MMA.columns(load(chunk.scales.at[VALUE], MMA.per_column) * band.inverse, SQUARE)
+    decays = [scales(DECAY + i) if kda else chunk.scales[DECAY, 0] for i in range(count)]
+    band = band._replace(tiles=[x * y for x, y in zip(band.tiles, decays, strict=True)])
+    top = peak(*band.tiles) if problem.key_dtype == F16 else 0.0
 
     [predicted] = finish(probes[:1], running=len(probes) - 1)
-    rest = narrow(values - predicted * scales(KEY) * MMA.rows(ratio, SQUARE), F16)
-    outputs = []
-    if chunk.q is not None:
-        old = finish(probes[1:])[0] * MMA.rows(ratio, SQUARE)
-        start = old if kda else old * scales(QUERY)
-        outputs = [begin([Product(rest, chunk.mixers.at[count])], start)]
-    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(tiles)]
-    if outputs:
-        [output] = finish(outputs, running=count)
-        output *= MMA.rows(scale * rule.query_scale(problem.heads.K), SQUARE)
+    rest = values - predicted * scales(KEY)
+    top = jnp.maximum(top, peak(rest))
+    old = [x if kda else x * scales(QUERY) for x in finish(probes[1:])]
+    band, (rest, *old) = lax.cond(
+        (top >= HIGHEST) | ((top < LOWEST) & (top > 0)),
+        lambda: band.rescaled(top, rest, *old),
+        lambda: (band, [rest, *old]),
+    )
+
+    rest = narrow(rest, F16)
+    outputs = [begin([Product(rest, chunk.mixers.at[count])], x) for x in old]
+    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(band.tiles)]
+    for output in finish(outputs, running=count):
+        output *= band.scale * rule.query_scale(problem.heads.K)
         on_output(output if rule.l2norm else output * scales(OUTPUT))
-    return Band(finish(tiles), scale)
-
-
-def _peaks(tiles: list[jax.Array]) -> jax.Array:
-    return jnp.max(functools.reduce(jnp.maximum, map(jnp.abs, tiles)), axis=1)
-
-
-def _scale_for(peaks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bounds keep the ratio of any two scales finite."""
-    return power_of_two(jnp.clip(peaks * (1 / PEAK), 2.0**-62, 2.0**62))
+    return band._replace(tiles=finish(tiles))

@@ -6,14 +6,13 @@ Its warpgroups each prepare one of the next chunks, and then each takes its band
 import math
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import ceil_div, launch, shared_bytes, unravel, warpgroup
-from pallas_kernels.mosaic.layouts import MMA
-from pallas_kernels.mosaic.tiles import await_fetches
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory, prepare
@@ -45,10 +44,18 @@ def fused(problem: Problem, batch: Batch, pool: InPlace, results: Results) -> tu
             return Span(problem, batch.tokens, head, *sequence.chunk(i))
 
         def prefetch(i: jax.Array) -> None:
-            @pl.when(i < sequence.chunks)
+            pl.when(i < sequence.chunks)(lambda: span(i).prefetch(bands))
+
+        def prefetch_successor() -> None:
+            """For the block that is likely to follow this one on its SM."""
+            later, head, part = unravel(block + target.current().device.sms, grid)
+            other = batch.sequence(jnp.minimum(later, batch.packing.sequences - 1), pool)
+
+            @pl.when(other.live & (worker < other.chunks))
             def _exists() -> None:
-                s = span(i)
-                for window in s.q + s.k + [*map(s.v, bands)] + s.decays * problem.heads.kda:
+                span = Span(problem, batch.tokens, head, *other.chunk(worker))
+                span.prefetch(part * workers + w for w in range(workers))
+                for window in problem.band(pool.at[other.slot, head], part * workers + worker):
                     window.prefetch()
 
         def fill(first: jax.Array) -> None:
@@ -61,15 +68,16 @@ def fused(problem: Problem, batch: Batch, pool: InPlace, results: Results) -> tu
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(smem.v.at[worker, w])
                 prepare(span(i), smem.chunks.at(worker), scratch.at[worker])
-                await_fetches()
                 copies.arrive(smem.filled.at[worker])
                 prefetch(i + workers)
+
+            pl.when(first == sequence.chunks - 1)(prefetch_successor)
 
         @pl.when(sequence.live)
         def _live() -> None:
             prefetch(worker)
             windows = problem.band(pool.at[sequence.slot, head], writer.band)
-            band = Band.of(batch.initial(sequence, windows, MMA))
+            band = Band.of(problem, batch.initial(sequence, windows))
             writer.finish(pipeline.walk(smem, worker, sequence.chunks, band, writer, fill))
 
         writer.zero_unused(batch.packing)

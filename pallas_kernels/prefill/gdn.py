@@ -8,7 +8,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.tensor_cores import split
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
@@ -22,7 +22,7 @@ from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
 
 #: The rows of the scratch, with a number for each token.
-VECTORS = SUMS, BETAS, UNITS, WEIGHTS, TO_END = range(5)
+VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 
 
 def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
@@ -34,14 +34,13 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     await_fetches()
 
     grams = [begin(gram(left, k)) for left in (k, q)]
-    q_unit = unit_scale(problem, sum(jnp.sum(x * x, axis=1) for x in map(get, q)))
-    kk, qk = finish(grams)
-    unit = unit_scale(problem, jnp.sum(jnp.where(above_diagonal() == 0, kk, 0.0), axis=1))
+    unit, q_unit = (
+        unit_scale(problem, row_squares([get(tile, problem.dtype) for tile in x])) for x in (k, q)
+    )
     length = 1.0 if problem.rule.l2norm else 1.0 / unit
     G, beta = (load(scratch.at[i], MMA.per_row) for i in (SUMS, BETAS))
     last, since, weight = scratch[SUMS, CHUNK - 1], jnp.exp2(G), beta * length * length * unit
     store(scratch.at[UNITS], unit)
-    store(scratch.at[WEIGHTS], weight)
     store(scratch.at[TO_END], jnp.exp2(last - G) * unit)
     store(chunk.scales.at[VALUE], beta * length)
     store(chunk.scales.at[KEY], since * weight)
@@ -58,10 +57,11 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         return [[Product(term, tile) for term in reversed(terms)] for tile in k]
 
     above = above_diagonal()
-    between = jnp.exp2(-jnp.abs(MMA.rows(G, SQUARE) - by_column(SUMS)))
-    keys = jnp.where(above > 0, kk * between * by_column(WEIGHTS), 0.0) * MMA.rows(-unit, SQUARE)
-    queries = jnp.where(above <= 0, qk * between * by_column(UNITS), 0.0)
-    put(chunk.mixers.at[problem.key_tiles], queries * MMA.rows(q_unit, SQUARE))
+    between = jnp.exp2(MMA.rows(G, SQUARE) - by_column(SUMS)) * by_column(UNITS)
+    between = jnp.where(above <= 0, between, 0.0)
+    kk, qk = finish(grams)
+    put(chunk.mixers.at[problem.key_tiles], qk * between * MMA.rows(q_unit, SQUARE))
+    keys = jnp.where(above == 0, -1.0, kk * between * MMA.rows(-weight, SQUARE))
     spare = [chunk.mixers.at[i] for i in range(4) if i != min(problem.key_tiles, 3)]
     return Pairs(keys, spare, to_state)
 

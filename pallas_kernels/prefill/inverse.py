@@ -6,11 +6,13 @@ has 16 rows, so it gets to blocks of 16 alone; two steps of the whole warpgroup 
 in float16, and one step of Newton's method then squares its error.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -21,30 +23,37 @@ from pallas_kernels.mosaic.intrinsics import select_vectors, sync, with_register
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tensor_cores import narrow, split
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, multiply
-from pallas_kernels.mosaic.tiles import above_diagonal, put
+from pallas_kernels.mosaic.tile_products import Product, multiply
+from pallas_kernels.mosaic.tiles import above_diagonal, get, put
 from pallas_kernels.prefill.problem import F16
 
 
-def invert(upper: jax.Array, tiles: Sequence[Ref]) -> tuple[jax.Array, jax.Array]:
-    """From float32, the inverse as the sum of two float16 arrays, in three `tiles`."""
-    (row, column), (rounded, rest) = MMA.indices(upper.shape), split(upper, 2, F16)
-    rounded_smem, rest_smem, inverse_smem = tiles
-    put(rounded_smem, rounded)
-    put(rest_smem, rest)
-    inverse = _invert_blocks_of_16(rounded)
-    for size in (16, 32):
-        put(inverse_smem, inverse)
-        plgpu.commit_smem()
-        half = narrow(_product(inverse, rounded_smem), F16)
-        joins = narrow(_product(half, inverse_smem), F16)
-        inverse = select_vectors(((row ^ column) & -size) == size, joins, inverse, MMA.layout)
-        sync()
-    put(inverse_smem, inverse)
+def invert(lower: jax.Array, tiles: Sequence[Ref], size: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From N^T - I in float32, the inverse as the sum of two float16 arrays.
+
+    It works in three `tiles`. N is zero beyond its first `size` rows and columns.
+    """
+    (rounded, rest, shared), (row, column) = tiles, MMA.indices(lower.shape)
+    for tile, term in zip((rounded, rest), split(lower, 2, F16), strict=True):
+        put(tile, term, transposed=True)
+    sync()
+    inverse = _invert_blocks_of_16(get(rounded, F16))
+    put(shared, inverse)
     plgpu.commit_smem()
-    start = jnp.where(above_diagonal() == 0, 0.0, -inverse.astype(F32))
-    [residual] = finish([begin([Product(inverse, x) for x in (rounded_smem, rest_smem)], start)])
-    return inverse, narrow(_product(narrow(residual, F16), inverse_smem), F16)
+
+    def join(half: int, inverse: jax.Array) -> jax.Array:
+        joins = narrow(_product(narrow(_product(inverse, rounded), F16), shared), F16)
+        inverse = select_vectors(((row ^ column) & -half) == half, joins, inverse, MMA.layout)
+        sync()
+        put(shared, inverse)
+        plgpu.commit_smem()
+        return inverse
+
+    for half in (16, 32):
+        inverse = lax.cond(size > half, functools.partial(join, half), lambda x: x, inverse)
+    [residual] = multiply([Product(inverse, rounded), Product(inverse, rest)])
+    residual = narrow(jnp.where(above_diagonal() == 0, 0.0, residual), F16)
+    return inverse, narrow(_product(residual, shared), F16)
 
 
 def _product(left: jax.Array, right: Ref) -> jax.Array:
@@ -52,11 +61,12 @@ def _product(left: jax.Array, right: Ref) -> jax.Array:
 
 
 def _invert_blocks_of_16(upper: jax.Array) -> jax.Array:
+    """From N - I."""
     if interpreting():
         block = jnp.arange(len(upper)) // 16
         blocks = jnp.where(block[:, None] == block, upper, 0).astype(F32)
         eye = jnp.eye(len(upper), dtype=F32)
-        return jax.scipy.linalg.solve_triangular(eye - blocks, eye, lower=False).astype(F16)
+        return jax.scipy.linalg.solve_triangular(-blocks, eye, lower=False).astype(F16)
 
     result = plgpu.ShapeDtypeStruct(upper.shape, F16, layout=MMA.layout)
 
@@ -103,9 +113,9 @@ def _warp_ptx() -> str:
             ptx += (
                 f"selp.b32 {name}, ${16 + 4 * warp + tile}, {name if warp else 'zero'}, is{warp};"
             )
-    # Blocks of 2 are I + N. 0x3C00 is 1 in float16, in the lane's second column on odd rows.
+    # Blocks of 2 are I + N, and the diagonal reaches no other block. 0x4000 is 2 in float16, in the lane's second column on odd rows.
     ptx += """
-        and.b32 t, row, 1; shl.b32 t, t, 4; shl.b32 t, 0x3C00, t; setp.lt.u32 p, distance, 2;
+        and.b32 t, row, 1; shl.b32 t, t, 4; shl.b32 t, 0x4000, t; setp.lt.u32 p, distance, 2;
         add.f16x2 xa, na, t; add.f16x2 xc, nc, t;
         selp.b32 xa, xa, zero, p; selp.b32 xc, xc, zero, p;"""
     for size in (2, 4):

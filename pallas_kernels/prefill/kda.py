@@ -1,9 +1,9 @@
 """A chunk's `Pairs` under KDA, where each channel decays at a rate of its own.
 
-The decay between two tokens is the product of each one's decay to a boundary that lies between
-them. Both factors are at most 1, however strong the gate. Halving the chunk again and again, each
-pair of tokens is parted at exactly one level, and there the middle of its block is such a
-boundary. So six scalings of the keys and queries, each multiplied with itself, hold all pairs.
+The decay between two tokens factors into each one's decay to a common boundary. Within a small
+block that is the block's middle, and the factors lie on both sides of 1. Blocks are as large as
+bfloat16's exponent allows under the strongest gate. Any other pair of tokens lies in the two halves
+of exactly one larger block, whose middle is between them, so both factors are at most 1.
 
 Sums of the log decay come from the tensor cores too, as products with a matrix of zeros and ones.
 No sum is subtracted from another, so a fast channel or token costs a slow one no accuracy.
@@ -16,24 +16,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, select_vectors, sync
-from pallas_kernels.mosaic.layouts import F32, MMA, iota, load
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
 from pallas_kernels.mosaic.tensor_cores import (
     narrow,
     power_of_two,
     split,
 )
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, multiply
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, await_fetches, get, put
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, multiply, row_squares
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, await_fetches, get, put, row_numbers
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
-from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
+from pallas_kernels.spec import CHUNK, Tokens
 
-#: Log decays are kept times this, so that float16 holds the weakest and `NEGLIGIBLE` alike.
+#: Log decays are kept times this, so that float16 holds the weakest.
 GAIN = 256.0
+#: A stronger log decay counts as this. What it leaves of the state is far below float32's rounding.
+STRONGEST = -20.0
+#: exp of this, and of its negative, leave bfloat16 a margin.
+WIDEST = 80.0
 #: log2(1 + y) / y for y from 0 to 1, to 6e-5. The highest power comes first.
 LOGARITHM = 0.059652, -0.227122, 0.441902, -0.716988, 1.442613
 
@@ -45,50 +48,60 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         for ref in (chunk.q, chunk.k, chunk.mixers, scratch)
     )
     _load(span, q, k, g, chunk.scales)
-    token = iota(CHUNK, MMA.per_row)
+    first, second = (scratch.at[i] for i in range(2))
+    block = next(n for n in (64, 32, 16, 8) if -_strongest(span) * n / 2 <= WIDEST)
 
     def passed(boundary: jax.Array | int) -> jax.Array:
         """Sums, for each token, the log decay between it and the gap before token `boundary`."""
-        above = above_diagonal()
-        between = (above <= 0) != (above < MMA.rows(boundary - token, SQUARE))
-        return narrow(jnp.where(between, 1 / GAIN, 0.0), F16)
+        token = row_numbers()
+        middle, reach = (
+            MMA.rows((x.astype(F32) * 0.5).astype(F16), SQUARE)
+            for x in (boundary + token, jnp.abs(boundary - token - 1))
+        )
+        column = MMA.columns(iota(CHUNK, MMA.per_column).astype(F32).astype(F16), SQUARE)
+        return jnp.clip(reach - jnp.abs(column - middle), F16(0), F16(1 / GAIN))
 
     def decays(*sums: tuple[jax.Array, Ref]) -> list[jax.Array]:
         return [jnp.exp2(x) for x in multiply(*([Product(*pair)] for pair in sums))]
 
-    def neighbours() -> tuple[jax.Array, jax.Array]:
-        """The first level is exact. With beta near 2 the state's sign alternates, so a bias in
-        every other token would add up."""
-        ones, tails = passed((token | 1) + 1), []
-        for key, tile, factor in zip(k, scaled, decays(*((ones, x) for x in g)), strict=True):
-            head, tail = split(get(key) * factor, 2, F16)
-            put(tile, head)
-            tails.append(tail)
-        plgpu.commit_smem()
-        kk, earlier = multiply(gram(tails + scaled, k + k), gram(q, scaled))
-        above = above_diagonal()
-        both = jnp.where(above > 0, kk, earlier)
-        [same] = multiply(gram(q, k))
-        qk = narrow(jnp.where(above < 0, both, jnp.where(above == 0, same, 0.0)), F16)
-        return jnp.where(above > 0, both, 0.0), qk
+    def within_blocks() -> tuple[jax.Array, jax.Array]:
+        token = row_numbers()
+        middle = (token & -block) + block // 2
+        ones = passed(middle) * MMA.rows(jnp.where(token < middle, -1.0, 1.0).astype(F16), SQUARE)
+        kk = qk = None
+        for i in range(len(k)):
+            [exponent] = multiply([Product(ones, g[i])])
+            key, later = get(k[i], F16).astype(F32), jnp.exp2(exponent)
+            if i:
+                sync()  # Slower warps may still be multiplying by the last keys.
+            for tile, term in zip(
+                (first, second), split(key * jnp.exp2(-exponent), 2), strict=True
+            ):
+                put(tile, term)
+            plgpu.commit_smem()
+            head, tail = split(key * later, 2)
+            kk = begin(gram([tail, head, head], [first, second, first]), kk)
+            query = narrow(get(q[i], F16).astype(F32) * later, BF16)
+            kk, qk = finish([kk, begin(gram([query, query], [second, first]), qk)])
+        # Other pairs may have overflowed.
+        above, behind = above_diagonal(), MMA.rows(token & (block - 1), SQUARE)
+        inside = (above <= 0) & (above >= -behind)
+        return jnp.where(inside, kk, 0.0), narrow(jnp.where(inside, qk, 0.0), F16)
 
     def level(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Overwrites the pairs that lie in different blocks of `half` tokens."""
-        half = 1 << i
-        ones, behind = passed((token & (-2 * half)) + half), token & (half - 1)
+        half, token = block << i, row_numbers()
+        ones = passed((token & (-2 * half)) + half)
         factors = [narrow(x, F16) for x in decays(*((ones, x) for x in g))]
-        sync()  # Slower warps may still be multiplying by the last level's keys.
+        sync()
         for key, tile, factor in zip(k, scaled, factors, strict=True):
             put(tile, get(key, F16) * factor)
         plgpu.commit_smem()
-        kk = begin(gram(scaled, scaled))
-        queries = [get(x, F16) * y for x, y in zip(q, factors, strict=True)]
-        [kk] = finish([kk])
-        qk = begin(gram(queries, scaled))
-        kk = jnp.where(above_diagonal() >= MMA.rows(half - behind, SQUARE), kk, found[0])
-        [qk] = finish([qk])
-        earlier = above_diagonal() < MMA.rows(-behind, SQUARE)
-        return kk, select_vectors(earlier, narrow(qk, F16), found[1], MMA.layout)
+        qk = begin(gram([get(x, F16) * y for x, y in zip(q, factors, strict=True)], scaled))
+        qk, kk = finish([qk, begin(gram(scaled, scaled))])
+        earlier = above_diagonal() < MMA.rows(-(token & (half - 1)), SQUARE)
+        queries = select_vectors(earlier, narrow(qk, F16), found[1], MMA.layout)
+        return jnp.where(earlier, kk, found[0]), queries
 
     def to_state(head: jax.Array, tail: jax.Array) -> list[list[Product]]:
         """Also leaves q and k times their decay since the chunk began."""
@@ -111,11 +124,18 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
             for x, y in zip(scaled, g, strict=True)
         ]
 
-    levels = sum((span.count > 1 << i).astype(jnp.int32) for i in range(6))
-    kk, qk = lax.fori_loop(1, levels, level, neighbours())
+    halves = [n for n in (8, 16, 32) if n >= block]
+    levels = sum((span.count > n).astype(jnp.int32) for n in halves)
+    kk, qk = lax.fori_loop(0, levels, level, within_blocks())
     sync()
-    spare = [scratch.at[0], scratch.at[1], chunk.mixers.at[len(k)]]
-    return Pairs(kk * -MMA.load_columns(chunk.scales.at[KEY], SQUARE), spare, to_state)
+    kk *= MMA.rows(-load(chunk.scales.at[KEY], MMA.per_row), SQUARE)
+    spare = [first, second, chunk.mixers.at[len(k)]]
+    return Pairs(jnp.where(above_diagonal() == 0, -1.0, kk), spare, to_state)
+
+
+def _strongest(span: Span) -> float:
+    bound = span.problem.rule.lower_bound if isinstance(span.tokens, Tokens) else None
+    return STRONGEST if bound is None else max(bound, STRONGEST)
 
 
 def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> None:
@@ -128,16 +148,13 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
     rules = [_gate_rule(span, i * TILE) for i in range(len(g))]
     await_fetches()
 
-    def fetched(tile: Ref, dtype: DTypeLike) -> jax.Array:
-        return lax.bitcast_convert_type(get(tile, F16), dtype).astype(F32)
-
     def normalize(tiles: list[Ref], exactly: bool) -> tuple[jax.Array, jax.Array]:
         """Returns what would bring them to unit length, and what undoes their scaling."""
-        values = [fetched(tile, problem.dtype) for tile in tiles]
-        unit = unit_scale(problem, sum(jnp.sum(x * x, axis=1) for x in values))
+        values = [get(tile, problem.dtype) for tile in tiles]
+        unit = unit_scale(problem, row_squares(values))
         scale, inverse = power_of_two(unit) if exactly else (unit, 1.0 / unit)
         for tile, x in zip(tiles, values, strict=True):
-            put(tile, x * MMA.rows(scale, SQUARE))
+            put(tile, x.astype(F32) * MMA.rows(scale, SQUARE))
         return unit, inverse
 
     unit, length = normalize(k, exactly=True)
@@ -146,8 +163,8 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
     store(scales.at[KEY], beta() * length * length)
     restore_queries(problem, scales, normalize(q, exactly=False)[0])
     for window, tile, rule in zip(span.decays, g, rules, strict=True):
-        log_decays = rule(window.read(MMA) if wide else fetched(tile, gate_dtype))
-        put(tile, jnp.maximum(log_decays, NEGLIGIBLE * LOG2_E * GAIN))
+        log_decays = rule(window.read(MMA) if wide else get(tile, gate_dtype).astype(F32))
+        put(tile, jnp.maximum(narrow(log_decays, F16), F16(_strongest(span) * LOG2_E * GAIN)))
     plgpu.commit_smem()
 
 

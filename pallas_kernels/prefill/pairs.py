@@ -22,7 +22,7 @@ LOG2_E = math.log2(math.e)
 class Pairs(NamedTuple):
     """Keys and queries are scaled to about unit length, so all of this fits float16."""
 
-    #: I - T^-T in float32: -beta <K, K> transposed, strictly above the diagonal.
+    #: -T^-1 in float32: -beta <K, K> below the diagonal, and -1 on it.
     keys: jax.Array
     #: Three tiles that are free until `to_state`.
     spare: list[Ref]

@@ -7,12 +7,11 @@ from typing import NamedTuple, Protocol
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.tiles import tiles
+from pallas_kernels.mosaic.tiles import publish, tiles
 from pallas_kernels.prefill.advance import Band, advance
 from pallas_kernels.prefill.problem import Chunk, Problem
 
@@ -83,8 +82,8 @@ class Pipeline:
             if listener:
                 listener.before(i, band)
             copies.wait(smem.filled.at[stage], lax.div(i, self.stages))
-            if not fill:
-                plgpu.commit_smem()
+            if not fill and not self.problem.heads.kda:
+                publish()  # GDN's q and k were fetched.
             band_after = advance(
                 self.problem,
                 band,

@@ -1,5 +1,6 @@
 """What a chunk needs that does not depend on the state."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -25,10 +26,13 @@ def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
     return chunk, floats(*copies, len(gdn.VECTORS), CHUNK)
 
 
-def prepare(span: Span, chunk: Chunk, scratch: Ref) -> None:
-    """One warpgroup fills `chunk`. It ends with `plgpu.commit_smem`."""
+def prepare(
+    span: Span, chunk: Chunk, scratch: Ref, on_loaded: Callable[[], None] = lambda: None
+) -> None:
+    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`."""
     pairs = (kda if span.problem.heads.kda else gdn).pairs(span, chunk, scratch)
-    head, tail = inverse.invert(pairs.keys, pairs.spare)
+    on_loaded()
+    head, tail = inverse.invert(pairs.keys, pairs.spare, span.count)
     queries = chunk.mixers.at[span.problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))
     sync()

@@ -1,6 +1,7 @@
 """The sizes of a prefill call, and where its sequences and their chunks lie."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,8 @@ from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
-from pallas_kernels.mosaic.layouts import F32
-from pallas_kernels.mosaic.tiles import TILE, Window, part
+from pallas_kernels.mosaic.layouts import F32, MMA, full
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, Window, part
 from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_live
 
 F16 = jnp.float16
@@ -106,6 +107,13 @@ class Span(NamedTuple):
         """KDA's gates, raw or ready-made."""
         return self._along_keys(self.gates[0], self.head * self.problem.heads.K)
 
+    def prefetch(self, bands: Iterable[Index] = ()) -> None:
+        """Starts moving q, k, the gates and some bands of v into the L2 cache."""
+        narrow = [Window(x, self.first, self.head, self.count, 1) for x in self.gates]
+        gates = [*self.decays, narrow[1]] if self.problem.heads.kda else narrow
+        for window in (*gates, *self.q, *self.k, *map(self.v, bands)):
+            window.prefetch()
+
     @property
     def gates(self) -> tuple[Ref, Ref]:
         t = self.tokens
@@ -185,9 +193,13 @@ class Batch(NamedTuple):
         """How many more chunks a sequence can have than whole runs of 64 tokens."""
         return 1 if self.saves is None else 2
 
-    def initial(self, sequence: Sequence, windows: list[Window], tile: Any) -> list[jax.Array]:
+    def initial(self, sequence: Sequence, windows: list[Window]) -> list[jax.Array]:
         """Reads the `windows` of a live sequence's state, which is zero if it is fresh."""
-        state = [window.read(tile).astype(F32) for window in windows]
+
+        def read() -> list[jax.Array]:
+            return [window.read(MMA).astype(F32) for window in windows]
+
         if self.fresh is None:
-            return state
-        return [jnp.where(self.fresh[sequence.index] != 0, 0.0, x) for x in state]
+            return read()
+        zeros = [full(SQUARE, 0, MMA.layout) for _ in windows]
+        return lax.cond(self.fresh[sequence.index] != 0, lambda: zeros, read)

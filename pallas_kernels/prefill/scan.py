@@ -44,11 +44,13 @@ def scan(
             def _live() -> None:
                 if starts is None:
                     windows = problem.band(pool.at[sequence.slot, head], band)
-                    first = batch.initial(sequence, windows, MMA)
+                    first = batch.initial(sequence, windows)
                 else:
                     windows = problem.band(starts.at[index * pieces + piece, head], band)
                     first = [window.read(MMA) for window in windows]
-                last = feeder.pipeline.walk(smem, worker, run.count, Band.of(first), writer)
+                last = feeder.pipeline.walk(
+                    smem, worker, run.count, Band.of(problem, first), writer
+                )
                 pl.when(piece == pieces - 1)(lambda: writer.finish(last))
 
             pl.when(piece == 0)(lambda: writer.zero_unused(batch.packing))

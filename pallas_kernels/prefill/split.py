@@ -59,7 +59,7 @@ def summarize(problem: Problem, batch: Batch, stored: Chunk, pool: Array, pieces
             band, (row, column) = part * workers + worker, MMA.indices(SQUARE)
             row += (band - problem.bands) * TILE
             eye = [jnp.where(row == column + i * TILE, 1.0, 0.0) for i in range(problem.key_tiles)]
-            last = feeder.pipeline.walk(smem, worker, run.count, Band.of(eye))
+            last = feeder.pipeline.walk(smem, worker, run.count, Band.of(problem, eye))
             for i, value in enumerate(last.values):
                 store(maps.at[index * (pieces - 1) + piece, head, band, i], value)
 
@@ -114,7 +114,7 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Array, pieces: int)
         @pl.when(sequence.live)
         def _live() -> None:
             windows = problem.band(pool.at[sequence.slot, head], band)
-            record(links, pl.loop(0, links, init_carry=batch.initial(sequence, windows, MMA))(link))
+            record(links, pl.loop(0, links, init_carry=batch.initial(sequence, windows))(link))
 
     starts = Output((problem.sequences * pieces, *pool.shape[1:]), F32)
     buffers = Live(pieces - 1), batch, pool, maps, starts, tiles(count, count, 2, dtype=BF16)

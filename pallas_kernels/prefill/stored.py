@@ -39,8 +39,10 @@ def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Chunk:
     """
     device, spare, count = target.current().device, batch.spare_chunks, problem.key_tiles
     grid = problem.tokens // CHUNK + spare * problem.sequences, problem.heads.HV
-    fitting = (n for n in (3, 2) if shared_bytes(memory(problem, n)) <= device.smem_bytes)
+    counts = (2,) if problem.heads.kda else (3, 2)  # KDA needs more registers than three can have.
+    fitting = (n for n in counts if shared_bytes(memory(problem, n)) <= device.smem_bytes)
     workers = next(fitting, 1)
+    step = device.sms * workers
 
     def body(block: jax.Array, batch: Batch, out: Chunk, smem: Any, jobs: Count) -> None:
         def job(index: jax.Array) -> None:
@@ -53,15 +55,20 @@ def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Chunk:
             def _chunk() -> None:
                 worker = warpgroup(workers)
                 chunk, scratch = smem[0].at(worker), smem[1].at[worker]
-                prepare(Span(problem, batch.tokens, head, *sequence.chunk(i)), chunk, scratch)
+                span = Span(problem, batch.tokens, head, *sequence.chunk(i))
+                copies.await_copies_out()
+                # A guess at this warpgroup's next job, which is right within a long sequence.
+                next_number, next_head = unravel(jnp.maximum(jobs - 1 - index - step, 0), grid)
+                first = jnp.maximum(span.first - (number - next_number) * CHUNK, 0)
+                prepare(span, chunk, scratch, span._replace(head=next_head, first=first).prefetch)
                 for stack, corner, tile in _tiles(out, number, head, chunk):
                     copies.copy_out(tile, stack, corner)
                 for row in range(problem.scales):
                     store(out.scales.at[number, head, row], load(chunk.scales.at[row]))
-                copies.await_copies_out()
 
         await_inputs()
-        share(0, jobs, block * workers + warpgroup(workers), device.sms * workers, job)
+        share(0, jobs, block * workers + warpgroup(workers), step, job)
+        copies.await_copies_out()
 
     keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
     mixers = Output((*grid, count + 1, *SQUARE), F16)
