@@ -47,17 +47,18 @@ class Packing(NamedTuple):
 
         For a spare number the first token lies outside the span.
         """
-        sequence = self.find_sequence(number, chunk)
+        sequence = self.find_sequence(number, lambda n: first_chunk(self.start(n), n, chunk))
         start, end = self.span(sequence)
         return sequence, start, end, start + (number - first_chunk(start, sequence, chunk)) * chunk
 
-    def find_sequence(self, number: jax.Array, chunk: int, spare: int = 1) -> jax.Array:
-        """The last sequence to begin by chunk `number`, if each has `spare` numbers to spare."""
+    def find_sequence(
+        self, number: jax.Array, first: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
+        """The last sequence whose `first` number is at most `number`."""
 
         def narrow(sequence: jax.Array, step: Count) -> jax.Array:
             later = jnp.minimum(sequence + (1 << (self.steps - 1 - step)), self.sequences - 1)
-            begun = first_chunk(self.start(later), spare * later, chunk) <= number
-            return jnp.where(begun, later, sequence)
+            return jnp.where(first(later) <= number, later, sequence)
 
         if isinstance(self.steps, int):
             return functools.reduce(narrow, range(self.steps), jnp.int32(0))

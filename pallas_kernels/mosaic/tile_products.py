@@ -6,21 +6,23 @@ first. A kernel with dozens of products then runs out of registers.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import with_registers
+from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
 
+T = TypeVar("T")
 _RESULT = plgpu.ShapeDtypeStruct(SQUARE, F32, layout=MMA.layout)
 #: The registers of a thread's share of a result.
 _SHARE = 32
@@ -82,6 +84,19 @@ def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
         return _update(f"wgmma.wait_group.sync.aligned {running};", len(arrays), arrays, [])
 
     return wait(*totals)
+
+
+def now(values: T) -> T:
+    """Has `values` worked out at this point. The compiler would move that behind the next wait."""
+    values = lax.optimization_barrier(values)
+    if not interpreting():
+        # A loop that never repeats, because instructions are reordered only between branches.
+        ptx = """{
+            .reg .b32 t; .reg .pred p;
+            again: activemask.b32 t; setp.eq.u32 p, t, 0; @p bra.uni again;
+        }"""
+        plgpu.inline_mgpu()(lambda _: run_ptx(ptx, [], ""))()
+    return values
 
 
 def row_squares(tiles: Sequence[jax.Array]) -> jax.Array:

@@ -103,25 +103,32 @@ def words_of(array: Any) -> list[ir.Value]:
 
 
 def peak(*values: jax.Array) -> jax.Array:
-    """The largest magnitude in float32 tiles, NaN aside.
+    """The largest magnitude in float32 or float16 tiles, NaN aside.
 
     On the GPU each warp gets that of its own rows, so it may decide only what a warp does alone.
     """
     if interpreting():
-        return jnp.nanmax(jnp.abs(jnp.stack(values)), initial=0.0)
+        return jnp.nanmax(jnp.abs(jnp.stack(values)), initial=0.0).astype(F32)
     result = plgpu.ShapeDtypeStruct((), F32, layout=SCALAR)
 
     @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(values), return_type=result)
     def run(_: Any, *arrays: Any) -> Any:
         pairs = [pair for array in arrays for pair in array.registers.flat]
-        own = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
-        ptx = ".reg .b32 t, x<4>;" + "".join(f"mov.b32 x{i}, 0;" for i in range(4))
+        if values[0].dtype == F32:
+            kind, own = "f32", [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
+        else:
+            kind, own = "f16x2", [word for array in arrays for word in words_of(array)]
+        ptx = ".reg .b32 t, x<4>; .reg .b16 low, high;"
+        ptx += "".join(f"mov.b32 x{i}, 0;" for i in range(4))
         for i in range(len(own)):
-            ptx += f"abs.f32 t, ${i + 1}; max.f32 x{i % 4}, x{i % 4}, t;"
-        ptx += """max.f32 x0, x0, x1; max.f32 x2, x2, x3; max.f32 x0, x0, x2;
-            redux.sync.max.u32 t, x0, -1; mov.b32 $0, t;"""
-        constraints = "=f" + ",f" * len(own)
-        top = llvm.inline_asm(own[0].type, own, f"{{ {ptx} }}", constraints, has_side_effects=True)
+            ptx += f"abs.{kind} t, ${i + 1}; max.{kind} x{i % 4}, x{i % 4}, t;"
+        ptx += f"max.{kind} x0, x0, x1; max.{kind} x2, x2, x3; max.{kind} x0, x0, x2;"
+        if kind != "f32":
+            ptx += "mov.b32 {low, high}, x0; max.f16 low, low, high; cvt.f32.f16 x0, low;"
+        ptx += "redux.sync.max.u32 $0, x0, -1;"
+        top = llvm.inline_asm(
+            ir.F32Type.get(), own, f"{{ {ptx} }}", "=r" + ",r" * len(own), has_side_effects=True
+        )
         return mgpu.FragmentedArray.splat(top, ())
 
     return run(*values)
@@ -135,7 +142,9 @@ def row_numbers() -> jax.Array:
     @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
     def zero(_: Any) -> Any:
         ptx = "{ .reg .b32 t; mov.b32 t, %laneid; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
-        value = llvm.inline_asm(ir.IntegerType.get_signless(32), [], ptx, "=r", has_side_effects=True)
+        value = llvm.inline_asm(
+            ir.IntegerType.get_signless(32), [], ptx, "=r", has_side_effects=True
+        )
         return mgpu.FragmentedArray.splat(value, (), is_signed=True)
 
     return iota(TILE, MMA.per_row) + zero()

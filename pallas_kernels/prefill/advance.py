@@ -14,7 +14,7 @@ from jax import lax
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import F32, MMA, load
 from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now
 from pallas_kernels.mosaic.tiles import SQUARE, get, peak
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
 
@@ -65,21 +65,26 @@ def advance(
     def scales(i: int) -> jax.Array:
         return MMA.load_columns(chunk.scales.at[i], SQUARE)
 
+    # The loads come first, because the tensor cores will hold up any others.
+    values = get(v, problem.dtype, transposed=True)
+    weights = load(chunk.scales.at[VALUE], MMA.per_column)
     rounded = [narrow(x, problem.key_dtype) for x in band.tiles]
-    stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
-    probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
-
-    values = get(v, problem.dtype, transposed=True).astype(F32)
-    on_free()
-    values *= MMA.columns(load(chunk.scales.at[VALUE], MMA.per_column) * band.inverse, SQUARE)
     decays = [scales(DECAY + i) if kda else chunk.scales[DECAY, 0] for i in range(count)]
     band = band._replace(tiles=[x * y for x, y in zip(band.tiles, decays, strict=True)])
-    top = peak(*band.tiles) if problem.key_dtype == F16 else 0.0
+    stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
+    probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
+    weights = now(weights)
+
+    on_free()
+    values = values.astype(F32) * MMA.columns(weights * band.inverse, SQUARE)
+    top = peak(*rounded) if problem.key_dtype == F16 else 0.0
+    values, weights = now((values, load(chunk.scales.at[KEY], MMA.per_column)))
 
     [predicted] = finish(probes[:1], running=len(probes) - 1)
-    rest = values - predicted * scales(KEY)
+    rest = values + predicted * MMA.columns(weights, SQUARE)
     top = jnp.maximum(top, peak(rest))
-    old = [x if kda else x * scales(QUERY) for x in finish(probes[1:])]
+    rest, weights = now((rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column)))
+    old = [x if kda else x * MMA.columns(weights, SQUARE) for x in finish(probes[1:])]
     band, (rest, *old) = lax.cond(
         (top >= HIGHEST) | ((top < LOWEST) & (top > 0)),
         lambda: band.rescaled(top, rest, *old),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
-from pallas_kernels.prefill.fused import fused
+from pallas_kernels.prefill.fused import fused, shortest_long
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
@@ -66,10 +66,11 @@ def prefill(
     heads, packing = problem.heads, Packing.of(cu_seqlens, problem.tokens)
     batch = Batch(_as_matrices(tokens), slots, packing, fresh, saves)
     results = Results.of(problem, packing, chunk_states)
-    if form is None and target.fixed(problem.sequences * heads.HV * problem.bands > device.sms):
-        form = "fused"
     if form == "fused":
-        out, *states = fused(problem, batch, pool, results)
+        out, *states = fused(problem, batch, None, pool, results)
+    elif form is None and target.fixed(problem.sequences * heads.HV * problem.bands > device.sms):
+        stored = prepare_all(problem, batch, pool, shortest_long(problem))
+        out, *states = fused(problem, batch, stored, pool, results)
     else:
         stored, starts, pieces = prepare_all(problem, batch, pool), None, 1
         if form == "split":

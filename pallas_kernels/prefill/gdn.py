@@ -1,5 +1,7 @@
 """A chunk's `Pairs` under GDN, whose one decay for each token factors out of every product."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +12,7 @@ from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, l
 from pallas_kernels.mosaic.tensor_cores import split
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
-from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
+from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
     Pairs,
@@ -28,18 +30,18 @@ VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
+    share_gates = _read_gates(span)
     for window, tile in zip(span.q + span.k, q + k, strict=True):
         window.fetch(tile)
-    _share_gates(span, scratch)
     await_fetches()
 
+    squares = [row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)]
     grams = [begin(gram(left, k)) for left in (k, q)]
-    unit, q_unit = (
-        unit_scale(problem, row_squares([get(tile, problem.dtype) for tile in x])) for x in (k, q)
-    )
+    share_gates(scratch)
+    unit, q_unit = (unit_scale(problem, x) for x in squares)
     length = 1.0 if problem.rule.l2norm else 1.0 / unit
     G, beta = (load(scratch.at[i], MMA.per_row) for i in (SUMS, BETAS))
-    last, since, weight = scratch[SUMS, CHUNK - 1], jnp.exp2(G), beta * length * length * unit
+    last, since, weight = scratch[SUMS, CHUNK - 1], jnp.exp2(G), -beta * length * length * unit
     store(scratch.at[UNITS], unit)
     store(scratch.at[TO_END], jnp.exp2(last - G) * unit)
     store(chunk.scales.at[VALUE], beta * length)
@@ -61,26 +63,37 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     between = jnp.where(above <= 0, between, 0.0)
     kk, qk = finish(grams)
     put(chunk.mixers.at[problem.key_tiles], qk * between * MMA.rows(q_unit, SQUARE))
-    keys = jnp.where(above == 0, -1.0, kk * between * MMA.rows(-weight, SQUARE))
+    keys = jnp.where(above == 0, -1.0, kk * between * MMA.rows(weight, SQUARE))
     spare = [chunk.mixers.at[i] for i in range(4) if i != min(problem.key_tiles, 3)]
     return Pairs(keys, spare, to_state)
 
 
-def _share_gates(span: Span, scratch: Ref) -> None:
-    """Fills in G, in base 2, and beta. Each lane of a warp takes two tokens."""
-    thread, layout, tokens = iota(THREADS), per_thread(), span.tokens
-    places = [(thread & 31) + first for first in (0, WARP)]
+def _read_gates(span: Span) -> Callable[[Ref], None]:
+    """Starts the loads. The function that it returns fills in G, in base 2, and beta.
+
+    Each warp does so for itself, with two tokens in a lane.
+    """
+    layout, tokens = per_thread(), span.tokens
+    places = [(iota(THREADS) & 31) + first for first in (0, WARP)]
+    inside = [token < span.count for token in places]
     raw = [
-        gather(span.gates[0], [span.first + t, span.head], t < span.count, layout) for t in places
+        gather(span.gates[0], [span.first + token, span.head], mask, layout)
+        for token, mask in zip(places, inside, strict=True)
     ]
-    betas = [read_beta(span, t, layout) for t in places]
+    betas = [read_beta(span, token, layout) for token in places]
     if isinstance(tokens, Tokens):
         A_log, dt_bias = load(tokens.A_log.at[span.head]), load(tokens.dt_bias.at[span.head])
-        bound = span.problem.rule.lower_bound
-        raw = [gates.log_decay(a.astype(F32), A_log, dt_bias, bound) for a in raw]
-    before: jax.Array | float = 0.0
-    for token, gate, beta in zip(places, raw, betas, strict=True):
-        g = jnp.where(token < span.count, jnp.maximum(gate.astype(F32), NEGLIGIBLE), 0.0) * LOG2_E
-        scatter(scratch, [SUMS, token], before + warp_cumsum(g), thread < WARP, layout)
-        scatter(scratch, [BETAS, token], beta(), thread < WARP, layout)
-        before = warp_sum(g)
+
+    def share(scratch: Ref) -> None:
+        before: jax.Array | float = 0.0
+        for token, mask, gate, beta in zip(places, inside, raw, betas, strict=True):
+            g = gate.astype(F32)
+            if isinstance(tokens, Tokens):
+                g = gates.log_decay(g, A_log, dt_bias, span.problem.rule.lower_bound)
+            g = jnp.where(mask, jnp.maximum(g, NEGLIGIBLE), 0.0) * LOG2_E
+            scatter(scratch, [SUMS, token], before + warp_cumsum(g), token >= 0, layout)
+            scatter(scratch, [BETAS, token], beta(), token >= 0, layout)
+            before = warp_sum(g)
+        sync_warp()
+
+    return share

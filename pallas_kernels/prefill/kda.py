@@ -26,7 +26,15 @@ from pallas_kernels.mosaic.tensor_cores import (
     split,
 )
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, multiply, row_squares
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, await_fetches, get, put, row_numbers
+from pallas_kernels.mosaic.tiles import (
+    SQUARE,
+    TILE,
+    above_diagonal,
+    await_fetches,
+    get,
+    put,
+    row_numbers,
+)
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, Tokens
@@ -128,7 +136,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     levels = sum((span.count > n).astype(jnp.int32) for n in halves)
     kk, qk = lax.fori_loop(0, levels, level, within_blocks())
     sync()
-    kk *= MMA.rows(-load(chunk.scales.at[KEY], MMA.per_row), SQUARE)
+    kk *= MMA.rows(load(chunk.scales.at[KEY], MMA.per_row), SQUARE)
     spare = [first, second, chunk.mixers.at[len(k)]]
     return Pairs(jnp.where(above_diagonal() == 0, -1.0, kk), spare, to_state)
 
@@ -160,7 +168,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
     unit, length = normalize(k, exactly=True)
     length = length * unit if problem.rule.l2norm else length
     store(scales.at[VALUE], beta() * length)
-    store(scales.at[KEY], beta() * length * length)
+    store(scales.at[KEY], -beta() * length * length)
     restore_queries(problem, scales, normalize(q, exactly=False)[0])
     for window, tile, rule in zip(span.decays, g, rules, strict=True):
         log_decays = rule(window.read(MMA) if wide else get(tile, gate_dtype).astype(F32))

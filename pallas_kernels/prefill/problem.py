@@ -188,11 +188,6 @@ class Batch(NamedTuple):
         )
         return sequence._replace(cut=jnp.where(is_live(slot, pool), cut, -1), save_slot=slot)
 
-    @property
-    def spare_chunks(self) -> int:
-        """How many more chunks a sequence can have than whole runs of 64 tokens."""
-        return 1 if self.saves is None else 2
-
     def initial(self, sequence: Sequence, windows: list[Window]) -> list[jax.Array]:
         """Reads the `windows` of a live sequence's state, which is zero if it is fresh."""
 

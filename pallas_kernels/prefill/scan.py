@@ -10,17 +10,18 @@ from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.mosaic.layouts import MMA
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.feeder import Feeder, Run
 from pallas_kernels.prefill.pipeline import Stages
-from pallas_kernels.prefill.problem import Batch, Chunk, Problem
+from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Feeder, Run
+from pallas_kernels.prefill.stored import Stored
 from pallas_kernels.spec import Array, InPlace
 
 
 def scan(
     problem: Problem,
     batch: Batch,
-    stored: Chunk,
+    stored: Stored,
     pool: InPlace,
     results: Results,
     starts: Array | None = None,
@@ -30,7 +31,7 @@ def scan(
     feeder = Feeder(problem, workers=1, outputs=True)
     grid = problem.sequences, pieces, problem.heads.HV, problem.bands
 
-    def body(block: jax.Array, batch: Batch, stored: Chunk, smem: Stages, *refs: Any) -> None:
+    def body(block: jax.Array, batch: Batch, stored: Stored, smem: Stages, *refs: Any) -> None:
         pool, results, starts, pieces = refs
         pieces = 1 if starts is None else pieces
         index, piece, head, band = unravel(block, (grid[0], pieces, *grid[2:]))

@@ -22,9 +22,10 @@ from pallas_kernels.mosaic.tensor_cores import significant_pairs, split
 from pallas_kernels.mosaic.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, tiles
 from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.feeder import Feeder, Run
 from pallas_kernels.prefill.pipeline import Stages
-from pallas_kernels.prefill.problem import Batch, Chunk, Problem
-from pallas_kernels.prefill.stored import Feeder, Run
+from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.stored import Stored
 from pallas_kernels.spec import CHUNK, Array, Device
 
 #: The fewest chunks that are worth a piece.
@@ -39,7 +40,7 @@ def useful_pieces(problem: Problem, device: Device) -> int:
     return min(device.sms // bands, chunks // (PIECE_CHUNKS * problem.sequences), 16)
 
 
-def summarize(problem: Problem, batch: Batch, stored: Chunk, pool: Array, pieces: int) -> Array:
+def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, pieces: int) -> Array:
     """`maps[link, head, band, tile]`, for every piece but the last of each sequence in turn.
 
     M's bands follow B's. They lie past the values' last column, so their values are zero.
@@ -49,7 +50,7 @@ def summarize(problem: Problem, batch: Batch, stored: Chunk, pool: Array, pieces
     feeder = Feeder(problem, workers, outputs=False)
 
     def body(
-        block: jax.Array, batch: Batch, stored: Chunk, smem: Stages, maps: Ref, pieces: Count
+        block: jax.Array, batch: Batch, stored: Stored, smem: Stages, maps: Ref, pieces: Count
     ) -> None:
         index, piece, head, part = unravel(block, (0, pieces - 1, HV, bands // workers))
         feeder.pipeline.start(smem)
