@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.mosaic.intrinsics import gather
 from pallas_kernels.mosaic.launch import Count
+from pallas_kernels.mosaic.layouts import THREADS, WARP, iota, per_thread
 from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.warps import uniform, warp_max
 from pallas_kernels.spec import Array
 
 
@@ -35,6 +38,23 @@ class Packing(NamedTuple):
         """A sequence's first token and the one after its last."""
         start = self.start(sequence)
         return start, jnp.clip(self.cu_seqlens[sequence + 1], start, self.tokens)
+
+    def lengths(self, group: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The numbers and the lengths of a `group` of 32 sequences, one in each lane."""
+        index = group * WARP + (iota(THREADS) & (WARP - 1))
+        start, end = (
+            gather(self.cu_seqlens, [index + i], index < self.sequences, per_thread())
+            for i in range(2)
+        )
+        start, end = (jnp.clip(x, 0, self.tokens) for x in (start, end))
+        return index, jnp.maximum(end - start, 0)
+
+    def longest(self) -> jax.Array:
+        def compare(group: jax.Array, most: jax.Array) -> jax.Array:
+            return jnp.maximum(most, self.lengths(group)[1])
+
+        groups = lax.div(self.sequences + WARP - 1, WARP)
+        return uniform(warp_max(lax.fori_loop(0, groups, compare, iota(THREADS) * 0)))
 
     def zero_uncovered(self, sequence: jax.Array, zero: Callable[[jax.Array], None]) -> None:
         """Calls `zero` on this sequence's share of the tokens that belong to no sequence."""

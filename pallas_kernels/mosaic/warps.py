@@ -9,7 +9,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels.mosaic.intrinsics import first_element, with_registers
+from pallas_kernels.mosaic.intrinsics import SCALAR, first_element, with_registers
 from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, per_thread
 from pallas_kernels.mosaic.target import interpreting
 
@@ -60,6 +60,19 @@ def warp_sum(x: jax.Array) -> jax.Array:
         f"shfl.sync.bfly.b32 t, $0, {1 << i}, 31, -1; add.f32 $0, $0, t;" for i in range(5)
     )
     return _lane_ptx(f"mov.b32 $0, $1; {steps}", x, 1)[0]
+
+
+def uniform(x: jax.Array) -> jax.Array:
+    """One int32 a thread, which is the same in all of them, as a scalar."""
+    if interpreting():
+        return x[0]
+    result = plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(per_thread(),), return_type=result)
+    def run(_: Any, array: Any) -> Any:
+        return mgpu.FragmentedArray.splat(first_element(array.registers.item()), (), is_signed=True)
+
+    return run(x)
 
 
 def sync_warp() -> None:

@@ -57,8 +57,8 @@ def advance(
 ) -> Band:
     """Without `chunk.q` there is no output.
 
-    While the tensor cores are busy, `on_free` runs once this warp has read `v`, and `on_output`
-    gets the output [rows, tokens].
+    `on_free` runs once this warp has read `v`. `on_output` gets the output [rows, tokens], while
+    the tensor cores are busy.
     """
     kda, rule, count = problem.heads.kda, problem.rule, problem.key_tiles
 
@@ -67,6 +67,7 @@ def advance(
 
     # The loads come first, because the tensor cores will hold up any others.
     values = get(v, problem.dtype, transposed=True)
+    on_free()
     weights = load(chunk.scales.at[VALUE], MMA.per_column)
     rounded = [narrow(x, problem.key_dtype) for x in band.tiles]
     decays = [scales(DECAY + i) if kda else chunk.scales[DECAY, 0] for i in range(count)]
@@ -75,7 +76,6 @@ def advance(
     probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
     weights = now(weights)
 
-    on_free()
     values = values.astype(F32) * MMA.columns(weights * band.inverse, SQUARE)
     top = peak(*rounded) if problem.key_dtype == F16 else 0.0
     values, weights = now((values, load(chunk.scales.at[KEY], MMA.per_column)))

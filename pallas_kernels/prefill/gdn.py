@@ -10,7 +10,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.tensor_cores import split
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, row_squares
+from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
@@ -30,12 +30,13 @@ VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
-    share_gates = _read_gates(span)
     for window, tile in zip(span.q + span.k, q + k, strict=True):
         window.fetch(tile)
+    share_gates = _read_gates(span)
+    now(())
     await_fetches()
 
-    squares = [row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)]
+    squares = now([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
     grams = [begin(gram(left, k)) for left in (k, q)]
     share_gates(scratch)
     unit, q_unit = (unit_scale(problem, x) for x in squares)

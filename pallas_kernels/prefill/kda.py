@@ -25,7 +25,15 @@ from pallas_kernels.mosaic.tensor_cores import (
     power_of_two,
     split,
 )
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, multiply, row_squares
+from pallas_kernels.mosaic.tile_products import (
+    Product,
+    begin,
+    finish,
+    gram,
+    multiply,
+    now,
+    row_squares,
+)
 from pallas_kernels.mosaic.tiles import (
     SQUARE,
     TILE,
@@ -154,6 +162,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
         window.fetch(tile)
     beta = read_beta(span, iota(CHUNK, MMA.per_row), MMA.per_row)
     rules = [_gate_rule(span, i * TILE) for i in range(len(g))]
+    now(())
     await_fetches()
 
     def normalize(tiles: list[Ref], exactly: bool) -> tuple[jax.Array, jax.Array]:

@@ -29,8 +29,7 @@ class Stages(NamedTuple):
 class Listener(Protocol):
     """Is told of each chunk, by its place in the run. It may use the `tile` that it is given."""
 
-    def before(self, i: jax.Array, band: Band) -> None: ...
-    def during(self, i: jax.Array, band: Band, tile: Ref) -> None: ...
+    def before(self, i: jax.Array, band: Band, tile: Ref) -> None: ...
     def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None: ...
 
 
@@ -79,8 +78,6 @@ class Pipeline:
             v = smem.v.at[stage, worker]
             if fill:
                 fill(i)
-            if listener:
-                listener.before(i, band)
             copies.wait(smem.filled.at[stage], lax.div(i, self.stages))
             if not fill and not self.problem.heads.kda:
                 publish()  # GDN's q and k were fetched.
@@ -89,7 +86,7 @@ class Pipeline:
                 band,
                 smem.chunks.at(stage),
                 v,
-                on_free=lambda: listener.during(i, band, v) if listener else None,
+                on_free=lambda: listener.before(i, band, v) if listener else None,
                 on_output=lambda output: listener.after(i, output, v) if listener else None,
             )
             pl.when(i + self.stages < count)(lambda: copies.arrive(smem.drained.at[stage]))

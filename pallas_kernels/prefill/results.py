@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Packing, share
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
+from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live
@@ -50,11 +50,9 @@ class Writer:
     band: jax.Array
     begin: jax.Array | int = 0
 
-    def before(self, i: jax.Array, band: Band) -> None:
-        self._save(band, self._position(i))
-
-    def during(self, i: jax.Array, band: Band, tile: Ref) -> None:
-        r, position = self.results, self._position(i)
+    def before(self, i: jax.Array, band: Band, tile: Ref) -> None:
+        r, position = self.results, self.sequence.chunk(self.begin + i)[0] - self.sequence.start
+        self._save(band, position)
         if r.states is None:
             return
         number = r.first_states[self.sequence.index] + lax.div(position, CHUNK)
@@ -94,9 +92,6 @@ class Writer:
             spare = r.first_states[packing.sequences], r.state_count
             share(*spare, sequence.index, packing.sequences, zero_state)
 
-    def _position(self, i: jax.Array) -> jax.Array:
-        return self.sequence.chunk(self.begin + i)[0] - self.sequence.start
-
     def _save(self, band: Band, position: jax.Array) -> None:
         if self.sequence.cut is not None:
             pl.when(position == self.sequence.cut)(
@@ -128,16 +123,8 @@ def _count_states(packing: Packing, sequences: int, most: int) -> Array:
         await_inputs()
 
         def add(i: jax.Array, before: jax.Array) -> jax.Array:
-            index = i * WARP + (thread & 31)
-            start, end = (
-                jnp.clip(
-                    gather(packing.cu_seqlens, [index + j], index < packing.sequences, layout),
-                    0,
-                    packing.tokens,
-                )
-                for j in range(2)
-            )
-            chunks = (jnp.maximum(end - start, 0) + CHUNK - 1) >> 6
+            index, lengths = packing.lengths(i)
+            chunks = (lengths + CHUNK - 1) >> 6
             after = before + warp_cumsum(chunks)
             mine = (thread < WARP) & (index <= packing.sequences)
             scatter(firsts, [index], jnp.minimum(after - chunks, most), mine, layout)

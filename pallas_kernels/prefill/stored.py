@@ -99,7 +99,8 @@ def prepare_all(problem: Problem, batch: Batch, pool: Array, shortest: int = 1) 
                     store(stored.chunks.scales.at[number, head, row], load(chunk.scales.at[row]))
 
         await_inputs()
-        share(0, jobs, block * workers + warpgroup(workers), step, work)
+        needed = jnp.where(batch.packing.longest() >= stored.shortest, jobs, 0)
+        share(0, needed, block * workers + warpgroup(workers), step, work)
         copies.await_copies_out()
 
     keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
