@@ -5,7 +5,7 @@ A call costs a few allocations and launches, and a CUDA graph can capture it.
 
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,12 @@ class Kernel(NamedTuple):
     buffers: Sequence[int]
     #: What its launcher reads after their addresses.
     words: Sequence[int]
+
+
+def _picker(indices: Sequence[int]) -> Callable[[list[int]], Sequence[int]]:
+    """`itemgetter` gives a sequence for one index only if that is a slice."""
+    first, *others = indices
+    return operator.itemgetter(*indices) if others else operator.itemgetter(slice(first, first + 1))
 
 
 class Launches:
@@ -35,7 +41,7 @@ class Launches:
             (
                 launcher,
                 struct.Struct(f"{len(buffers)}Q").pack,
-                operator.itemgetter(*buffers),
+                _picker(buffers),
                 struct.pack(f"{len(words)}q", *words),
             )
             for launcher, buffers, words in kernels

@@ -11,10 +11,15 @@ from pallas_kernels.prefill.fused import fused, shortest_long
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
-from pallas_kernels.prefill.split import PIECE_CHUNKS, WIDEST_KEYS, chain, summarize, useful_pieces
+from pallas_kernels.prefill.split import (
+    WIDEST_KEYS,
+    chain,
+    resume,
+    summarize,
+    useful_pieces,
+)
 from pallas_kernels.prefill.stored import prepare_all
 from pallas_kernels.spec import (
-    CHUNK,
     Array,
     Device,
     InPlace,
@@ -26,8 +31,7 @@ from pallas_kernels.spec import (
 )
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
-WORTHWHILE_PIECES = 4
-FEWEST_SPLIT_TOKENS = WORTHWHILE_PIECES * PIECE_CHUNKS * CHUNK
+WORTHWHILE_PIECES = 6
 
 
 def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
@@ -61,23 +65,25 @@ def prefill(
     chunk_states: bool,
     form: str | None = None,
 ) -> tuple[Array, ...]:
-    """`form` is "fused" or "split". By default, the batch decides between "fused" and "scan"."""
+    """`form` is "fused" or "split". By default each sequence gets "fused" or "scan"."""
     problem, device = Problem.of(tokens, pool, slots, rule), target.current().device
     heads, packing = problem.heads, Packing.of(cu_seqlens, problem.tokens)
     batch = Batch(_as_matrices(tokens), slots, packing, fresh, saves)
     results = Results.of(problem, packing, chunk_states)
-    if form == "fused":
-        out, *states = fused(problem, batch, None, pool, results)
-    elif form is None and target.fixed(problem.sequences * heads.HV * problem.bands > device.sms):
-        stored = prepare_all(problem, batch, pool, shortest_long(problem))
-        out, *states = fused(problem, batch, stored, pool, results)
+    if form == "split":
+        pieces, stored = max(2, useful_pieces(problem, device)), prepare_all(problem, batch, pool)
+        maps = summarize(problem, batch, stored, pool, pieces)
+        starts = chain(problem, batch, pool.value, maps, pieces)
+        out, *states = resume(problem, batch, stored, pool, results, starts, pieces)
+    elif form == "fused":
+        out, *states = fused(problem, batch, pool, results, problem.tokens)
+    elif target.fixed(problem.sequences * heads.HV * problem.bands <= device.sms):
+        out, *states = scan(problem, batch, pool, results)
     else:
-        stored, starts, pieces = prepare_all(problem, batch, pool), None, 1
-        if form == "split":
-            pieces = max(2, useful_pieces(problem, device))
-            maps = summarize(problem, batch, stored, pool, pieces)
-            starts = chain(problem, batch, pool.value, maps, pieces)
-        out, *states = scan(problem, batch, stored, pool, results, starts, pieces)
+        shortest = shortest_long(problem)
+        written = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
+        fused(problem, batch, pool, Results(*written, *results[len(written) :]), shortest - 1)
+        out, *states = (x.value for x in written)
     return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None
 
 

@@ -1,12 +1,10 @@
-"""Prefill for many sequences. A block owns a head, or some bands of a wide one.
+"""Prefill for many sequences, with no temporaries. A block owns a head, or some bands of one.
 
 Its warpgroups each prepare one of the next chunks, and then each takes its band through them all.
-A long sequence would leave the other SMs waiting, so its chunks come from `prepare_all` instead.
 """
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,40 +14,31 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
-from pallas_kernels.mosaic.tiles import await_fetches
+from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory, prepare
-from pallas_kernels.prefill.problem import Batch, Chunk, Problem, Span
+from pallas_kernels.prefill.problem import Batch, Problem, Span
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Stored, engine_copies
 from pallas_kernels.spec import CHUNK, Array, InPlace
 
 #: A sequence is long if it has more than this share of the tokens that an SM gets on average.
-LONG_SHARE = 0.6
+LONG_SHARE = 1.05
 #: Up to this many tokens, one block is as quick as two kernels.
 NEVER_LONG = 4 * CHUNK
 
 
-class Memory(NamedTuple):
-    stages: Stages
-    scratch: Ref
-    #: Passed by the copies of a stored chunk.
-    loaded: Ref
-
-
-def _plan(problem: Problem) -> tuple[Pipeline, copies.Barriers, Memory]:
+def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
     for workers in (1,) if problem.bands % 2 else (2, 1):
         pipeline, (chunks, scratch) = Pipeline(problem, workers, workers), memory(problem, workers)
-        loaded = copies.Barriers(workers, copies=engine_copies(problem))
-        smem = Memory(pipeline.scratch(chunks), scratch, loaded.scratch())
+        smem = pipeline.scratch(chunks), scratch
         if shared_bytes(smem) <= target.current().device.smem_bytes:
             break
-    return pipeline, loaded, smem
+    return pipeline, smem
 
 
 def shortest_long(problem: Problem) -> int:
-    """The length from which a sequence's chunks are better prepared beforehand."""
+    """The length from which a sequence is better left to `scan`, which shares it among SMs."""
     if _plan(problem)[0].workers < problem.bands:  # Each block of a head would prepare them again.
         return CHUNK
     tokens_per_sm = problem.tokens * problem.heads.HV / target.current().device.sms
@@ -57,18 +46,16 @@ def shortest_long(problem: Problem) -> int:
 
 
 def fused(
-    problem: Problem, batch: Batch, stored: Stored | None, pool: InPlace, results: Results
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, longest: int
 ) -> tuple[Array, ...]:
-    pipeline, loaded, smem = _plan(problem)
+    """Serves the sequences of up to `longest` tokens, and writes all the zeros."""
+    pipeline, smem = _plan(problem)
     workers = pipeline.workers
     grid = problem.sequences, problem.heads.HV, problem.bands // workers
 
-    def body(
-        block: jax.Array, batch: Batch, stored: Stored | None, smem: Memory, *refs: Any
-    ) -> None:
-        (pool, results), stages = refs, smem.stages
+    def body(block: jax.Array, batch: Batch, stages: Stages, scratch: Ref, *refs: Any) -> None:
+        pool, results, longest = refs
         (index, head, part), worker = unravel(block, grid), warpgroup(workers)
-        loaded.initialize(smem.loaded)
         pipeline.start(stages)
         sequence, bands = batch.sequence(index, pool), [part * workers + w for w in range(workers)]
         writer = Writer(problem, results, pool, sequence, head, part * workers + worker)
@@ -91,12 +78,6 @@ def fused(
                 for window in problem.band(pool.at[other.slot, head], part * workers + worker):
                     window.prefetch()
 
-        def fetch(stored: Stored, i: jax.Array, chunk: Chunk) -> None:
-            barrier = smem.loaded.at[worker]
-            stored.fetch(span(i), stored.first_number(batch, index) + i, chunk, barrier)
-            await_fetches()
-            copies.wait(barrier, lax.div(i, workers))
-
         def fill(first: jax.Array) -> None:
             i = first + worker
 
@@ -105,20 +86,15 @@ def fused(
                 pipeline.claim(stages, i)
                 # Asked for anew, or the address of every tile would stay in a register.
                 own = warpgroup(workers)
-                chunk, scratch = stages.chunks.at(own), smem.scratch.at[own]
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(stages.v.at[own, w])
-                here = functools.partial(prepare, span(i), chunk, scratch)
-                if stored is None:
-                    here()
-                else:
-                    lax.cond(stored.has(sequence), lambda: fetch(stored, i, chunk), here)
+                prepare(span(i), stages.chunks.at(own), scratch.at[own])
                 copies.arrive(stages.filled.at[own])
                 prefetch(i + workers)
 
             pl.when(first == sequence.chunks - 1)(prefetch_successor)
 
-        @pl.when(sequence.live)
+        @pl.when(sequence.live & (sequence.length <= longest))
         def _live() -> None:
             prefetch(worker)
             windows = problem.band(pool.at[sequence.slot, head], writer.band)
@@ -127,5 +103,5 @@ def fused(
 
         writer.zero_unused(batch.packing)
 
-    buffers = batch, stored, smem, pool, results
+    buffers = batch, *smem, pool, results, Live(longest)
     return launch(body, *buffers, name="prefill_fused", blocks=math.prod(grid), warpgroups=workers)

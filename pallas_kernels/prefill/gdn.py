@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
@@ -27,11 +28,15 @@ from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
 VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 
 
-def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
+def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
-    for window, tile in zip(span.q + span.k, q + k, strict=True):
-        window.fetch(tile)
+
+    @pl.when(jnp.logical_not(same_keys))
+    def _fetch() -> None:
+        for window, tile in zip(span.q + span.k, q + k, strict=True):
+            window.fetch(tile)
+
     share_gates = _read_gates(span)
     now(())
     await_fetches()

@@ -65,7 +65,7 @@ class Pipeline:
     def walk(
         self,
         smem: Stages,
-        worker: jax.Array,
+        worker: jax.Array | int,
         count: jax.Array,
         band: Band,
         listener: Listener | None = None,

@@ -1,6 +1,5 @@
 """What a chunk needs that does not depend on the state."""
 
-from collections.abc import Callable
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -26,12 +25,15 @@ def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
     return chunk, floats(*copies, len(gdn.VECTORS), CHUNK)
 
 
-def prepare(
-    span: Span, chunk: Chunk, scratch: Ref, on_loaded: Callable[[], None] = lambda: None
-) -> None:
-    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`."""
-    pairs = (kda if span.problem.heads.kda else gdn).pairs(span, chunk, scratch)
-    on_loaded()
+def prepare(span: Span, chunk: Chunk, scratch: Ref, same_keys: Any = False) -> None:
+    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`.
+
+    `same_keys` says that `chunk` was last prepared for the same tokens and key head.
+    """
+    if span.problem.heads.kda:
+        pairs = kda.pairs(span, chunk, scratch)
+    else:
+        pairs = gdn.pairs(span, chunk, scratch, same_keys)
     head, tail = inverse.invert(pairs.keys, pairs.spare, span.count)
     queries = chunk.mixers.at[span.problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))

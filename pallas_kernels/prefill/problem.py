@@ -111,7 +111,7 @@ class Span(NamedTuple):
         """Starts moving q, k, the gates and some bands of v into the L2 cache."""
         narrow = [Window(x, self.first, self.head, self.count, 1) for x in self.gates]
         gates = [*self.decays, narrow[1]] if self.problem.heads.kda else narrow
-        for window in (*gates, *self.q, *self.k, *map(self.v, bands)):
+        for window in (*gates, *_joined(self.q), *_joined(self.k), *_joined([*map(self.v, bands)])):
             window.prefetch()
 
     @property
@@ -129,6 +129,12 @@ class Span(NamedTuple):
 
     def _along_keys(self, matrix: Ref, column: jax.Array) -> list[Window]:
         return self.problem.along_keys(matrix, self.first, column, self.count)
+
+
+def _joined(windows: list[Window]) -> list[Window]:
+    """Neighbours in pairs, each of which one prefetch covers."""
+    pairs = (windows[i : i + 2] for i in range(0, len(windows), 2))
+    return [pair[0]._replace(columns=sum(x.columns for x in pair)) for pair in pairs]
 
 
 class Sequence(NamedTuple):

@@ -14,6 +14,7 @@ from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.tensor_cores import narrow
 from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, Window, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
 from pallas_kernels.prefill.advance import Band
@@ -61,12 +62,12 @@ class Writer:
             if self.sequence.cut is not None:  # The second part of a chunk that was cut has none.
                 window = window._replace(rows=(position & (CHUNK - 1) == 0) * window.rows)
             sync()
-            put(tile, value)
+            put(tile, narrow(value, self.problem.dtype))
             self._write_tile(window, tile)
         sync()
 
     def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None:
-        put(tile, output, transposed=True)
+        put(tile, narrow(output, self.problem.dtype), transposed=True)
         self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
 
     def finish(self, band: Band) -> None:
@@ -112,7 +113,8 @@ class Writer:
     @staticmethod
     def _write_tile(window: Window, tile: Ref) -> None:
         sync()
-        window.write(load(tile, LINES.layout, tile.dtype))
+        bits = load(tile, LINES.layout, tile.dtype)
+        window.write(lax.bitcast_convert_type(bits, window.matrix.dtype))
 
 
 def _count_states(packing: Packing, sequences: int, most: int) -> Array:

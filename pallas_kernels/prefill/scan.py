@@ -1,62 +1,127 @@
-"""The sequential part of prefill, on stored chunks. A block owns one band of a head."""
+"""Prefill for long sequences. A block takes one band of a head through chunks that others prepare.
 
-import math
+Few sequences leave most SMs idle. So the first blocks of the kernel prepare, and once they are far
+enough ahead, some of them make room for the blocks that scan.
+"""
+
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.launch import launch, unravel
-from pallas_kernels.mosaic.layouts import MMA
+from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.launch import (
+    Count,
+    launch,
+    unravel,
+    warpgroup,
+)
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.feeder import Feeder, Run
-from pallas_kernels.prefill.pipeline import Stages
-from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.feeder import Run, feed
+from pallas_kernels.prefill.pipeline import Pipeline, Stages
+from pallas_kernels.prefill.prepare import memory
+from pallas_kernels.prefill.problem import Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Stored
+from pallas_kernels.prefill.stored import Jobs, Stored, engine_copies, preparers, slots
 from pallas_kernels.spec import Array, InPlace
+
+#: On an H100, an SM's time to prepare one head of a chunk, over that to take a band through it.
+PREPARING = {"gdn": 2.9, "kda": 8.6}
 
 
 def scan(
-    problem: Problem,
-    batch: Batch,
-    stored: Stored,
-    pool: InPlace,
-    results: Results,
-    starts: Array | None = None,
-    pieces: int = 1,
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, shortest: int | None = None
 ) -> tuple[Array, ...]:
-    """With several `pieces`, each begins from its entry of `starts` instead of the pool."""
-    feeder = Feeder(problem, workers=1, outputs=True)
-    grid = problem.sequences, pieces, problem.heads.HV, problem.bands
+    """Serves the sequences of at least `shortest` tokens. Without that, it does all there is to do."""
+    heads, (pipeline, smem) = problem.heads, _plan(problem)
+    alone, shortest = shortest is None, shortest or 1
+    stored = Stored.of(problem, batch, shortest, flags=True)
+    # A long sequence is known by its number or, if those are more, by a token that it must hold.
+    probes = problem.sequences if alone else min(problem.sequences, problem.tokens // shortest)
+    scanning, sms = heads.HV * problem.bands, target.current().device.sms
+    leaving = min(scanning * (problem.sequences if alone else 1), sms)
+    # The share of the preparing that the other SMs can do while one sequence is scanned.
+    late = (sms - leaving) / (heads.HV * PREPARING["kda" if heads.kda else "gdn"])
+    jobs = Jobs.of(problem, stored, leaving, early=max(1 - late * scanning / leaving, 0.02))
+    warpgroups = max(preparers(problem), 2)
 
-    def body(block: jax.Array, batch: Batch, stored: Stored, smem: Stages, *refs: Any) -> None:
-        pool, results, starts, pieces = refs
-        pieces = 1 if starts is None else pieces
-        index, piece, head, band = unravel(block, (grid[0], pieces, *grid[2:]))
-        feeder.pipeline.start(smem)
-        sequence = batch.sequence(index, pool)
-        run = Run.of(sequence, head, piece, pieces)
-        writer = Writer(problem, results, pool, sequence, head, band, run.begin)
+    def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, *refs: Any) -> None:
+        pool, results, probes, stages, scratch = refs
+        stages = _with_values(stages, scratch)
+        pipeline.start(stages)
 
-        def work(worker: jax.Array) -> None:
-            @pl.when(sequence.live)
-            def _live() -> None:
-                if starts is None:
-                    windows = problem.band(pool.at[sequence.slot, head], band)
-                    first = batch.initial(sequence, windows)
-                else:
-                    windows = problem.band(starts.at[index * pieces + piece, head], band)
-                    first = [window.read(MMA) for window in windows]
-                last = feeder.pipeline.walk(
-                    smem, worker, run.count, Band.of(problem, first), writer
-                )
-                pl.when(piece == pieces - 1)(lambda: writer.finish(last))
+        def band_of_a_sequence() -> None:
+            index, head, band = unravel(block - jobs.blocks, (0, heads.HV, problem.bands))
+            if alone:
+                sequence, served = batch.sequence(index, pool), True
+            else:
+                sequence, served = _long_sequence(batch, stored, pool, index, probes)
+            run = Run(sequence, head, jnp.int32(0), sequence.chunks)
+            writer = Writer(problem, results, pool, sequence, head, band)
 
-            pl.when(piece == 0)(lambda: writer.zero_unused(batch.packing))
+            def work() -> None:
+                windows = problem.band(pool.at[sequence.slot, head], band)
+                first = Band.of(problem, batch.initial(sequence, windows))
+                writer.finish(pipeline.walk(stages, 0, run.count, first, writer))
 
-        feeder.run(batch, stored, smem, run, band, work)
+            def others() -> None:
+                _limit_registers(warpgroups, 120, "decrease")
+                fetches = sequence.live & served & (warpgroup(warpgroups) == 1)
+                pl.when(fetches)(lambda: feed(pipeline, batch, stored, stages, run, band))
 
-    buffers = batch, stored, feeder.smem, pool, results, starts, Live(pieces)
-    return launch(body, *buffers, name="prefill_scan", blocks=math.prod(grid), warpgroups=2)
+            def worker() -> None:
+                _limit_registers(warpgroups, 256, "increase")
+                pl.when(sequence.live & served)(work)
+                if alone:
+                    writer.zero_unused(batch.packing)
+
+            lax.cond(warpgroup(warpgroups) == 0, worker, others)
+
+        lax.cond(
+            block < jobs.blocks,
+            lambda: jobs.run(problem, block, batch, stored, pool, (stages.chunks, scratch)),
+            band_of_a_sequence,
+        )
+
+    buffers = jobs, batch, stored, pool, results, Live(probes), *smem
+    blocks = jobs.blocks.value + probes * scanning
+    made = launch(body, *buffers, name="prefill_scan", blocks=blocks, warpgroups=warpgroups)
+    return made[-1 if results.states is None else -2 :]
+
+
+def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
+    """Both kinds of block use the same shared memory. KDA's v takes the place of its scratch."""
+    count = slots(problem)
+    pipeline, (chunks, scratch) = (
+        Pipeline(problem, 1, count, engine_copies(problem)),
+        memory(problem, count),
+    )
+    stages = pipeline.scratch(chunks)
+    return pipeline, (stages._replace(v=None) if problem.heads.kda else stages, scratch)
+
+
+def _with_values(stages: Stages, scratch: Ref) -> Stages:
+    return stages._replace(v=scratch) if stages.v is None else stages
+
+
+def _limit_registers(warpgroups: int, registers: int, action: Any) -> None:
+    if warpgroups > 2:
+        plgpu.set_max_registers(registers, action=action)
+
+
+def _long_sequence(
+    batch: Batch, stored: Stored, pool: Ref, probe: jax.Array, probes: Count
+) -> tuple[Sequence, jax.Array]:
+    """The sequence of a probe, and whether it is long and no other probe's."""
+    packing, last = batch.packing, (probe + 1) * stored.shortest - 1
+    by_number = probes == packing.sequences
+    sequence = batch.sequence(
+        jnp.where(by_number, probe, packing.find_sequence(last, packing.start)), pool
+    )
+    first_probe = (sequence.start > last - stored.shortest) & (sequence.start <= last)
+    return sequence, stored.is_long(sequence) & (by_number | first_probe)

@@ -1,6 +1,7 @@
-"""Chunks that are all prepared at once, kept in global memory, and fetched from there."""
+"""Chunks that some SMs prepare for others, and that wait in global memory."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.common.sequences import first_chunk, share
-from pallas_kernels.mosaic import copies, target
-from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.common.sequences import first_chunk
+from pallas_kernels.mosaic import handover, target
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
 from pallas_kernels.mosaic.launch import (
-    Count,
     Output,
     ceil_div,
     launch,
@@ -21,98 +21,69 @@ from pallas_kernels.mosaic.launch import (
     unravel,
     warpgroup,
 )
-from pallas_kernels.mosaic.layouts import F32, load
+from pallas_kernels.mosaic.layouts import F32
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE
+from pallas_kernels.mosaic.tiles import SQUARE, tiles
 from pallas_kernels.prefill.prepare import memory, prepare
 from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem, Sequence, Span
-from pallas_kernels.spec import CHUNK, Array
+from pallas_kernels.spec import CHUNK, Array, InPlace
 
 
 class Stored(NamedTuple):
-    """The chunks of every sequence that has at least `shortest` tokens."""
+    """The chunks of every long sequence, which is one of at least `shortest` tokens."""
 
-    #: Stacks [chunk, head]. GDN's q and k stay where they are.
+    #: Stacks [number, head]. GDN's q and k stay where they are.
     chunks: Chunk
+    #: For each of those, whether it has arrived. None if a later kernel reads them.
+    flags: Any
     shortest: Any
+    #: A long sequence has at least 2 to this power of tokens.
+    shift: Any
 
-    def has(self, sequence: Sequence) -> jax.Array:
+    @classmethod
+    def of(cls, problem: Problem, batch: Batch, shortest: int, flags: bool) -> "Stored":
+        shift, count = shortest.bit_length() - 1, problem.key_tiles
+        spare = _spare_numbers(batch) * min(problem.sequences, (problem.tokens >> shift) + 1)
+        grid = problem.tokens // CHUNK + spare, problem.heads.HV
+        keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
+        mixers = Output((*grid, count + 1, *SQUARE), F16)
+        chunks = Chunk(keys, keys, mixers, Output((*grid, problem.scales, CHUNK), F32))
+        lowered = InPlace(handover.lowered_flags(math.prod(grid))) if flags else None
+        return cls(chunks, lowered, Live(shortest), Live(shift))
+
+    def is_long(self, sequence: Sequence) -> jax.Array:
         return sequence.length >= self.shortest
 
     def first_number(self, batch: Batch, index: jax.Array) -> jax.Array:
-        """Of a sequence's chunks. Only the sequences that may be stored use up spare numbers."""
+        """Of a sequence's chunks. Only the sequences that may be long use up spare numbers."""
         start = batch.packing.start(index)
-        earlier = jnp.minimum(index, lax.div(start, self.shortest))
+        earlier = jnp.minimum(index, start >> self.shift)
         return first_chunk(start, _spare_numbers(batch) * earlier, CHUNK)
+
+    def send(self, number: jax.Array, head: jax.Array, chunk: Chunk) -> None:
+        handover.send(*self._ends(number, head, chunk))
 
     def fetch(self, span: Span, number: jax.Array, chunk: Chunk, barrier: Ref) -> None:
         """Starts filling `chunk`, with fetches and with `engine_copies` that pass `barrier`."""
-        for stack, corner, tile in _tiles(self.chunks, number, span.head, chunk):
-            copies.copy_in(stack, corner, tile, barrier)
-        corner = number, span.head, 0, 0
-        copies.copy_in(self.chunks.scales, corner, chunk.scales, barrier, swizzle=False)
         for windows, stack in ((span.q, chunk.q), (span.k, chunk.k)):
             if self.chunks.k is None and stack is not None:
                 for i, window in enumerate(windows):
                     window.fetch(stack.at[i])
+        handover.receive(*self._ends(number, span.head, chunk), barrier)
+
+    def _ends(self, number: jax.Array, head: jax.Array, chunk: Chunk) -> tuple[Any, Ref | None]:
+        pairs = []
+        for stack, smem in zip(self.chunks, chunk, strict=True):
+            if stack is not None and smem is not None:
+                count = min(stack.shape[2], smem.shape[0])
+                pairs.append((stack.at[number, head, :count], smem.at[:count]))
+        heads = self.chunks.scales.shape[1]
+        return pairs, None if self.flags is None else self.flags.at[number * heads + head]
 
 
 def engine_copies(problem: Problem, outputs: bool = True) -> int:
-    """Of a `fetch`. Without `outputs` there is no q, and no mixer for them."""
-    return 1 + outputs + problem.key_tiles * (1 + problem.heads.kda * (1 + outputs))
-
-
-def prepare_all(problem: Problem, batch: Batch, pool: Array, shortest: int = 1) -> Stored:
-    """Each SM has one block, whose warpgroups each take every so many heads of chunks."""
-    device, count = target.current().device, problem.key_tiles
-    spare = _spare_numbers(batch) * min(problem.sequences, problem.tokens // shortest + 1)
-    grid = problem.tokens // CHUNK + spare, problem.heads.HV
-    counts = (2,) if problem.heads.kda else (3, 2)  # KDA needs more registers than three can have.
-    workers = next((n for n in counts if shared_bytes(memory(problem, n)) <= device.smem_bytes), 1)
-    step = device.sms * workers
-
-    def body(block: jax.Array, batch: Batch, stored: Stored, smem: Any, jobs: Count) -> None:
-        first_number = functools.partial(stored.first_number, batch)
-
-        def place(job: jax.Array) -> list[jax.Array]:
-            """Last chunk first, which leaves in the L2 cache what the scan starts with."""
-            return unravel(jnp.maximum(jobs - 1 - job, 0), grid)
-
-        def work(job: jax.Array) -> None:
-            number, head = place(job)
-            sequence = batch.sequence(batch.packing.find_sequence(number, first_number), pool)
-            i = number - first_number(sequence.index)
-
-            @pl.when(sequence.live & stored.has(sequence) & (i >= 0) & (i < sequence.chunks))
-            def _chunk() -> None:
-                worker = warpgroup(workers)
-                chunk, scratch = smem[0].at(worker), smem[1].at[worker]
-                span = Span(problem, batch.tokens, head, *sequence.chunk(i))
-                # A guess at this warpgroup's next job, which is right within a long sequence.
-                next_number, next_head = place(job + step)
-                first = jnp.maximum(span.first - (number - next_number) * CHUNK, 0)
-                copies.await_copies_out()
-                prepare(span, chunk, scratch, span._replace(head=next_head, first=first).prefetch)
-                for stack, corner, tile in _tiles(stored.chunks, number, head, chunk):
-                    copies.copy_out(tile, stack, corner)
-                for row in range(problem.scales):
-                    store(stored.chunks.scales.at[number, head, row], load(chunk.scales.at[row]))
-
-        await_inputs()
-        needed = jnp.where(batch.packing.longest() >= stored.shortest, jobs, 0)
-        share(0, needed, block * workers + warpgroup(workers), step, work)
-        copies.await_copies_out()
-
-    keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
-    mixers = Output((*grid, count + 1, *SQUARE), F16)
-    out = Stored(
-        Chunk(keys, keys, mixers, Output((*grid, problem.scales, CHUNK), F32)), Live(shortest)
-    )
-    jobs = grid[0] * grid[1]
-    buffers = batch, out, memory(problem, workers), Live(jobs)
-    blocks = min(device.sms, ceil_div(jobs, workers))
-    made = launch(body, *buffers, name="prefill_prepare", blocks=blocks, warpgroups=workers)
-    return out._replace(chunks=Chunk(*made) if problem.heads.kda else Chunk(None, None, *made))
+    """Of a `fetch`. Without `outputs` there is no q."""
+    return 2 + problem.heads.kda * (1 + outputs)
 
 
 def _spare_numbers(batch: Batch) -> int:
@@ -120,13 +91,104 @@ def _spare_numbers(batch: Batch) -> int:
     return 1 if batch.saves is None else 2
 
 
-def _tiles(
-    stored: Chunk, number: jax.Array, head: jax.Array, shared: Chunk
-) -> list[tuple[Ref, tuple[Any, ...], Ref]]:
-    """For each tile that both have: its stack and corner in global memory, and its own memory."""
-    return [
-        (stack, (number, head, i, 0, 0), own.at[i])
-        for stack, own in zip(stored[:3], shared[:3], strict=True)
-        if stack is not None and own is not None
-        for i in range(min(stack.shape[2], own.shape[0]))
-    ]
+class Jobs(NamedTuple):
+    """Who prepares what. A job is one key head of a chunk, and the warpgroups take turns.
+
+    After `rounds` turns all but `staying` of the blocks leave, to make room for the scan.
+    """
+
+    count: Any
+    blocks: Any
+    rounds: Any
+    staying: Any
+
+    @classmethod
+    def of(cls, problem: Problem, stored: Stored, leaving: int = 0, early: float = 1) -> "Jobs":
+        """`early` is the share of the jobs that come before the `leaving` of some SMs."""
+        count, workers = stored.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
+        sms = target.current().device.sms
+        blocks, staying = min(sms, ceil_div(count, workers)), max(sms - leaving, 1)
+        rounds = math.ceil(early * count / (blocks * workers))
+        return cls(*map(Live, (count, blocks, rounds, min(blocks, staying))))
+
+    def run(
+        self,
+        problem: Problem,
+        block: jax.Array,
+        batch: Batch,
+        stored: Stored,
+        pool: Array,
+        smem: Any,
+    ) -> None:
+        """`smem` is the `memory` of at least as many warpgroups as there are `preparers`."""
+        heads, workers = problem.heads, preparers(problem)
+        first_number = functools.partial(stored.first_number, batch)
+        warpgroups = max(workers, 2)
+        own = block * workers + warpgroup(warpgroups)
+
+        def job(turn: jax.Array) -> jax.Array:
+            late = jnp.maximum(turn - self.rounds, 0)
+            return own + ((turn - late) * self.blocks + late * self.staying) * workers
+
+        def work(turn: jax.Array) -> jax.Array:
+            number, key_head = unravel(job(turn), (0, heads.H))
+            sequence = batch.sequence(batch.packing.find_sequence(number, first_number), pool)
+            i = number - first_number(sequence.index)
+
+            @pl.when(sequence.live & stored.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
+            def _chunk() -> None:
+                span = Span(problem, batch.tokens, key_head * heads.group, *sequence.chunk(i))
+                # A guess at the next job's tokens, which is right within a long sequence.
+                next_number, next_head = unravel(job(turn + 1), (0, heads.H))
+                first = span.first + (next_number - number) * CHUNK
+                first = jnp.minimum(first, batch.packing.tokens - span.count)
+                span._replace(head=next_head * heads.group, first=first).prefetch()
+
+                @pl.loop(0, heads.group)
+                def _head(member: jax.Array) -> None:
+                    # Asked for anew, or the address of every tile would stay in a register.
+                    worker = warpgroup(warpgroups)
+                    chunk, head = smem[0].at(worker), span.head + member
+                    prepare(span._replace(head=head), chunk, smem[1].at[worker], member > 0)
+                    stored.send(number, head, chunk)
+
+            return turn + 1
+
+        needed = (batch.packing.longest() >= stored.shortest) & (warpgroup(warpgroups) < workers)
+
+        def remains(turn: jax.Array) -> jax.Array:
+            return (
+                needed & (job(turn) < self.count) & ((turn < self.rounds) | (block < self.staying))
+            )
+
+        lax.while_loop(remains, work, jnp.int32(0))
+
+
+def preparers(problem: Problem) -> int:
+    """The warpgroups of a block that prepare. KDA needs more registers than three can have."""
+    return min(slots(problem), 2 if problem.heads.kda else 3)
+
+
+def slots(problem: Problem) -> int:
+    """How many chunks a block's shared memory holds, with a tile of v and barriers beside each."""
+    room = target.current().device.smem_bytes - 2048
+
+    def size(count: int) -> int:
+        values = () if problem.heads.kda else tiles(count, dtype=F16)
+        return shared_bytes((memory(problem, count), values))
+
+    return next((count for count in (3, 2) if size(count) <= room), 1)
+
+
+def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Stored:
+    """A kernel that only prepares."""
+    stored, workers = Stored.of(problem, batch, 1, flags=False), preparers(problem)
+    jobs = Jobs.of(problem, stored)
+
+    def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, smem: Any) -> None:
+        await_inputs()
+        jobs.run(problem, block, batch, stored, pool, smem)
+
+    buffers, size = (jobs, batch, stored, memory(problem, workers)), max(workers, 2)
+    made = launch(body, *buffers, name="prefill_prepare", blocks=jobs.blocks.value, warpgroups=size)
+    return stored._replace(chunks=Chunk(*made) if problem.heads.kda else Chunk(None, None, *made))
