@@ -109,7 +109,11 @@ def interpreter(request):
         def run(self, thread, clock, buffer, region, source_info=None):
             # The twins of these intrinsics access a whole buffer, so they would race with anything.
             where = source_info_util.summarize(source_info) if source_info else ""
-            if not where.endswith(("(gather)", "(scatter)", "(tally)")):
+            # The detector knows no flags. The twin of `await_flags` checks that its flag was raised.
+            flagged = (
+                where.endswith(("(receive)", "(await_flags)")) and check.__name__ == "check_read"
+            )
+            if not flagged and not where.endswith(("(gather)", "(scatter)", "(tally)")):
                 try:
                     check(self, thread, clock, buffer, region, source_info)
                 except RuntimeError as error:  # JAX 0.11 prints a race, and 0.12 raises it.

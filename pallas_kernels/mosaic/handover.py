@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import await_inputs, run_ptx, scatter, sync
+from pallas_kernels.mosaic.intrinsics import SCALAR, await_inputs, run_ptx, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
 from pallas_kernels.mosaic.layouts import F32, I32, THREADS, iota, per_thread
 from pallas_kernels.mosaic.target import Live, interpreting
@@ -37,44 +38,74 @@ def lowered_flags(count: int) -> Array:
     return launch(body, *buffers, name="flags", blocks=ceil_div(count, THREADS))[0]
 
 
-def send(pairs: Pairs, flag: Ref | None) -> None:
+def send(pairs: Pairs) -> None:
     """After `plgpu.commit_smem`. When it returns, the shared memory is free again."""
     if interpreting():
         for target, smem in pairs:
             plgpu.copy_smem_to_gmem(smem, target)
         plgpu.wait_smem_to_gmem(0)
-        if flag is not None:
-            flag[...] = jnp.int32(1)
         return
     copy = "cp.async.bulk.global.shared::cta.bulk_group [${}], [${}], {};"
     ptx = "".join(copy.format(*x) for x in _operands(pairs)) + "cp.async.bulk.commit_group;"
-    if flag is None:
-        ptx += "cp.async.bulk.wait_group.read 0;"
-    else:
-        ptx += "cp.async.bulk.wait_group 0; fence.proxy.async.global;"
-        ptx += f"st.release.gpu.b32 [${2 * len(pairs)}], 1;"
-    _in_one_thread(ptx, pairs, [] if flag is None else [flag], [], writes=True)
+    _in_one_thread(f"{ptx} cp.async.bulk.wait_group.read 0;", pairs, [], writes=True)
     sync()
 
 
-def receive(pairs: Pairs, flag: Ref | None, barrier: Ref) -> None:
-    """Waits for the flag, and starts the copies. Each of them passes `barrier`."""
+def raise_flag(flag: Ref) -> None:
+    """Once all that this warpgroup has sent has arrived."""
     if interpreting():
-        if flag is not None:
-            pl.when(flag[...] != 1)(lambda: jax.debug.callback(_never_sent))
+        flag[...] = jnp.int32(1)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
+    def run(_: Any, memref: ir.Value) -> None:
+        ptx = "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.b32 [$0], 1;"
+        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+            run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l,~{memory}")
+
+    run(flag)
+
+
+def await_flags(flags: Ref, first: jax.Array, stride: int, count: jax.Array) -> jax.Array:
+    """Waits for the first of `count` flags. Returns how many are up in a row, as this warp saw.
+
+    A look takes as long as the loads ahead of it, so it takes in up to 32 flags.
+    """
+    if interpreting():
+        pl.when(flags[first] != 1)(lambda: jax.debug.callback(_never_sent))
+        return jnp.int32(1)
+    types = ref_type(writes=False), SCALAR, SCALAR
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
+    def run(_: Any, memref: ir.Value, *scalars: Any) -> Any:
+        ptx = f"""{{
+            .reg .b32 t; .reg .b64 flag; .reg .pred p;
+            mov.b32 t, %laneid; min.s32 t, t, $3; mad.lo.s32 t, t, {stride}, $2;
+            mad.wide.s32 flag, t, 4, $1;
+            again: ld.acquire.gpu.b32 t, [flag]; setp.eq.u32 p, t, 0; vote.sync.ballot.b32 t, p, -1;
+            brev.b32 t, t; clz.b32 t, t; setp.eq.u32 p, t, 0; @p bra again;
+            bar.warp.sync -1; mov.b32 $0, t;
+        }}"""
+        operands = [mgpu.utils.memref_ptr(memref), *(x.registers.item() for x in scalars)]
+        i32 = scalars[0].mlir_dtype
+        up = llvm.inline_asm(i32, operands, ptx, "=r,l,r,r,~{memory}", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(up, (), is_signed=True)
+
+    return run(flags, first, count - 1)
+
+
+def receive(pairs: Pairs, barrier: Ref) -> None:
+    """Starts the copies, each of which passes `barrier`."""
+    if interpreting():
         for source, smem in pairs:
             plgpu.copy_gmem_to_smem(source, smem, barrier)
         return
-    ptx, last = "", 2 * len(pairs) + (flag is not None)
-    if flag is not None:
-        ptx = f""".reg .b32 t; .reg .pred p;
-            again: ld.acquire.gpu.b32 t, [${last - 1}]; setp.eq.u32 p, t, 0; @p bra again;
-            fence.proxy.async.global;"""
+    ptx, last = "", 2 * len(pairs)
     for source, smem, size in _operands(pairs):
         ptx += f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [${last}], {size};
             cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
                 [${smem}], [${source}], {size}, [${last}];"""
-    _in_one_thread(ptx, pairs, [] if flag is None else [flag], [barrier], writes=False)
+    _in_one_thread(ptx, pairs, [barrier], writes=False)
 
 
 def _never_sent() -> None:
@@ -87,17 +118,15 @@ def _operands(pairs: Pairs) -> list[tuple[int, int, int]]:
     return [(2 * i, 2 * i + 1, size) for i, size in enumerate(sizes)]
 
 
-def _in_one_thread(
-    ptx: str, pairs: Pairs, flags: list[Ref], barriers: list[Ref], writes: bool
-) -> None:
+def _in_one_thread(ptx: str, pairs: Pairs, barriers: list[Ref], writes: bool) -> None:
     outer, plain = ref_type(writes=writes), ref_type(writes=True)
     types = [kind for _, x in pairs for kind in (outer, plain if x.dtype == F32 else TILE_TYPE)]
-    constraints = "l,r," * len(pairs) + "l," * len(flags) + "r," * len(barriers) + "~{memory}"
+    constraints = "l,r," * len(pairs) + "r," * len(barriers) + "~{memory}"
 
-    @plgpu.inline_mgpu(arg_types=types + [outer] * len(flags) + [plain] * len(barriers))
+    @plgpu.inline_mgpu(arg_types=types + [plain] * len(barriers))
     def run(_: Any, *memrefs: ir.Value) -> None:
         pointers = [mgpu.utils.memref_ptr(x) for x in memrefs]
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             run_ptx(f"{{ {ptx} }}", pointers, constraints)
 
-    run(*(ref for pair in pairs for ref in pair), *flags, *barriers)
+    run(*(ref for pair in pairs for ref in pair), *barriers)

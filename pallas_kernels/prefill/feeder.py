@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.mosaic import handover
 from pallas_kernels.mosaic.launch import (
     Count,
 )
@@ -35,13 +35,24 @@ class Run(NamedTuple):
 def feed(
     pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
 ) -> None:
-    first = stored.first_number(batch, run.sequence.index) + run.begin
+    first, heads = (
+        stored.first_number(batch, run.sequence.index) + run.begin,
+        pipeline.problem.heads,
+    )
 
-    @pl.loop(0, run.count)
-    def _chunk(i: jax.Array) -> None:
+    def look(i: jax.Array) -> jax.Array:
+        flag = (first + i) * heads.H + heads.key_head(run.head)
+        return i + handover.await_flags(stored.flags, flag, heads.H, run.count - i)
+
+    def chunk(i: jax.Array, arrived: jax.Array) -> jax.Array:
+        if stored.flags is not None:
+            arrived = lax.cond(i < arrived, lambda: arrived, lambda: look(i))
         stage = pipeline.claim(smem, i)
         span = Span(pipeline.problem, batch.tokens, run.head, *run.sequence.chunk(run.begin + i))
+        stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         for worker in range(pipeline.workers):
             span.v(first_band + worker).fetch(smem.v.at[stage, worker])
-        stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         arrive_when_fetched(smem.filled.at[stage])
+        return arrived
+
+    lax.fori_loop(0, run.count, chunk, jnp.int32(0))

@@ -34,7 +34,7 @@ class Stored(NamedTuple):
 
     #: Stacks [number, head]. GDN's q and k stay where they are.
     chunks: Chunk
-    #: For each of those, whether it has arrived. None if a later kernel reads them.
+    #: For each key head of a chunk, whether it has arrived. None if a later kernel reads them.
     flags: Any
     shortest: Any
     #: A long sequence has at least 2 to this power of tokens.
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
         keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
         mixers = Output((*grid, count + 1, *SQUARE), F16)
         chunks = Chunk(keys, keys, mixers, Output((*grid, problem.scales, CHUNK), F32))
-        lowered = InPlace(handover.lowered_flags(math.prod(grid))) if flags else None
+        lowered = InPlace(handover.lowered_flags(grid[0] * problem.heads.H)) if flags else None
         return cls(chunks, lowered, Live(shortest), Live(shift))
 
     def is_long(self, sequence: Sequence) -> jax.Array:
@@ -61,24 +61,23 @@ class Stored(NamedTuple):
         return first_chunk(start, _spare_numbers(batch) * earlier, CHUNK)
 
     def send(self, number: jax.Array, head: jax.Array, chunk: Chunk) -> None:
-        handover.send(*self._ends(number, head, chunk))
+        handover.send(self._ends(number, head, chunk))
 
     def fetch(self, span: Span, number: jax.Array, chunk: Chunk, barrier: Ref) -> None:
         """Starts filling `chunk`, with fetches and with `engine_copies` that pass `barrier`."""
+        handover.receive(self._ends(number, span.head, chunk), barrier)
         for windows, stack in ((span.q, chunk.q), (span.k, chunk.k)):
             if self.chunks.k is None and stack is not None:
                 for i, window in enumerate(windows):
                     window.fetch(stack.at[i])
-        handover.receive(*self._ends(number, span.head, chunk), barrier)
 
-    def _ends(self, number: jax.Array, head: jax.Array, chunk: Chunk) -> tuple[Any, Ref | None]:
+    def _ends(self, number: jax.Array, head: jax.Array, chunk: Chunk) -> handover.Pairs:
         pairs = []
         for stack, smem in zip(self.chunks, chunk, strict=True):
             if stack is not None and smem is not None:
                 count = min(stack.shape[2], smem.shape[0])
                 pairs.append((stack.at[number, head, :count], smem.at[:count]))
-        heads = self.chunks.scales.shape[1]
-        return pairs, None if self.flags is None else self.flags.at[number * heads + head]
+        return pairs
 
 
 def engine_copies(problem: Problem, outputs: bool = True) -> int:
@@ -151,6 +150,9 @@ class Jobs(NamedTuple):
                     chunk, head = smem[0].at(worker), span.head + member
                     prepare(span._replace(head=head), chunk, smem[1].at[worker], member > 0)
                     stored.send(number, head, chunk)
+
+                if stored.flags is not None:
+                    handover.raise_flag(stored.flags.at[job(turn)])
 
             return turn + 1
 

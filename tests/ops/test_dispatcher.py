@@ -127,7 +127,7 @@ def jax_triton(*version):
 def test_a_jax_triton_that_fails_to_import_is_an_obstacle(on_gpu, install):
     on_gpu((9, 0))
     install(triton="", jax_triton="from triton import TMA_TF32")
-    model = Model(K=96, V=192)
+    model = Model(K=80, V=192)
     tokens, truth = model.tokens(1), Oracle(pool := model.pool(2))
     with pytest.warns(jaxgdn.FallbackWarning, match="TMA_TF32.*Triton 3.7 or newer"):
         out, _ = jaxgdn.decode(*tokens, pool, ints(1))

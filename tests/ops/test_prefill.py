@@ -11,6 +11,7 @@ from helpers import (
     assert_same_bits,
     backends,
     cache_for,
+    cast,
     e,
     ints,
     offsets,
@@ -25,8 +26,10 @@ from oracle import Oracle, f64
 
 import jaxgdn
 
-all_backends = backends("xla", "interpret", "mosaic", "mosaic-split")
-compiled = backends("xla", "mosaic", "mosaic-split")
+GPU = "mosaic", "mosaic-fused", "mosaic-split"
+all_backends = backends("xla", "interpret", *GPU)
+compiled = backends("xla", *GPU)
+both_gates = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 
 
 def check(model, lengths, slots, backend, fresh=None, spare=0, tolerance=TOLERANCE, **options):
@@ -41,10 +44,11 @@ def check(model, lengths, slots, backend, fresh=None, spare=0, tolerance=TOLERAN
     assert_same_bits(np.asarray(new)[unused], pool[unused])
 
 
-@backends("xla", "interpret", "interpret-split", "mosaic", "mosaic-split")
-def test_matches_the_float64_loop(backend):
+@backends("xla", "interpret", "interpret-fused", "interpret-split", *GPU)
+@both_gates
+def test_matches_the_float64_loop(kda, backend):
     check(
-        qwen(log_rate=-5),
+        qwen(log_rate=-5, kda=kda, HV=2 - kda),
         [67, 5, 140],
         ints(3, -1, 0),
         backend,
@@ -54,20 +58,111 @@ def test_matches_the_float64_loop(backend):
 
 
 @all_backends
-def test_float16_and_options(backend):
-    model = qwen(HV=1, dtype="float16", state="bfloat16")
-    check(model, [70], ints(1), backend, scale=0.5, lower_bound=-2.0)
+@both_gates
+def test_float16_and_options(kda, backend):
+    model = qwen(HV=1, dtype="float16", state="bfloat16", kda=kda)
+    check(model, [70], ints(1), backend, scale=0.5, lower_bound=-2.0, beta_scale=1.5)
 
 
 @compiled
+@both_gates
 @pytest.mark.parametrize("log_rate", [-9, -2, 3])
-def test_long_sequences_at_any_decay(log_rate, backend):
-    check(qwen(H=2, HV=6, log_rate=log_rate), [1500, 0, 700], ints(4, 2, 0), backend)
+def test_long_sequences_at_any_decay(log_rate, kda, backend):
+    check(qwen(H=2, HV=6, log_rate=log_rate, kda=kda), [1500, 0, 700], ints(4, 2, 0), backend)
+
+
+@backends("mosaic", "mosaic-fused")
+@both_gates
+@pytest.mark.parametrize(
+    ("K", "V"), [(64, 224), (96, 192), (128, 64), (160, 96), (192, 256), (224, 128), (256, 160)]
+)
+def test_every_head_size(K, V, kda, backend):
+    check(qwen(K=K, V=V, kda=kda, log_rate=-4), [200, 0, 71], ints(4, 2, 0), backend, spare=2)
+
+
+@backends("interpret", "mosaic-split")
+@both_gates
+def test_heads_that_end_within_a_tile(kda, backend):
+    check(qwen(HV=1, K=96, V=96, kda=kda), [70, 3], ints(4, -1), backend, spare=1)
 
 
 @backends("mosaic")
-def test_more_heads_than_sms(backend):
-    check(qwen(H=16, HV=32), [130, 64, 1, 200, 77], ints(4, 2, 0, 1, 3), backend)
+@pytest.mark.parametrize(
+    "model",
+    [qwen(H=16, HV=32), qwen(H=96, HV=96, kda=True), qwen(H=30, HV=30, K=96, V=192)],
+    ids=str,
+)
+def test_long_and_short_sequences_with_more_heads_than_sms(model, backend):
+    check(model, [64, 400, 1, 77, 20], ints(4, 2, 0, 1, 3), backend, spare=2)
+
+
+@backends("interpret", "mosaic")
+def test_each_sequence_is_served_by_one_form(backend, monkeypatch):
+    """With two SMs and this limit, two of the five sequences are long."""
+    device = jaxgdn._core.backends.device_of()._replace(sms=2)
+    monkeypatch.setattr("jaxgdn._core.backends.device_of", lambda array=None: device)
+    monkeypatch.setattr("pallas_kernels.prefill.chunked.shortest_long", lambda problem: 66)
+    check(qwen(HV=1, K=64, V=64), [3, 140, 65, 66, 0], ints(4, 2, 0, 1, 3), backend, spare=2)
+
+
+@backends("mosaic")
+@both_gates
+def test_a_sequence_has_the_same_bits_in_every_form(kda, backend):
+    """Alone it is scanned, among short ones it is long, and among its like it is fused."""
+    model = qwen(H=16, HV=16, kda=kda)
+    tokens, pool = model.tokens(3600), model.pool(12)
+
+    def first(*lengths):
+        own, slots = [x[: sum(lengths)] for x in tokens[:3]], ints(*range(len(lengths)))
+        out, new = jaxgdn.prefill(
+            *own, *tokens[3:], pool, slots, offsets(*lengths), backend=backend, deterministic=True
+        )
+        return out[:300], new[0]
+
+    assert_same_bits(first(300, *[9] * 11), first(300))
+    assert_same_bits(first(*[300] * 12), first(300))
+
+
+@backends("xla", "interpret", *GPU)
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_channels_that_forget_at_once_beside_ones_that_never_do(lower_bound, backend):
+    model = qwen(HV=1, kda=True)
+    qkv, a, b, A_log, dt_bias = model.tokens(100)
+    a = model.rng.choice([-100.0, -100.0, 30.0], a.shape)
+    a[:, :, 0], a[:, :, 1], a[40, :, 2] = -100, 30, 1e30
+    tokens, pool = (qkv, cast(a, "bfloat16"), b, 0 * A_log, 0 * dt_bias), model.pool(1)
+    options = {"lower_bound": lower_bound}
+    out, new = jaxgdn.prefill(*tokens, pool, ints(0), offsets(100), backend=backend, **options)
+    oracle = Oracle(pool, **options)
+    assert_close(out, oracle.prefill(tokens, [0], [0, 100]), TOLERANCE)
+    assert_close(new, oracle.pool, TOLERANCE)
+
+
+def parallel_keys(kda, betas, length, noise, g):
+    """A sequence for each beta and for each of three keys: e0, a repeated one and a noisy one."""
+    rng, count = np.random.default_rng(0), 3 * len(betas) * length
+    keys = np.stack([e(0), *rng.standard_normal((2, 128))])[:, None].repeat(length, axis=1)
+    keys[2] += noise * rng.standard_normal((length, 128))
+    keys = np.tile(keys.reshape(-1, 128), (len(betas), 1))
+    qkv, a, _, *weights = bf16_tokens(keys, keys, 3 + rng.standard_normal((count, 128)), g=g)
+    b = np.repeat([30 if x == 2 else np.log(x / (2 - x)) for x in betas], 3 * length)
+    return with_gates((qkv, a, cast(b[:, None], "float32"), *weights), kda)
+
+
+@all_backends
+@both_gates
+def test_repeated_and_nearly_parallel_keys_up_to_beta_2(kda, backend):
+    betas, length = ([1.9], 70) if backend == "interpret" else ([0.5, 0.97, 1.5, 1.9, 2], 200)
+    for g in (-1e-4,) if backend == "interpret" else (0.0, -1e-4, -1e-2):
+        tokens, lengths = parallel_keys(kda, betas, length, 0.02, g), [length] * 3 * len(betas)
+        one_head(backend, tokens, lengths, compare=True, l2norm=True, beta_scale=2.0)
+
+
+@compiled
+@both_gates
+def test_repeated_keys_over_a_long_sequence(kda, backend):
+    tokens = parallel_keys(kda, [0.97, 1.9], 4096, 0.02, -1e-4)
+    one_head(backend, tokens, [4096] * 6, compare=True, l2norm=True, beta_scale=2.0)
 
 
 @backends("xla")
@@ -87,57 +182,88 @@ def test_any_shape_in_float32(backend, model, lengths):
     check(model, lengths, ints(*range(len(lengths))), backend, spare=2, tolerance=2e-5)
 
 
-def one_head(backend, tokens, lengths, state=0.0, **options):
-    """Outputs [tokens, V] and states [sequences, V, K] in float64."""
-    pool, slots = (
-        np.full((len(lengths), 1, 128, 128), state, np.float32),
-        ints(*range(len(lengths))),
-    )
-    out, pool = jaxgdn.prefill(
-        *tokens, pool, slots, offsets(*lengths), backend=backend, **RAW | options
-    )
-    return f64(out)[:, 0], f64(pool)[:, 0]
+def with_gates(tokens, kda):
+    """For KDA, gives every channel the head's gate."""
+    qkv, a, b, A_log, dt_bias = tokens
+    if kda:
+        a, dt_bias = (np.repeat(x[..., None], 128, axis=-1) for x in (a, dt_bias))
+    return qkv, a, b, A_log, dt_bias
+
+
+def one_head(backend, tokens, lengths, state=0.0, compare=False, **options):
+    """Outputs [tokens, V] and states [sequences, V, K] in float64.
+
+    With `compare`, those of each sequence must match the float64 loop.
+    """
+    pool, slots = np.full((len(lengths), 1, 128, 128), state, np.float32), range(len(lengths))
+    cu, options = offsets(*lengths), RAW | options
+    out, new = jaxgdn.prefill(*tokens, pool, ints(*slots), cu, backend=backend, **options)
+    if compare:
+        oracle = Oracle(pool, **options)
+        want = oracle.prefill(tokens, slots, cu)
+        for n in slots:
+            assert_close(out[cu[n] : cu[n + 1]], want[cu[n] : cu[n + 1]], TOLERANCE)
+            assert_close(new[n], oracle.pool[n], TOLERANCE)
+    return f64(out)[:, 0], f64(new)[:, 0]
 
 
 bf16_tokens = functools.partial(plain_tokens, dtype="bfloat16")
 
 
 @all_backends
+@both_gates
 class TestKnownValues:
-    def test_repeated_keys(self, backend):
+    @pytest.fixture
+    def run(self, kda, backend):
+        return lambda tokens, *args, **options: one_head(
+            backend, with_gates(tokens, kda), *args, **{"compare": True} | options
+        )
+
+    def test_repeated_keys(self, run):
         values = np.arange(64.0)[:, None] * np.ones(128)
-        out, _ = one_head(backend, bf16_tokens(e(0), e(0), values), [64])
-        np.testing.assert_allclose(out, values, atol=1e-3)
-        tokens = bf16_tokens(e(0), e(0), values, b=np.log(9))
-        want = Oracle(np.zeros((1, 1, 128, 128)), **RAW).prefill(tokens, [0], [0, 64])
-        assert_close(one_head(backend, tokens, [64])[0], want[:, 0], TOLERANCE)
+        np.testing.assert_allclose(run(bf16_tokens(e(0), e(0), values), [64])[0], values, atol=1e-3)
+        run(bf16_tokens(e(0), e(0), values, b=np.log(9)), [64])
+        _, state = run(bf16_tokens(e(0), e(0), np.full((64, 128), 3), b=3.47), [64])
+        np.testing.assert_allclose(state[0, :, 0], 3, rtol=2e-3)
+
+    def test_large_keys_that_are_not_normalised(self, run):
+        rng = np.random.default_rng(0)
+        keys = rng.standard_normal((64, 128)) * 300 / 128**0.5
+        run(bf16_tokens(keys, keys, rng.standard_normal((64, 128)), b=-12.5), [64])
+
+    def test_values_far_outside_float16(self, run):
+        rng = np.random.default_rng(0)
+        keys, values = rng.standard_normal((2, 64, 128))
+        for size in (1e-12, 1e12):
+            run(bf16_tokens(keys / 16, keys / 16, values * size), [64], state=size)
 
     @pytest.mark.parametrize("g", [-5.0, -30.0])
-    def test_strong_decay_does_not_overflow(self, g, backend):
+    def test_strong_decay_does_not_overflow(self, g, run):
         keys = np.eye(128)[:64]
         tokens = bf16_tokens(np.roll(keys, 1, axis=0), keys, np.ones(128), g=g)
-        out, state = one_head(backend, tokens, [64])
-        assert np.isfinite(state).all()
+        out, state = run(tokens, [64], compare=False)
         np.testing.assert_allclose(out[1:], np.exp(g), rtol=TOLERANCE, atol=1e-9)
+        np.testing.assert_allclose(state[0, 0, :64], np.exp(g * np.arange(64))[::-1], atol=1e-4)
 
-    def test_partial_chunks_beside_a_nan_sequence(self, backend):
+    def test_partial_chunks_beside_a_nan_sequence(self, run, kda):
         lengths = [1, 5, 63, 64, 65, 129]
         tokens = bf16_tokens(e(0), e(1), np.ones((sum(lengths), 128)), g=-1 / 64, b=-30.0)
         for x in tokens[:3]:
             x[1:6] = np.nan
-        out, states = one_head(backend, tokens, lengths, state=1.0)
+        out, states = run(tokens, lengths, state=1.0, compare=False)
         assert np.isfinite(np.delete(out, range(1, 6), axis=0)).all()
-        for n in (0, 2, 3, 4, 5):
-            np.testing.assert_allclose(states[n], np.exp(-lengths[n] / 64), rtol=1e-4)
+        for n in (0, 2, 3, 4, 5):  # KDA's kernel rounds each log decay to float16.
+            want = np.exp(-lengths[n] / 64)
+            np.testing.assert_allclose(states[n], want, rtol=1e-3 if kda else 1e-4)
 
-    def test_a_state_too_large_for_float16(self, backend):
+    def test_a_state_too_large_for_float16(self, run):
         tokens = plain_tokens(e(0), e(0), e(0), b=-30.0, dtype="float16")
-        out, _ = one_head(backend, tokens, [1], state=70000.0, scale=2**-8)
+        out, _ = run(tokens, [1], state=70000.0, scale=2**-8)
         np.testing.assert_allclose(out, 273.4, rtol=TOLERANCE)
 
-    def test_normalisation(self, backend):
+    def test_normalisation(self, run):
         keys = np.stack([8 * e(0), 0 * e(0)])
-        out, _ = one_head(backend, bf16_tokens(8 * e(0), keys, np.ones(128)), [2], l2norm=True)
+        out, _ = run(bf16_tokens(8 * e(0), keys, np.ones(128)), [2], l2norm=True)
         np.testing.assert_allclose(out, 1, rtol=TOLERANCE)
 
 
@@ -181,7 +307,7 @@ def test_wild_offsets_stay_in_bounds(backend, interpreter):
 
 @compiled
 def test_continues_from_and_into_the_ring(backend):
-    model, slots, plain = qwen(), ints(1), backend.removesuffix("-split")
+    model, slots, plain = qwen(), ints(1), backend.partition("-")[0]
     cache = cache_for(model, 2, 8)
     oracle = Oracle(cache.pool)
     for _ in range(2):
@@ -227,6 +353,22 @@ def test_temporary_memory_is_linear_in_tokens(backend):
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary(327_680) <= 10 * temporary(32_768)
+
+
+@backends("mosaic")
+def test_many_tiny_sequences_need_memory_for_their_tokens_only(backend):
+    model, count = qwen(HV=1), 8000
+    tokens, pool, slots = model.tokens(2 * count), model.pool(count), ints(*range(count))
+    run = jax.jit(functools.partial(jaxgdn.prefill, chunk_states=True, backend=backend))
+    arguments = *tokens, pool, slots, offsets(*[2] * count)
+    temporary = run.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    assert temporary < 2 * count * 512
+    out, new, states = run(*arguments)
+    oracle = Oracle(pool[-1:])
+    last = [x[-2:] for x in tokens[:3]]
+    assert_close(out[-2:], oracle.prefill([*last, *tokens[3:]], [0], [0, 2])[-2:], TOLERANCE)
+    assert_close(new[-1:], oracle.pool, TOLERANCE)
+    assert_same_bits(states[count - 1], cast(pool[-1], "bfloat16"))
 
 
 @backends("xla", "mosaic")
