@@ -109,7 +109,7 @@ def interpreter(request):
         def run(self, thread, clock, buffer, region, source_info=None):
             # The twins of these intrinsics access a whole buffer, so they would race with anything.
             where = source_info_util.summarize(source_info) if source_info else ""
-            # The detector knows no flags. The twin of `await_flags` checks that its flag was raised.
+            # The detector knows no flags, so the twin of `await_flags` checks that one is up.
             flagged = (
                 where.endswith(("(receive)", "(await_flags)")) and check.__name__ == "check_read"
             )

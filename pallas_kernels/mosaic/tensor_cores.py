@@ -42,6 +42,12 @@ def split(x: jax.Array, terms: int, dtype: DTypeLike = BF16) -> list[jax.Array]:
     return [*parts, x.astype(dtype)]
 
 
+def rounded_terms(x: jax.Array, terms: int, dtype: DTypeLike) -> list[jax.Array]:
+    """Like `split`, but a bit more exact, and each term is the nearest to what was left."""
+    head = narrow(x, dtype)
+    return [head, *rounded_terms(x - head.astype(F32), terms - 1, dtype)] if terms > 1 else [head]
+
+
 def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The largest one that a positive `x` reaches, and its inverse. Scaling by them is exact."""
     bits = lax.bitcast_convert_type(x, I32) & 0x7F800000

@@ -62,7 +62,7 @@ def get(tile: Ref, dtype: DTypeLike, transposed: bool = False) -> jax.Array:
     """
     if interpreting():
         return lax.bitcast_convert_type(tile[...].T if transposed else tile[...], dtype)
-    result = plgpu.ShapeDtypeStruct(SQUARE, dtype, layout=MMA.layout)
+    result = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype(dtype), layout=MMA.layout)
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
     def run(_: Any, memref: ir.Value) -> Any:
@@ -220,7 +220,7 @@ class Window(NamedTuple):
         prefetch_at(self.matrix, [self.row + row, self.column + column], per_thread())
 
     def fetch(self, smem: Ref) -> None:
-        """Starts filling a tile, bit for bit. `await_fetches` or `arrive_when_fetched` must follow."""
+        """Starts copying the bits to a tile. `await_fetches` or `arrive_when_fetched` follows."""
         if interpreting():
             smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
             return
@@ -255,7 +255,7 @@ class Window(NamedTuple):
 
     def _write_in_the_interpreter(self, value: jax.Array) -> None:
         """`scatter` would count as a write of the whole matrix."""
-        whole = False
+        whole: jax.Array | bool = False
         never = isinstance(self.columns, int) and self.columns < TILE
         if value.shape == SQUARE and self.matrix.shape[0] >= TILE and not never:
             whole = (self.rows == TILE) & (self.columns == TILE)

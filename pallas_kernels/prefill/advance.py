@@ -13,7 +13,12 @@ from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import F32, MMA, load
-from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
+from pallas_kernels.mosaic.tensor_cores import (
+    narrow,
+    power_of_two,
+    rounded_terms,
+    significant_pairs,
+)
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now
 from pallas_kernels.mosaic.tiles import SQUARE, get, peak
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
@@ -83,17 +88,22 @@ def advance(
     [predicted] = finish(probes[:1], running=len(probes) - 1)
     rest = values + predicted * MMA.columns(weights, SQUARE)
     top = jnp.maximum(top, peak(rest))
-    rest, weights = now((rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column)))
-    old = [x if kda else x * MMA.columns(weights, SQUARE) for x in finish(probes[1:])]
+    rest, factor = now((rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column)))
+    old = [x if factor is None else x * MMA.columns(factor, SQUARE) for x in finish(probes[1:])]
     band, (rest, *old) = lax.cond(
         (top >= HIGHEST) | ((top < LOWEST) & (top > 0)),
         lambda: band.rescaled(top, rest, *old),
         lambda: (band, [rest, *old]),
     )
 
-    rest = narrow(rest, F16)
-    outputs = [begin([Product(rest, chunk.mixers.at[count])], x) for x in old]
-    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(band.tiles)]
+    rests = rounded_terms(rest, problem.terms, F16)
+    outputs = [begin([Product(rests[0], chunk.mixers.at[count])], x) for x in old]
+
+    def update(i: int) -> list[Product]:
+        mixer = [chunk.mixers.at[i + term * (count + 1)] for term in range(problem.terms)]
+        return [Product(*pair) for pair in significant_pairs(rests, mixer)]
+
+    tiles = [begin(update(i), x) for i, x in enumerate(band.tiles)]
     for output in finish(outputs, running=count):
         output *= band.scale * rule.query_scale(problem.heads.K)
         on_output(output if rule.l2norm else output * scales(OUTPUT))

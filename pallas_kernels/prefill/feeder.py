@@ -17,12 +17,12 @@ from pallas_kernels.prefill.stored import Stored
 
 
 class Run(NamedTuple):
-    """`count` chunks of one head of a sequence, from `begin` on."""
+    """`length` chunks of one head of a sequence, from `begin` on."""
 
     sequence: Sequence
     head: jax.Array
     begin: jax.Array
-    count: jax.Array
+    length: jax.Array
 
     @classmethod
     def of(cls, sequence: Sequence, head: jax.Array, piece: jax.Array, pieces: Count) -> "Run":
@@ -36,13 +36,13 @@ def feed(
     pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
 ) -> None:
     first, heads = (
-        stored.first_number(batch, run.sequence.index) + run.begin,
+        stored.first_number(batch, run.sequence.row) + run.begin,
         pipeline.problem.heads,
     )
 
     def look(i: jax.Array) -> jax.Array:
         flag = (first + i) * heads.H + heads.key_head(run.head)
-        return i + handover.await_flags(stored.flags, flag, heads.H, run.count - i)
+        return i + handover.await_flags(stored.flags, flag, heads.H, run.length - i)
 
     def chunk(i: jax.Array, arrived: jax.Array) -> jax.Array:
         if stored.flags is not None:
@@ -55,4 +55,4 @@ def feed(
         arrive_when_fetched(smem.filled.at[stage])
         return arrived
 
-    lax.fori_loop(0, run.count, chunk, jnp.int32(0))
+    lax.fori_loop(0, run.length, chunk, jnp.int32(0))

@@ -10,7 +10,7 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.tensor_cores import split
+from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
@@ -61,7 +61,9 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -
         return MMA.load_columns(scratch.at[i], SQUARE)
 
     def to_state(head: jax.Array, tail: jax.Array) -> list[list[Product]]:
-        terms = split((head.astype(F32) + tail.astype(F32)) * by_column(TO_END), 2, problem.dtype)
+        terms = rounded_terms(
+            (head.astype(F32) + tail.astype(F32)) * by_column(TO_END), 2, problem.dtype
+        )
         return [[Product(term, tile) for term in reversed(terms)] for tile in k]
 
     above = above_diagonal()
@@ -81,7 +83,7 @@ def _read_gates(span: Span) -> Callable[[Ref], None]:
     """
     layout, tokens = per_thread(), span.tokens
     places = [(iota(THREADS) & 31) + first for first in (0, WARP)]
-    inside = [token < span.count for token in places]
+    inside = [token < span.length for token in places]
     raw = [
         gather(span.gates[0], [span.first + token, span.head], mask, layout)
         for token, mask in zip(places, inside, strict=True)

@@ -9,8 +9,8 @@ Sums of the log decay come from the tensor cores too, as products with a matrix 
 No sum is subtracted from another, so a fast channel or token costs a slow one no accuracy.
 """
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,8 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         token = row_numbers()
         middle = (token & -block) + block // 2
         ones = passed(middle) * MMA.rows(jnp.where(token < middle, -1.0, 1.0).astype(F16), SQUARE)
-        kk = qk = None
+        kk: Any = None
+        qk: Any = None
         for i in range(len(k)):
             [exponent] = multiply([Product(ones, g[i])])
             key, later = get(k[i], F16).astype(F32), jnp.exp2(exponent)
@@ -141,7 +142,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         ]
 
     halves = [n for n in (8, 16, 32) if n >= block]
-    levels = sum((span.count > n).astype(jnp.int32) for n in halves)
+    levels = sum((span.length > n).astype(jnp.int32) for n in halves)
     kk, qk = lax.fori_loop(0, levels, level, within_blocks())
     sync()
     kk *= MMA.rows(load(chunk.scales.at[KEY], MMA.per_row), SQUARE)
@@ -199,14 +200,17 @@ def _gate_rule(span: Span, first: int) -> Callable[[jax.Array], jax.Array]:
     A_log = load(tokens.A_log.at[span.head])
 
     def log_decays(a: jax.Array) -> jax.Array:
-        rate, gain = jnp.exp(A_log), jnp.where(iota(CHUNK, MMA.per_row) < span.count, GAIN, 0.0)
+        rate, gain = jnp.exp(A_log), jnp.where(iota(CHUNK, MMA.per_row) < span.length, GAIN, 0.0)
         slope = LOG2_E if bound is None else -LOG2_E * rate
         x = a * slope + MMA.columns(bias.astype(F32) * slope, SQUARE)
         if bound is not None:
             root = lax.rsqrt(1.0 + jnp.exp2(x))
             return root * root * MMA.rows(gain * (bound * LOG2_E), SQUARE)
         y = jnp.exp2(-jnp.abs(x))
-        softplus = jnp.maximum(x, 0.0) + y * functools.reduce(lambda p, c: p * y + c, LOGARITHM)
+        series: Any = LOGARITHM[0]
+        for coefficient in LOGARITHM[1:]:
+            series = series * y + coefficient
+        softplus = jnp.maximum(x, 0.0) + y * series
         return softplus * MMA.rows(gain * -rate, SQUARE)
 
     return log_decays

@@ -45,7 +45,7 @@ def restore_queries(problem: Problem, scales: Ref, unit: jax.Array) -> None:
 
 def read_beta(span: Span, token: jax.Array, layout: Layout) -> Callable[[], jax.Array]:
     """Starts the load. Padding has beta = 0."""
-    inside = token < span.count
+    inside = token < span.length
     b = gather(span.gates[1], [span.first + token, span.head], inside, layout)
     if not isinstance(span.tokens, Tokens):
         return lambda: b.astype(F32)

@@ -7,6 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.layouts import floats
+from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import begin, finish, gram, multiply
 from pallas_kernels.mosaic.tiles import put, tiles
 from pallas_kernels.prefill import gdn, inverse, kda
@@ -18,7 +19,7 @@ def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
     """The shared memory of `prepare`: a chunk and its scratch, or stacks of them."""
     count = problem.key_tiles
     keys = tiles(*copies, count, dtype=problem.key_dtype)
-    mixers = tiles(*copies, max(count + 1, 4 - problem.heads.kda), dtype=F16)
+    mixers = tiles(*copies, max(problem.mixers, 4 - problem.heads.kda), dtype=F16)
     chunk = Chunk(keys, keys, mixers, floats(*copies, problem.scales, CHUNK))
     if problem.heads.kda:
         return chunk, tiles(*copies, max(count, 2), dtype=F16)
@@ -30,17 +31,19 @@ def prepare(span: Span, chunk: Chunk, scratch: Ref, same_keys: Any = False) -> N
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
     """
-    if span.problem.heads.kda:
+    problem = span.problem
+    if problem.heads.kda:
         pairs = kda.pairs(span, chunk, scratch)
     else:
         pairs = gdn.pairs(span, chunk, scratch, same_keys)
-    head, tail = inverse.invert(pairs.keys, pairs.spare, span.count)
-    queries = chunk.mixers.at[span.problem.key_tiles]
+    head, tail = inverse.invert(pairs.keys, pairs.spare, span.length, problem.terms)
+    queries = chunk.mixers.at[problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))
     sync()
     to_output = begin(gram([tail, head], 2 * [queries]))
     for i, mixer in enumerate(to_state):
-        put(chunk.mixers.at[i], mixer)
+        for term, value in enumerate(rounded_terms(mixer, problem.terms, F16)):
+            put(chunk.mixers.at[i + term * (problem.key_tiles + 1)], value)
     [to_output] = finish([to_output])
     sync()
     put(queries, to_output)

@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     #: For GDN, the tokens' own. For KDA, times exp(G) and of about unit length.
     q: Ref
     k: Ref
-    #: From R to each tile of the state, and then from R to O.
+    #: From R to each tile of the state, then from R to O, then any second terms of the former.
     mixers: Ref
     scales: Ref
 
@@ -60,6 +60,15 @@ class Problem:
         return ceil_div(self.heads.V, TILE)
 
     @property
+    def terms(self) -> int:
+        """Of R and the state's mixer. Near beta = 2 a write is a reflection, so no error fades."""
+        return 2 if self.rule.beta_scale > 1 else 1
+
+    @property
+    def mixers(self) -> int:
+        return self.terms * self.key_tiles + 1
+
+    @property
     def key_dtype(self) -> Any:
         return F16 if self.heads.kda else self.dtype
 
@@ -82,13 +91,13 @@ class Problem:
 
 
 class Span(NamedTuple):
-    """`count` tokens from `first` on, as one value head sees them."""
+    """`length` tokens from `first` on, as one value head sees them."""
 
     problem: Problem
     tokens: Tokens | ReadyTokens
     head: jax.Array
     first: jax.Array
-    count: jax.Array
+    length: jax.Array
 
     @property
     def q(self) -> list[Window]:
@@ -100,7 +109,7 @@ class Span(NamedTuple):
 
     def v(self, band: Index) -> Window:
         (matrix, column), columns = self._sources[2], self.problem.band_rows(band)
-        return Window(matrix, self.first, column + band * TILE, self.count, columns)
+        return Window(matrix, self.first, column + band * TILE, self.length, columns)
 
     @property
     def decays(self) -> list[Window]:
@@ -109,7 +118,7 @@ class Span(NamedTuple):
 
     def prefetch(self, bands: Iterable[Index] = ()) -> None:
         """Starts moving q, k, the gates and some bands of v into the L2 cache."""
-        narrow = [Window(x, self.first, self.head, self.count, 1) for x in self.gates]
+        narrow = [Window(x, self.first, self.head, self.length, 1) for x in self.gates]
         gates = [*self.decays, narrow[1]] if self.problem.heads.kda else narrow
         for window in (*gates, *_joined(self.q), *_joined(self.k), *_joined([*map(self.v, bands)])):
             window.prefetch()
@@ -128,7 +137,7 @@ class Span(NamedTuple):
         return [(t.q, key_column), (t.k, key_column), (t.v, self.head * heads.V)]
 
     def _along_keys(self, matrix: Ref, column: jax.Array) -> list[Window]:
-        return self.problem.along_keys(matrix, self.first, column, self.count)
+        return self.problem.along_keys(matrix, self.first, column, self.length)
 
 
 def _joined(windows: list[Window]) -> list[Window]:
@@ -140,7 +149,7 @@ def _joined(windows: list[Window]) -> list[Window]:
 class Sequence(NamedTuple):
     """A sequence's chunks start every 64 tokens, and the one that a save falls in is cut in two."""
 
-    index: jax.Array
+    row: jax.Array
     start: jax.Array
     end: jax.Array
     slot: jax.Array
@@ -203,4 +212,4 @@ class Batch(NamedTuple):
         if self.fresh is None:
             return read()
         zeros = [full(SQUARE, 0, MMA.layout) for _ in windows]
-        return lax.cond(self.fresh[sequence.index] != 0, lambda: zeros, read)
+        return lax.cond(self.fresh[sequence.row] != 0, lambda: zeros, read)

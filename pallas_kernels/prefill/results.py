@@ -56,7 +56,7 @@ class Writer:
         self._save(band, position)
         if r.states is None:
             return
-        number = r.first_states[self.sequence.index] + lax.div(position, CHUNK)
+        number = r.first_states[self.sequence.row] + lax.div(position, CHUNK)
         windows = self._state(r.states, jnp.minimum(number, r.state_count - 1))
         for window, value in zip(windows, band.values, strict=True):
             if self.sequence.cut is not None:  # The second part of a chunk that was cut has none.
@@ -86,12 +86,12 @@ class Writer:
                 window.write(full(SQUARE, 0, LINES.layout))
 
         pl.loop(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))(zero_output)
-        packing.zero_uncovered(sequence.index, zero_output)
+        packing.zero_uncovered(sequence.row, zero_output)
         if r.states is not None:
-            first, end = (r.first_states[sequence.index + i] for i in range(2))
+            first, end = (r.first_states[sequence.row + i] for i in range(2))
             pl.loop(first, jnp.where(sequence.live, first, end))(zero_state)
             spare = r.first_states[packing.sequences], r.state_count
-            share(*spare, sequence.index, packing.sequences, zero_state)
+            share(*spare, sequence.row, packing.sequences, zero_state)
 
     def _save(self, band: Band, position: jax.Array) -> None:
         if self.sequence.cut is not None:

@@ -37,7 +37,7 @@ PREPARING = {"gdn": 2.9, "kda": 8.6}
 def scan(
     problem: Problem, batch: Batch, pool: InPlace, results: Results, shortest: int | None = None
 ) -> tuple[Array, ...]:
-    """Serves the sequences of at least `shortest` tokens. Without that, it does all there is to do."""
+    """Does all there is to do, or else serves only the sequences of at least `shortest` tokens."""
     heads, (pipeline, smem) = problem.heads, _plan(problem)
     alone, shortest = shortest is None, shortest or 1
     stored = Stored.of(problem, batch, shortest, flags=True)
@@ -58,7 +58,7 @@ def scan(
         def band_of_a_sequence() -> None:
             index, head, band = unravel(block - jobs.blocks, (0, heads.HV, problem.bands))
             if alone:
-                sequence, served = batch.sequence(index, pool), True
+                sequence, served = batch.sequence(index, pool), jnp.bool_(True)
             else:
                 sequence, served = _long_sequence(batch, stored, pool, index, probes)
             run = Run(sequence, head, jnp.int32(0), sequence.chunks)
@@ -67,7 +67,7 @@ def scan(
             def work() -> None:
                 windows = problem.band(pool.at[sequence.slot, head], band)
                 first = Band.of(problem, batch.initial(sequence, windows))
-                writer.finish(pipeline.walk(stages, 0, run.count, first, writer))
+                writer.finish(pipeline.walk(stages, 0, run.length, first, writer))
 
             def others() -> None:
                 _limit_registers(warpgroups, 120, "decrease")

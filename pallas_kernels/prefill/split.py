@@ -65,7 +65,7 @@ def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, piece
             band, (row, column) = part * workers + worker, MMA.indices(SQUARE)
             row += (band - problem.bands) * TILE
             eye = [jnp.where(row == column + i * TILE, 1.0, 0.0) for i in range(problem.key_tiles)]
-            last = pipeline.walk(smem, worker, run.count, Band.of(problem, eye))
+            last = pipeline.walk(smem, worker, run.length, Band.of(problem, eye))
             for i, value in enumerate(last.values):
                 store(maps.at[index * (pieces - 1) + piece, head, band, i], value)
 
@@ -113,7 +113,7 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Array, pieces: int)
                 return [Product(*pair) for pair in itertools.chain(*pairs)]
 
             mapped = finish([begin(products(j), x) for j, x in enumerate(offsets)])
-            empty = Run.of(sequence, head, piece, links + 1).count == 0
+            empty = Run.of(sequence, head, piece, links + 1).length == 0
             return [jnp.where(empty, x, y) for x, y in zip(state, mapped, strict=True)]
 
         @pl.when(sequence.live)
@@ -149,7 +149,7 @@ def resume(
         def work(worker: jax.Array) -> None:
             windows = problem.band(starts.at[index * pieces + piece, head], band)
             first = Band.of(problem, [window.read(MMA) for window in windows])
-            last = pipeline.walk(smem, worker, run.count, first, writer)
+            last = pipeline.walk(smem, worker, run.length, first, writer)
             pl.when(piece == pieces - 1)(lambda: writer.finish(last))
 
         _specialize(pipeline, batch, stored, smem, run, band, work)
@@ -160,11 +160,11 @@ def resume(
 
 
 def _plan(problem: Problem, workers: int, outputs: bool) -> tuple[Pipeline, Stages]:
-    """Without `outputs`, a stage leaves out what only they need."""
+    """Without `outputs`, a stage has no q."""
     stages, count = slots(problem), problem.key_tiles
     keys, mixers = (
         tiles(stages, count, dtype=problem.key_dtype),
-        tiles(stages, count + outputs, dtype=F16),
+        tiles(stages, problem.mixers, dtype=F16),
     )
     chunks = Chunk(keys if outputs else None, keys, mixers, floats(stages, problem.scales, CHUNK))
     pipeline = Pipeline(problem, workers, stages, engine_copies(problem, outputs))

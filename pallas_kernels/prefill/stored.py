@@ -46,7 +46,7 @@ class Stored(NamedTuple):
         spare = _spare_numbers(batch) * min(problem.sequences, (problem.tokens >> shift) + 1)
         grid = problem.tokens // CHUNK + spare, problem.heads.HV
         keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
-        mixers = Output((*grid, count + 1, *SQUARE), F16)
+        mixers = Output((*grid, problem.mixers, *SQUARE), F16)
         chunks = Chunk(keys, keys, mixers, Output((*grid, problem.scales, CHUNK), F32))
         lowered = InPlace(handover.lowered_flags(grid[0] * problem.heads.H)) if flags else None
         return cls(chunks, lowered, Live(shortest), Live(shift))
@@ -132,7 +132,7 @@ class Jobs(NamedTuple):
         def work(turn: jax.Array) -> jax.Array:
             number, key_head = unravel(job(turn), (0, heads.H))
             sequence = batch.sequence(batch.packing.find_sequence(number, first_number), pool)
-            i = number - first_number(sequence.index)
+            i = number - first_number(sequence.row)
 
             @pl.when(sequence.live & stored.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
             def _chunk() -> None:
@@ -140,7 +140,7 @@ class Jobs(NamedTuple):
                 # A guess at the next job's tokens, which is right within a long sequence.
                 next_number, next_head = unravel(job(turn + 1), (0, heads.H))
                 first = span.first + (next_number - number) * CHUNK
-                first = jnp.minimum(first, batch.packing.tokens - span.count)
+                first = jnp.minimum(first, batch.packing.tokens - span.length)
                 span._replace(head=next_head * heads.group, first=first).prefetch()
 
                 @pl.loop(0, heads.group)
