@@ -16,7 +16,7 @@ so none overflows.
 Where keys repeat, the terms of a product with T cancel, and any rounding before that is magnified.
 So T is kept to twice float16's precision, and only the finished mixers are rounded.
 
-There are three forms. `fused` does both steps in one kernel. `scan` has all chunks prepared at
-once and then walks through them, which suits long sequences; its bits are the same. `split` also
-lets several SMs share one sequence.
+There are three forms. `fused` does both steps in one block, which suits many sequences. `scan` has
+other SMs prepare the chunks, which suits long ones; its bits are the same. `split` also cuts a
+sequence into pieces that advance at once.
 """

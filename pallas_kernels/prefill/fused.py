@@ -63,9 +63,6 @@ def fused(
         def span(i: jax.Array) -> Span:
             return Span(problem, batch.tokens, head, *sequence.chunk(i))
 
-        def prefetch(i: jax.Array) -> None:
-            pl.when(i < sequence.chunks)(lambda: span(i).prefetch(bands))
-
         def prefetch_successor() -> None:
             """For the block that is likely to follow this one on its SM."""
             later, head, part = unravel(block + target.current().device.sms, grid)
@@ -90,16 +87,14 @@ def fused(
                     span(i).v(band).fetch(stages.v.at[own, w])
                 prepare(span(i), stages.chunks.at(own), scratch.at[own])
                 copies.arrive(stages.filled.at[own])
-                prefetch(i + workers)
-
-            pl.when(first == sequence.chunks - 1)(prefetch_successor)
 
         @pl.when(sequence.live & (sequence.length <= longest))
         def _live() -> None:
-            prefetch(worker)
             windows = problem.band(pool.at[sequence.slot, head], writer.band)
             band = Band.of(problem, batch.initial(sequence, windows))
-            writer.finish(pipeline.walk(stages, worker, sequence.chunks, band, writer, fill))
+            band = pipeline.walk(stages, worker, sequence.chunks, band, writer, fill)
+            prefetch_successor()
+            writer.finish(band)
 
         writer.zero_unused(batch.packing)
 

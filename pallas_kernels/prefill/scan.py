@@ -1,7 +1,7 @@
 """Prefill for long sequences. A block takes one band of a head through chunks that others prepare.
 
-Few sequences leave most SMs idle. So the first blocks of the kernel prepare, and once they are far
-enough ahead, some of them make room for the blocks that scan.
+Few sequences leave most SMs idle. So the first blocks of the kernel prepare, and some of them
+soon make room for the blocks that scan, which follow close behind the others.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ from pallas_kernels.prefill.stored import Jobs, Stored, engine_copies, preparers
 from pallas_kernels.spec import Array, InPlace
 
 #: On an H100, an SM's time to prepare one head of a chunk, over that to take a band through it.
-PREPARING = {"gdn": 2.9, "kda": 8.6}
+PREPARING = {"gdn": 3.1, "kda": 8.6}
 
 
 def scan(
@@ -43,11 +43,8 @@ def scan(
     stored = Stored.of(problem, batch, shortest, flags=True)
     # A long sequence is known by its number or, if those are more, by a token that it must hold.
     probes = problem.sequences if alone else min(problem.sequences, problem.tokens // shortest)
-    scanning, sms = heads.HV * problem.bands, target.current().device.sms
-    leaving = min(scanning * (problem.sequences if alone else 1), sms)
-    # The share of the preparing that the other SMs can do while one sequence is scanned.
-    late = (sms - leaving) / (heads.HV * PREPARING["kda" if heads.kda else "gdn"])
-    jobs = Jobs.of(problem, stored, leaving, early=max(1 - late * scanning / leaving, 0.02))
+    scanning = heads.HV * problem.bands
+    jobs = Jobs.of(problem, stored, _leaving(problem, scanning * (probes if alone else 1)))
     warpgroups = max(preparers(problem), 2)
 
     def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, *refs: Any) -> None:
@@ -92,6 +89,16 @@ def scan(
     blocks = jobs.blocks.value + probes * scanning
     made = launch(body, *buffers, name="prefill_scan", blocks=blocks, warpgroups=warpgroups)
     return made[-1 if results.states is None else -2 :]
+
+
+def _leaving(problem: Problem, scanning: int) -> int:
+    """How many SMs start to scan at once. With none, all the preparing comes first.
+
+    Nothing in between pays: chunks that wait for long drop out of the L2 cache.
+    """
+    sms = target.current().device.sms
+    work = scanning / problem.bands * PREPARING["kda" if problem.heads.kda else "gdn"]
+    return scanning if scanning < sms and work / (sms - scanning) < work / sms + 1 else 0
 
 
 def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:

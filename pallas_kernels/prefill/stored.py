@@ -1,7 +1,6 @@
 """Chunks that some SMs prepare for others, and that wait in global memory."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -93,22 +92,19 @@ def _spare_numbers(batch: Batch) -> int:
 class Jobs(NamedTuple):
     """Who prepares what. A job is one key head of a chunk, and the warpgroups take turns.
 
-    After `rounds` turns all but `staying` of the blocks leave, to make room for the scan.
+    After the first turn all but `staying` of the blocks leave, to make room for the scan.
     """
 
     count: Any
     blocks: Any
-    rounds: Any
     staying: Any
 
     @classmethod
-    def of(cls, problem: Problem, stored: Stored, leaving: int = 0, early: float = 1) -> "Jobs":
-        """`early` is the share of the jobs that come before the `leaving` of some SMs."""
+    def of(cls, problem: Problem, stored: Stored, leaving: int = 0) -> "Jobs":
         count, workers = stored.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
         sms = target.current().device.sms
-        blocks, staying = min(sms, ceil_div(count, workers)), max(sms - leaving, 1)
-        rounds = math.ceil(early * count / (blocks * workers))
-        return cls(*map(Live, (count, blocks, rounds, min(blocks, staying))))
+        blocks = min(sms, ceil_div(count, workers))
+        return cls(Live(count), Live(blocks), Live(min(blocks, sms - leaving)))
 
     def run(
         self,
@@ -126,8 +122,7 @@ class Jobs(NamedTuple):
         own = block * workers + warpgroup(warpgroups)
 
         def job(turn: jax.Array) -> jax.Array:
-            late = jnp.maximum(turn - self.rounds, 0)
-            return own + ((turn - late) * self.blocks + late * self.staying) * workers
+            return own + jnp.where(turn > 0, self.blocks + (turn - 1) * self.staying, 0) * workers
 
         def work(turn: jax.Array) -> jax.Array:
             number, key_head = unravel(job(turn), (0, heads.H))
@@ -137,11 +132,6 @@ class Jobs(NamedTuple):
             @pl.when(sequence.live & stored.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
             def _chunk() -> None:
                 span = Span(problem, batch.tokens, key_head * heads.group, *sequence.chunk(i))
-                # A guess at the next job's tokens, which is right within a long sequence.
-                next_number, next_head = unravel(job(turn + 1), (0, heads.H))
-                first = span.first + (next_number - number) * CHUNK
-                first = jnp.minimum(first, batch.packing.tokens - span.length)
-                span._replace(head=next_head * heads.group, first=first).prefetch()
 
                 @pl.loop(0, heads.group)
                 def _head(member: jax.Array) -> None:
@@ -159,9 +149,7 @@ class Jobs(NamedTuple):
         needed = (batch.packing.longest() >= stored.shortest) & (warpgroup(warpgroups) < workers)
 
         def remains(turn: jax.Array) -> jax.Array:
-            return (
-                needed & (job(turn) < self.count) & ((turn < self.rounds) | (block < self.staying))
-            )
+            return needed & (job(turn) < self.count) & ((turn == 0) | (block < self.staying))
 
         lax.while_loop(remains, work, jnp.int32(0))
 
