@@ -123,7 +123,8 @@ def prefill(
         save_at[n] tokens also goes to the slot save_slots[n], whose ring is emptied. That must be
         a slot that the call does not otherwise use. One outside the pool saves nothing.
       chunk_states: Whether to return the state before each chunk too.
-      backend: Also "mosaic-split", which shares a long sequence among SMs.
+      backend: Also "mosaic-split", which cuts a long sequence into pieces that advance at once,
+        and "mosaic-fused", which gives each head one block and needs no temporaries.
 
     Returns:
       The output [tokens, HV, V], and the new pool or cache. With `chunk_states` also

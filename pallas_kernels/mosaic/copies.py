@@ -1,8 +1,7 @@
 """Asynchronous copies (TMA) between a window of a global array and shared memory.
 
-Pallas's own copies take only dense arrays, and only windows that start on a tile. A packed
-sequence starts on any token and a torch pool has a stride of its own, so on the GPU these
-functions describe the window to the copy engine themselves. The interpreter gets Pallas's
+Pallas's own copies take only dense arrays. A torch pool has a stride of its own, so on the GPU
+these functions describe the window to the copy engine themselves. The interpreter gets Pallas's
 copies and barriers, and checks those for races.
 """
 
@@ -80,18 +79,15 @@ def arrive(barrier: Ref) -> None:
         plgpu.inline_mgpu(arg_types=(_REF,))(lambda _, words: _barrier(words).arrive())(barrier)
 
 
-def copy_in(
-    source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool = True
-) -> None:
-    """Fills the matrix `smem` from the last two axes of `source`, starting at `corner`.
+def copy_in(source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
+    """Fills the swizzled matrix `smem` from the last two axes of `source`, starting at `corner`.
 
     The window must lie inside `source`, and start a multiple of `widest_swizzle` into its row.
-    `swizzle` says whether `smem` is `swizzled`, which a reference does not tell in JAX 0.12.
     """
     if interpreting():
         plgpu.copy_gmem_to_smem(_window(source, corner, smem), smem, barrier)
     else:
-        _copy(source, corner, smem, barrier, swizzle)
+        _copy(source, corner, smem, barrier)
 
 
 def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None:
@@ -125,7 +121,7 @@ def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
     if interpreting():
         plgpu.copy_smem_to_gmem(smem, _window(target, corner, smem))
     else:
-        _copy(target, corner, smem, None, swizzle=True)
+        _copy(target, corner, smem, None)
 
 
 def await_copies_out(pending: int = 0) -> None:
@@ -169,11 +165,11 @@ class _Box(mgpu.MemRefTransform):
         return self.strides
 
 
-def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle: bool) -> None:
+def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
     """Into `smem`, or out of it if `barrier` is None."""
     (rows, columns), itemsize = smem.shape, jnp.dtype(smem.dtype).itemsize
-    width = widest_swizzle(columns, smem.dtype) if swizzle else None
-    tile_rows, tile_columns = (8, width // itemsize) if width else smem.shape
+    width = widest_swizzle(columns, smem.dtype)
+    tile_rows, tile_columns = 8, width // itemsize
 
     # Axes between the first and the last two are dense, so they count as more rows.
     *leading, row, column = (jnp.asarray(x, I32) for x in corner)
@@ -183,7 +179,7 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref, swizzle:
     first = leading[0] if leading else jnp.int32(0)
     coordinates = [first, jnp.int32(0), jnp.int32(column // tile_columns), row, jnp.int32(0)]
 
-    smem_type = plgpu.RefType(swizzle_transforms(smem.dtype, width) if width else ())
+    smem_type = plgpu.RefType(swizzle_transforms(smem.dtype, width))
     barriers = [] if barrier is None else [barrier]
     gmem_type = ref_type(writes=barrier is None)
     types = gmem_type, gmem_type, smem_type, [SCALAR] * 5, [_REF] * len(barriers)

@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.layouts import I32, Tile, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.layouts import I32, per_thread, swizzle_transforms
 from pallas_kernels.mosaic.target import interpreting
 
 Index = jax.Array | int
@@ -148,22 +147,6 @@ def scatter(
             llvm.store(register, pointer, alignment=mgpu.bytewidth(register.type))
 
     _at_each_register(store, ref, indices, layout, mask, value, writes=True)
-
-
-def store_rows(
-    ref: Ref, corner: Sequence[Index], value: jax.Array, count: Index, tile: Tile
-) -> None:
-    """Stores the first `count` rows of `value` in a matrix, from `corner` on."""
-    first, column = corner
-    if interpreting():  # `scatter` would count as a write of all of `ref`.
-
-        @pl.loop(0, count)
-        def _row(i: jax.Array) -> None:
-            ref[first + i, pl.ds(column, value.shape[1])] = value[i]
-
-        return
-    row, offset = tile.indices(value.shape)
-    scatter(ref, [first + row, column + offset], value, row < count, tile.layout)
 
 
 def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> None:

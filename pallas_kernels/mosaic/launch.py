@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,6 +83,8 @@ def launch(
         mesh |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
     if warpgroups > 1:
         mesh |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    if target.interpreting():
+        _warn_of_few_threads(warpgroups)
     with jax.enable_x64(False):
         results = plgpu.kernel(
             kernel,
@@ -100,6 +104,16 @@ def launch(
     for i, new in frozen.items():
         leaves[i].value = dataclasses.replace(views[i], parent=new) if i in views else new
     return tuple(results)
+
+
+def _warn_of_few_threads(warpgroups: int) -> None:
+    """XLA has a thread for each core or CPU device, and a warpgroup that waits keeps its own."""
+    if warpgroups > 1 and max(os.cpu_count() or 1, len(jax.devices("cpu"))) <= warpgroups:
+        warnings.warn(
+            f"jaxgdn: the interpreter needs {warpgroups + 1} threads for this kernel, or it may "
+            "wait for ever. Set JAX_NUM_CPU_DEVICES=4 before JAX starts.",
+            stacklevel=2,
+        )
 
 
 def _words_from_caller(count: int) -> list[jax.Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
 from pallas_kernels.prefill.fused import fused, shortest_long
+from pallas_kernels.prefill.jobs import prepare_all
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
@@ -18,7 +19,6 @@ from pallas_kernels.prefill.split import (
     summarize,
     useful_pieces,
 )
-from pallas_kernels.prefill.stored import prepare_all
 from pallas_kernels.spec import (
     Array,
     Device,

@@ -24,7 +24,7 @@ from pallas_kernels.spec import CHUNK, Array, InPlace
 
 #: A sequence is long if it has more than this share of the tokens that an SM gets on average.
 LONG_SHARE = 1.05
-#: Up to this many tokens, one block is as quick as two kernels.
+#: Up to this many tokens, one block is as quick as many.
 NEVER_LONG = 4 * CHUNK
 
 

@@ -23,11 +23,12 @@ from pallas_kernels.mosaic.launch import (
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.feeder import Run, feed
+from pallas_kernels.prefill.jobs import Jobs, preparers, slots
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory
 from pallas_kernels.prefill.problem import Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Jobs, Stored, engine_copies, preparers, slots
+from pallas_kernels.prefill.stored import Stored, engine_copies
 from pallas_kernels.spec import Array, InPlace
 
 #: On an H100, an SM's time to prepare one head of a chunk, over that to take a band through it.
@@ -49,7 +50,7 @@ def scan(
 
     def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, *refs: Any) -> None:
         pool, results, probes, stages, scratch = refs
-        stages = _with_values(stages, scratch)
+        stages = stages._replace(v=scratch) if heads.kda else stages
         pipeline.start(stages)
 
         def band_of_a_sequence() -> None:
@@ -104,19 +105,14 @@ def _leaving(problem: Problem, scanning: int) -> int:
 def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
     """Both kinds of block use the same shared memory. KDA's v takes the place of its scratch."""
     count = slots(problem)
-    pipeline, (chunks, scratch) = (
-        Pipeline(problem, 1, count, engine_copies(problem)),
-        memory(problem, count),
-    )
+    pipeline = Pipeline(problem, 1, count, engine_copies(problem))
+    chunks, scratch = memory(problem, count)
     stages = pipeline.scratch(chunks)
     return pipeline, (stages._replace(v=None) if problem.heads.kda else stages, scratch)
 
 
-def _with_values(stages: Stages, scratch: Ref) -> Stages:
-    return stages._replace(v=scratch) if stages.v is None else stages
-
-
 def _limit_registers(warpgroups: int, registers: int, action: Any) -> None:
+    """Three warpgroups start with 168 each, which is too few for the one that scans."""
     if warpgroups > 2:
         plgpu.set_max_registers(registers, action=action)
 

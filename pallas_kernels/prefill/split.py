@@ -27,10 +27,11 @@ from pallas_kernels.mosaic.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, tiles
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.feeder import Run, feed
+from pallas_kernels.prefill.jobs import slots
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Stored, engine_copies, slots
+from pallas_kernels.prefill.stored import Stored, engine_copies
 from pallas_kernels.spec import CHUNK, Array, Device, InPlace
 
 #: The fewest chunks that are worth a piece.

@@ -41,20 +41,20 @@ CALLS = {
     "prefill": (
         3,
         200,
-        {"prefill_prepare": 6 * H, "prefill_scan": 3 * HV * 2},
+        {"flags": 1, "prefill_scan": 6 * H // 3 + 3 * HV * 2},
         f"{TOKENS} pool cu_seqlens",
     ),
     "prefill-states": (
         20,
         200,
-        {"prefill_prepare": 23 * H, "prefill_scan": 20 * HV},
+        {"prefill_count": 1, "flags": 1, "prefill_scan": 4, "prefill_fused": 20 * HV},
         f"{TOKENS} pool cu_seqlens",
     ),
     "conv-decode": (3, 3, {"conv_decode": 3 * CONV_BLOCKS}, "qkv conv_weight conv_state slots"),
     "conv-prefill": (
         3,
         200,
-        {"conv_prefill": 6 * CONV_BLOCKS},
+        {"conv_prefill": 9 * C // 512},
         "qkv conv_weight conv_state slots cu_seqlens",
     ),
     "conv-verify": (
@@ -101,12 +101,12 @@ def test_every_kernel_compiles_and_gets_its_grid_and_tensors(worker, name):
 
 
 def test_a_split_prefill(worker):
-    made, _ = worker.run(launches, "prefill", 1, 3000, "auto")
+    made, _ = worker.run(launches, "prefill", 1, 3100, "auto")
     assert list(grids(made).items()) == [
-        ("prefill_prepare", 47 * H),
-        ("prefill_summarize", 4 * HV * 2),
+        ("prefill_prepare", -(-49 * H // 3)),
+        ("prefill_summarize", 5 * HV * 2),
         ("prefill_chain", HV * 2),
-        ("prefill_scan", 5 * HV * 2),
+        ("prefill_resume", 6 * HV * 2),
     ]
 
 
@@ -199,10 +199,10 @@ def test_prefill_has_two_forms_for_any_tokens_and_requests(worker):
     *_, before = worker.run(compiles, "prefill", [(1, 1), (40, 40)])
     sizes = [(rows, tokens) for rows in (1, 2, 7, 300) for tokens in (300, 311, 5000)]
     kernels, made, after = worker.run(compiles, "prefill", sizes)
-    assert after == before and kernels == 3
-    for (rows, tokens), (prepare, scan) in zip(sizes, made, strict=True):
-        assert prepare.grid[0] == (tokens // 64 + rows) * H
-        assert {rows, tokens} <= set(scan.parameters)
+    assert after == before and kernels == 5
+    for (rows, tokens), (*_, last) in zip(sizes, made, strict=True):
+        assert ("prefill_fused" in last.kernel) == (rows * HV * 2 > 132)
+        assert {rows, tokens} <= set(last.parameters)
 
 
 def test_routing_has_at_most_ten_forms_up_to_batch_512(worker):
@@ -231,7 +231,7 @@ def clients_started(driver):
 
     for name in ("verify", "prefill-states", "conv-prefill"):
         call(name, tensors(2, 0))  # Sequences without tokens.
-    assert len(driver.take()) == 4
+    assert len(driver.take()) == 5
     outputs = [call(name, tensors(0, 0)) for name in CALLS]
     api().moe_permute_prepare(empty(0, dtype="int32"), 4)
     return xla_bridge.backends_are_initialized(), driver.take(), outputs[0][0].shape

@@ -40,7 +40,7 @@ def others():
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     return {
-        "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 2),
+        "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
         "route-few": (
             lambda x, **o: jaxgdn.route(x, 4, **o),

@@ -47,13 +47,15 @@ def test_auto_splits_only_when_allowed_and_useful(on_gpu):
     assert jaxgdn.Dispatcher().explain("prefill", *many).backend == "mosaic"
     backend, reason = jaxgdn.Dispatcher(deterministic=True).explain("prefill", *few)
     assert backend == "mosaic" and "deterministic" in reason
-    backend, reason = jaxgdn.Dispatcher().explain("prefill", *long_prompt(qwen(kda=True)))
-    assert backend == "xla" and "KDA" in reason
+    for model, expected in [(qwen(kda=True), "mosaic-split"), (qwen(K=256), "mosaic")]:
+        assert jaxgdn.Dispatcher().explain("prefill", *long_prompt(model)).backend == expected
+    backend, reason = jaxgdn.Dispatcher().explain("prefill", *long_prompt(qwen(K=80)))
+    assert backend == "xla" and "K = 80" in reason
 
 
 @needs_mosaic
 def test_the_choice_follows_the_devices_own_sizes(on_gpu):
-    prompt, model = long_prompt(qwen(H=4, HV=12)), Model(K=256, V=256)
+    prompt, model = long_prompt(qwen(H=4, HV=8)), Model(K=256, V=256)
     step = *model.tokens(1), cache_for(model, 1, 16), ints(0)
     for sizes, split, replay in [((132, 227 * 1024), True, "mosaic"), ((78, 99 * 1024), False, "")]:
         on_gpu((9, 0), *sizes)

@@ -305,6 +305,17 @@ def test_wild_offsets_stay_in_bounds(backend, interpreter):
     interpreter.clear()  # Rows that overlap do race for their outputs.
 
 
+@backends("mosaic")
+@pytest.mark.parametrize("HV", [2, 32])
+def test_no_offsets_make_a_scan_wait_for_ever(HV, backend):
+    model, slots = qwen(HV=HV), ints(1, 2, 3, -1, 9)
+    tokens, pool = model.tokens(900), model.pool(5)
+    for _ in range(30):
+        cu = ints(*model.rng.integers(-100, 1000, 6))
+        _, new = jaxgdn.prefill(*tokens, pool, slots, cu, backend=backend)
+        assert_same_bits(new[::4], pool[::4])
+
+
 @compiled
 def test_continues_from_and_into_the_ring(backend):
     model, slots, plain = qwen(), ints(1), backend.partition("-")[0]
