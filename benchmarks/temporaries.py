@@ -26,6 +26,9 @@ def main() -> None:
     report = {
         "device": torch.cuda.get_device_name(),
         "prefill_mib": {n: temporary_mib(Case("prefill", 1, length=n)) for n in sizes},
+        "kda_prefill_mib": {
+            n: temporary_mib(Case("prefill", 1, length=n, variant="kda")) for n in sizes
+        },
         "moe_mib": {n: temporary_mib(Case("moe", n)) for n in sizes},
     }
     print(json.dumps(report, indent=1))

@@ -38,7 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     command.set_defaults(run=bench.run)
     command.add_argument(
-        "suites", nargs="*", metavar="suite", help=f"from {', '.join(SUITES)} (default: all)"
+        "suites",
+        nargs="*",
+        metavar="SUITE[:VARIANT[:SUBJECT]]",
+        help=f"shell patterns; the suites are {', '.join(SUITES)} (default: all)",
     )
     command.add_argument(
         "--json",
@@ -53,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="append",
         default=[],
         metavar="LIBRARY[-VERSION]=PATH",
-        help="import sglang, flashinfer or fla from PATH, a list like PYTHONPATH; may be repeated",
+        help="import sglang, flashinfer, fla, tileops, flashqla, cudnn or flashkda from PATH, "
+        "a list like PYTHONPATH; may be repeated",
     )
     command.add_argument(
         "--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile at once"

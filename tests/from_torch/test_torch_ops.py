@@ -143,6 +143,29 @@ def test_sglangs_prefill_on_a_strided_pool(lengths, backend):
 
 
 @backends("mosaic")
+@pytest.mark.parametrize(
+    ("model", "lead"),
+    [(qwen(H=20, HV=20, kda=True), 0), (qwen(kda=True), 3), (qwen(H=30, HV=30, K=96, V=192), 1)],
+    ids=str,
+)
+def test_prefill_of_every_family_on_views(model, lead, backend):
+    """With a `lead`, the gates lie off a 16-byte boundary."""
+    cu, slots = offsets(40, 300, 0, 65), ints(2, 1, 3, 0)
+    tokens = model.tokens(cu[-1])
+    qkv, a, b, *rest = tensors(backend, *tokens, model.pool(4), slots, cu)
+    views = [within(x, gap=8, lead=shift)[0] for x, shift in ((qkv, 8), (a, lead), (b, lead))]
+    *weights, start, rows, bounds = rest
+    (pool, buffer), reference = within(start, gap=256), Oracle(start)
+    out, _ = run(
+        lambda: gdn.prefill(*views, *weights, pool.copy_(start), rows, bounds, backend=backend),
+        backend,
+    )
+    assert_close(out, reference.prefill(tokens, slots, cu), TOLERANCE)
+    assert_close(pool, reference.pool, TOLERANCE)
+    assert (buffer == 7).sum() == 4 * 256
+
+
+@backends("mosaic")
 def test_prompt_lengths_share_a_compiled_kernel(backend):
     model, before = qwen(HV=3), compiled.cache_info().misses
     for count in (3, 311, 1450):

@@ -199,7 +199,7 @@ def test_prefill_has_two_forms_for_any_tokens_and_requests(worker):
     *_, before = worker.run(compiles, "prefill", [(1, 1), (40, 40)])
     sizes = [(rows, tokens) for rows in (1, 2, 7, 300) for tokens in (300, 311, 5000)]
     kernels, made, after = worker.run(compiles, "prefill", sizes)
-    assert after == before and kernels == 5
+    assert after == before and kernels == 4
     for (rows, tokens), (*_, last) in zip(sizes, made, strict=True):
         assert ("prefill_fused" in last.kernel) == (rows * HV * 2 > 132)
         assert {rows, tokens} <= set(last.parameters)
