@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument(
         "suites",
         nargs="*",
-        metavar="SUITE[:VARIANT[:SUBJECT]]",
-        help=f"shell patterns; the suites are {', '.join(SUITES)} (default: all)",
+        metavar="suite",
+        help=f"from {', '.join(SUITES)} (default: all); SUITE:VARIANT:SUBJECT narrows one down",
     )
     command.add_argument(
         "--json",

@@ -287,7 +287,7 @@ def after_warm_up_for_sglang(driver):
 
 
 def test_warm_up_covers_sglangs_names_sliced_inputs_and_routing(worker):
-    assert worker.run(after_warm_up_for_sglang) == (10, 0)
+    assert worker.run(after_warm_up_for_sglang) == (11, 0)
 
 
 def from_disk(driver):

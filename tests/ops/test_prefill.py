@@ -158,6 +158,21 @@ def test_repeated_and_nearly_parallel_keys_up_to_beta_2(kda, backend):
         one_head(backend, tokens, lengths, compare=True, l2norm=True, beta_scale=2.0)
 
 
+@backends("xla", "interpret")
+@both_gates
+def test_a_repeated_key_with_a_ready_made_beta_of_almost_2(kda, backend):
+    keys = np.stack([e(0), np.random.default_rng(0).standard_normal(128)])
+    keys = cast(np.broadcast_to(keys[:, None, None], (2, 64, 1, 128)), "bfloat16")
+    values, beta = np.full_like(keys, 3), np.full((2, 64, 1), 1.9, np.float32)
+    g = np.zeros(keys.shape if kda else beta.shape, np.float32)
+    _, final = jaxgdn.fla_chunk_gated_delta_rule(
+        keys, keys, values, g, beta, None, None, True, True, backend=backend
+    )
+    unit = f64(keys[:, 0]) / np.linalg.norm(f64(keys[:, 0]), axis=-1, keepdims=True)
+    want = 3 * (1 - 0.9**64) * unit[..., None] * np.ones(128)
+    assert_close(final, want, TOLERANCE)
+
+
 @compiled
 @both_gates
 def test_repeated_keys_over_a_long_sequence(kda, backend):
