@@ -39,8 +39,10 @@ def others():
     model, (x, weight, state, _) = qwen(), conv_inputs(3)
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
+    wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
+        "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
         "route-few": (
             lambda x, **o: jaxgdn.route(x, 4, **o),
