@@ -10,8 +10,8 @@ the tokens as rows, the recurrence is
     S' = exp(G_last) S + R^T (T^T exp(G_last - G) K)
 
 `prepare` does what does not involve S: the two mixers, which are the matrices that multiply R.
-`advance` then takes S through the chunk, in registers. Every decay that is computed is at most 1,
-so none overflows.
+`advance` then takes S through the chunk, in registers. `gdn` and `kda` form the inner products in
+such a way that no gate makes them overflow.
 
 Where keys repeat, the terms of a product with T cancel, and any rounding before that is magnified.
 So T is kept to twice float16's precision, and only the finished mixers are rounded.

@@ -38,7 +38,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -
             window.fetch(tile)
 
     share_gates = _read_gates(span)
-    now(())
+    now(())  # Or the gates' loads would start only after the wait.
     await_fetches()
 
     squares = now([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])

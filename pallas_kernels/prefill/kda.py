@@ -163,7 +163,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
         window.fetch(tile)
     beta = read_beta(span, iota(CHUNK, MMA.per_row), MMA.per_row)
     rules = [_gate_rule(span, i * TILE) for i in range(len(g))]
-    now(())
+    now(())  # Or those loads would start only after the wait.
     await_fetches()
 
     def normalize(tiles: list[Ref], exactly: bool) -> tuple[jax.Array, jax.Array]:

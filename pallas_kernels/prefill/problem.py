@@ -17,8 +17,8 @@ from pallas_kernels.mosaic.tiles import SQUARE, TILE, Window, part
 from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_live
 
 F16 = jnp.float16
-#: The rows of a chunk's `scales`. For each token: of V and of K S^T in R, of Q S^T in O, and of
-#: O itself. From DECAY on: of the state's columns, a row for each tile.
+#: The rows of a chunk's `scales`. For each token: the factors of V and of K S^T in R, of Q S^T in
+#: O, and of O itself. From DECAY on: those of the state's columns, a row for each tile.
 VALUE, KEY, QUERY, OUTPUT, DECAY = range(5)
 
 
@@ -116,7 +116,7 @@ class Span(NamedTuple):
         """KDA's gates, raw or ready-made."""
         return self._along_keys(self.gates[0], self.head * self.problem.heads.K)
 
-    def prefetch(self, bands: Iterable[Index] = ()) -> None:
+    def prefetch(self, bands: Iterable[Index]) -> None:
         """Starts moving q, k, the gates and some bands of v into the L2 cache."""
         narrow = [Window(x, self.first, self.head, self.length, 1) for x in self.gates]
         gates = [*self.decays, narrow[1]] if self.problem.heads.kda else narrow
