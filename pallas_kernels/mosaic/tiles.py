@@ -1,30 +1,20 @@
-"""Tiles of 64 x 64, and the windows of global matrices that they are filled from and written to.
+"""Tiles of 64 x 64, in shared memory and in the registers of the tensor cores' layout."""
 
-A window may be cut short, by the end of a sequence or of a head. What lies outside it reads as
-zero and is never touched, so neither a neighbour's NaN nor the end of a buffer can matter.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels.mosaic import copies
-from pallas_kernels.mosaic.compat import Ref, ref_type, store
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import (
     SCALAR,
-    Index,
-    gather,
-    prefetch_at,
     run_ptx,
-    scatter,
     with_registers,
 )
 from pallas_kernels.mosaic.layouts import (
@@ -32,11 +22,7 @@ from pallas_kernels.mosaic.layouts import (
     F32,
     I32,
     MMA,
-    THREADS,
-    Tile,
     iota,
-    load,
-    per_thread,
     swizzle_transforms,
     swizzled,
 )
@@ -45,8 +31,6 @@ from pallas_kernels.mosaic.tensor_cores import narrow
 
 TILE = 64
 SQUARE = TILE, TILE
-#: Moves 16-bit rows in whole cache lines.
-LINES = Tile.by_rows(lanes=8, vector=8)
 TILE_TYPE = plgpu.RefType(swizzle_transforms(BF16))
 
 
@@ -182,124 +166,6 @@ def above_diagonal() -> jax.Array:
     return run(row)
 
 
-def part(size: Index, start: Index) -> Index:
-    """How much of an axis of `size` lies in the tile at `start`."""
-    if isinstance(size, int) and isinstance(start, int):
-        return min(size - start, TILE)
-    return jnp.clip(size - start, 0, TILE)
-
-
-class Window(NamedTuple):
-    """`rows` by `columns` of a matrix, from `row` and `column` on. Columns come in 32s."""
-
-    matrix: Ref
-    row: Index
-    column: Index
-    rows: Index = TILE
-    columns: Index = TILE
-
-    def read(self, tile: Tile = LINES) -> jax.Array:
-        if self._is_whole:
-            return load(self._whole, tile.layout, self.matrix.dtype)
-        return gather(*self._elements(tile, SQUARE), tile.layout)
-
-    def write(self, value: jax.Array, tile: Tile = LINES) -> None:
-        if self._is_whole:
-            store(self._whole, value)
-        elif interpreting():
-            self._write_in_the_interpreter(value.astype(self.matrix.dtype))
-        else:
-            matrix, index, inside = self._elements(tile, value.shape)
-            scatter(matrix, index, value, inside, tile.layout)
-
-    def prefetch(self) -> None:
-        """Into the L2 cache. The window must not be empty."""
-        thread = iota(THREADS)
-        row = jnp.minimum(thread >> 1, self.rows - 1)
-        column = (thread & 1) * (self.columns - 1)
-        prefetch_at(self.matrix, [self.row + row, self.column + column], per_thread())
-
-    def fetch(self, smem: Ref) -> None:
-        """Starts copying the bits to a tile. `await_fetches` or `arrive_when_fetched` follows."""
-        if interpreting():
-            smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
-            return
-
-        @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), TILE_TYPE, [SCALAR] * 4))
-        def start(_: Any, matrix: ir.Value, tile: ir.Value, sizes: Any) -> None:
-            stride = ir.MemRefType(matrix.type).get_strides_and_offset()[0][0]
-            operands = [*map(mgpu.utils.memref_ptr, (matrix, tile))]
-            operands += [x.registers.item() for x in sizes]
-            run_ptx(_fetch_ptx(2 * stride), operands, "l,r,r,r,r,r,~{memory}")
-
-        start(self.matrix, smem, [jnp.asarray(x, I32) for x in self[1:]])
-
-    @property
-    def _is_whole(self) -> bool:
-        return all(isinstance(x, int) and x == TILE for x in (self.rows, self.columns))
-
-    @property
-    def _whole(self) -> Ref:
-        return self.matrix.at[pl.ds(self.row, TILE), pl.ds(self.column, TILE)]
-
-    def _elements(
-        self, tile: Tile, shape: tuple[int, ...]
-    ) -> tuple[Ref, list[jax.Array], jax.Array]:
-        """A reference, the indices into it, and which of them are inside."""
-        row, column = tile.indices(shape)
-        inside = (row < self.rows) & (column < self.columns)
-        if interpreting():
-            return self.matrix, [self.row + row, self.column + column], inside
-        # From the corner, all of a thread's addresses are one pointer plus constants.
-        return self.matrix.at[pl.ds(self.row, 1), pl.ds(self.column, 1)], [row, column], inside
-
-    def _write_in_the_interpreter(self, value: jax.Array) -> None:
-        """`scatter` would count as a write of the whole matrix."""
-        whole: jax.Array | bool = False
-        never = isinstance(self.columns, int) and self.columns < TILE
-        if value.shape == SQUARE and self.matrix.shape[0] >= TILE and not never:
-            whole = (self.rows == TILE) & (self.columns == TILE)
-            pl.when(whole)(lambda: store(self._whole, value))
-
-        @pl.loop(0, jnp.where(whole, 0, self.rows * (self.columns // 32)))
-        def _piece(i: jax.Array) -> None:
-            row, half = i % self.rows, i // self.rows
-            piece = value.reshape(-1, 2, 32)[row, half]
-            self.matrix[self.row + row, pl.ds(self.column + 32 * half, 32)] = piece
-
-
-def await_fetches() -> None:
-    """Waits for this warpgroup's fetches, and shows them to the tensor cores. Includes a `sync`."""
-    if not interpreting():
-        plgpu.inline_mgpu()(lambda _: run_ptx("cp.async.wait_all;", [], "~{memory}"))()
-    plgpu.commit_smem()
-
-
-def arrive_when_fetched(barrier: Ref) -> None:
-    """`copies.arrive`, once this warpgroup's fetches have landed.
-
-    Whoever waits must `publish` those tiles before the tensor cores read them.
-    """
-    if interpreting():
-        copies.arrive(barrier)
-        return
-
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
-    def arrive(_: Any, words: ir.Value) -> None:
-        ptx = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
-        run_ptx(ptx, [mgpu.utils.memref_ptr(words)], "r,~{memory}")
-
-    arrive(barrier)
-
-
-def publish() -> None:
-    """Shows the tensor cores all the shared memory that this thread can see."""
-    if interpreting():
-        plgpu.commit_smem()
-    else:
-        plgpu.inline_mgpu()(lambda _: run_ptx("fence.proxy.async.shared::cta;", [], "~{memory}"))()
-
-
 def _matrix_ptx(way: str, transposed: bool) -> str:
     """Between the registers $0 to $15 and the tile $16, 16 of a warp's columns at a time.
 
@@ -321,25 +187,4 @@ def _matrix_ptx(way: str, transposed: bool) -> str:
         words = f"{{{', '.join(f'${4 * i + j}' for j in range(4))}}}"
         ends = f"{words}, [x]" if way == "ld" else f"[x], {words}"
         ptx += f"{way}matrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ends};"
-    return f"{{ {ptx} }}"
-
-
-def _fetch_ptx(stride: int) -> str:
-    """From the matrix $0 to the tile $1, for the window $2 to $5. `stride` is in bytes.
-
-    A thread moves the same 16 bytes of every 16th row, which the swizzle sends to the same place.
-    """
-    ptx = f"""
-        .reg .b32 row, piece, t, size, target; .reg .b64 source, offset; .reg .pred some, p;
-        mov.b32 t, %tid.x; bfe.u32 row, t, 3, 4; and.b32 piece, t, 7;
-        xor.b32 t, row, piece; and.b32 t, t, 7;
-        mad.lo.s32 target, row, 128, $1; mad.lo.s32 target, t, 16, target;
-        shl.b32 piece, piece, 3; setp.lt.s32 some, piece, $5;
-        add.s32 t, row, $2; cvt.s64.s32 offset, t; mad.lo.s64 source, offset, {stride}, $0;
-        add.s32 t, piece, $3; mad.wide.s32 source, t, 2, source; sub.s32 t, $4, row;"""
-    for row in range(0, TILE, 16):
-        ptx += f"""
-            setp.gt.and.s32 p, t, {row}, some; selp.b32 size, 16, 0, p;
-            add.s64 offset, source, {row * stride};
-            cp.async.cg.shared.global [target + {row * 128}], [offset], 16, size;"""
     return f"{{ {ptx} }}"

@@ -12,13 +12,7 @@ from pallas_kernels.prefill.jobs import prepare_all
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
-from pallas_kernels.prefill.split import (
-    WIDEST_KEYS,
-    chain,
-    resume,
-    summarize,
-    useful_pieces,
-)
+from pallas_kernels.prefill.split import WIDEST_KEYS, chain, resume, summarize, useful_pieces
 from pallas_kernels.spec import (
     Array,
     Device,

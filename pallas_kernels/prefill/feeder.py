@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.mosaic import handover
-from pallas_kernels.mosaic.launch import (
-    Count,
-)
-from pallas_kernels.mosaic.tiles import arrive_when_fetched
+from pallas_kernels.mosaic.launch import Count
+from pallas_kernels.mosaic.windows import arrive_when_fetched
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.problem import Batch, Sequence, Span
 from pallas_kernels.prefill.stored import Stored

@@ -12,15 +12,10 @@ from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
-from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, await_fetches, get, put
+from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
-from pallas_kernels.prefill.pairs import (
-    LOG2_E,
-    Pairs,
-    read_beta,
-    restore_queries,
-    unit_scale,
-)
+from pallas_kernels.mosaic.windows import await_fetches
+from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
 

@@ -10,13 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import handover, target
 from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.launch import (
-    ceil_div,
-    launch,
-    shared_bytes,
-    unravel,
-    warpgroup,
-)
+from pallas_kernels.mosaic.launch import ceil_div, launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.prefill.prepare import memory, prepare

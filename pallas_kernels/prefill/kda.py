@@ -20,11 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, select_vectors, sync
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
-from pallas_kernels.mosaic.tensor_cores import (
-    narrow,
-    power_of_two,
-    split,
-)
+from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two, split
 from pallas_kernels.mosaic.tile_products import (
     Product,
     begin,
@@ -34,15 +30,8 @@ from pallas_kernels.mosaic.tile_products import (
     now,
     row_squares,
 )
-from pallas_kernels.mosaic.tiles import (
-    SQUARE,
-    TILE,
-    above_diagonal,
-    await_fetches,
-    get,
-    put,
-    row_numbers,
-)
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, row_numbers
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, Tokens

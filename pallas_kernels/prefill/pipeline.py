@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.tiles import publish, tiles
+from pallas_kernels.mosaic.tiles import tiles
+from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.advance import Band, advance
 from pallas_kernels.prefill.problem import Chunk, Problem
 

@@ -13,7 +13,8 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
 from pallas_kernels.mosaic.layouts import F32, MMA, full
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, Window, part
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
+from pallas_kernels.mosaic.windows import Window, part
 from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_live
 
 F16 = jnp.float16

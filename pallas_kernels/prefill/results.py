@@ -15,8 +15,9 @@ from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tensor_cores import narrow
-from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, Window, put
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
+from pallas_kernels.mosaic.windows import LINES, Window
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.problem import Problem, Sequence
 from pallas_kernels.spec import CHUNK, Array, state_rows

@@ -14,12 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.launch import (
-    Count,
-    launch,
-    unravel,
-    warpgroup,
-)
+from pallas_kernels.mosaic.launch import Count, launch, unravel, warpgroup
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.feeder import Run, feed

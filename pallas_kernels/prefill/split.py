@@ -24,7 +24,8 @@ from pallas_kernels.mosaic.layouts import BF16, F32, MMA, floats, load
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tensor_cores import significant_pairs, split
 from pallas_kernels.mosaic.tile_products import Product, begin, finish
-from pallas_kernels.mosaic.tiles import LINES, SQUARE, TILE, tiles
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
+from pallas_kernels.mosaic.windows import LINES
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.feeder import Run, feed
 from pallas_kernels.prefill.jobs import slots

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.common.sequences import first_chunk
 from pallas_kernels.mosaic import handover
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.launch import (
-    Output,
-)
+from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import F32
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tiles import SQUARE
