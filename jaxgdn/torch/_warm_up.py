@@ -1,19 +1,14 @@
 """Compiles a model's kernels before the first request."""
 
-import concurrent.futures
 import dataclasses
 import itertools
-import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from interop import plugin
-from jaxgdn._core import backends, contracts
+from jaxgdn._core import contracts
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import conv, moe
 from jaxgdn._ops.decode import DECODE
@@ -24,11 +19,9 @@ from jaxgdn._ops.prefill import PREFILL, READY_PREFILL
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.verify import COMMIT, VERIFY
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
-from jaxgdn.torch._runtime import direct, routes
-from jaxgdn.torch._runtime.compile import compiled
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
+from jaxgdn.torch._runtime.rehearsal import compile_all, ladder, prompt_sizes
 from pallas_kernels.spec import (
-    CHUNK,
     Ends,
     GatedNorm,
     Gating,
@@ -94,8 +87,8 @@ def warm_up(
     pool, ring = split(state)
     contracts.pool(describe("state", pool))
     (slot_count, HV, V, K), H = pool.shape, contracts.count("num_key_heads", num_key_heads)
-    batches = _ladder(contracts.count("max_batch", max_batch))
-    lengths = _ladder(contracts.count("max_tokens", max_tokens))
+    batches = ladder(contracts.count("max_batch", max_batch))
+    lengths = ladder(contracts.count("max_tokens", max_tokens))
     for pair, values in (
         ("`conv_weight` and `conv_state`", (conv_weight, conv_state)),
         ("`num_experts` and `top_k`", (num_experts, top_k)),
@@ -179,24 +172,16 @@ def warm_up(
     calls = [*steps(1), *steps(max_batch)]
     if max_draft is not None:
         calls += drafts(1, contracts.count("max_draft", max_draft))
-    # Prefill's forms follow the number of rows, and the number of chunks that each has.
-    for rows in batches:
-        chunks = _ladder(-(-max_tokens // (rows * CHUNK)), 1.5)
-        for count in {1, *(min(rows * each * CHUNK, max_tokens) for each in chunks)}:
-            calls += prompts(rows, count)
+    for rows, count in prompt_sizes(max_batch, max_tokens):
+        calls += prompts(rows, count)
     if num_experts is not None and top_k is not None:
         for count in {*batches, *lengths}:
             calls += routing(count, contracts.count("num_experts", num_experts), top_k)
-    forms = _compile([_plan(call, pool, backend, deterministic) for call in calls], progress)
+    forms = compile_all([_plan(call, pool, backend, deterministic) for call in calls], progress)
     if isinstance(state, ReplayCache):
         nowhere = torch.full((1,), -1, device=pool.device)
         copy_slots(reset(state, nowhere), nowhere, nowhere)
     return forms
-
-
-def _ladder(most: int, step: float = 1.2) -> list[int]:
-    """Sizes up to `most`, close enough together to meet every form of a kernel."""
-    return sorted({min(round(step**i), most) for i in range(math.ceil(math.log(most, step)) + 1)})
 
 
 def _plan(call: Call, pool: Tensor, backend: str, deterministic: bool) -> tuple[Plan, list[Any]]:
@@ -213,29 +198,3 @@ def _plan(call: Call, pool: Tensor, backend: str, deterministic: bool) -> tuple[
     name = next(x for x in names if x in ("auto", *operation.backends))
     settings = operation.options(flat[len(fields) :])
     return plan(operation, args, None, settings, name, deterministic), tensors
-
-
-def _compile(plans: list[tuple[Plan, list[Any]]], progress: bool) -> int:
-    forms, count = {}, 0
-    for planned, tensors in plans:
-        family = planned.program.backend.family
-        if family is backends.MOSAIC and not plugin.obstacle():
-            forms[direct.sketch(planned)[0]] = planned.device.index or 0
-        elif family is backends.TRITON:  # It compiles when first called, here on padding alone.
-            given = [
-                torch.empty_strided(
-                    x.shape, x.stride(), dtype=x.dtype, device=planned.device
-                ).fill_(-1)
-                if x is not None and x.is_meta
-                else x
-                for x in tensors
-            ]
-            routes.route(planned)(given, [])
-            count += 1
-    # Threads take turns to lower, which needs the GIL, and compile side by side.
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        jobs = [threads.submit(compiled(form, device).get) for form, device in forms.items()]
-        done = concurrent.futures.as_completed(jobs)
-        for job in tqdm(done, "jaxgdn: compiling", len(jobs), unit="form", disable=not progress):
-            job.result()
-    return count + len(forms)

@@ -1,5 +1,6 @@
 """Makes an operation callable on tensors: planned once for each signature, then launched."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from interop.dlpack import dtype_name
 from jaxgdn._core import debug
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operation import Operation
-from jaxgdn.torch._runtime import plan, routes
+from jaxgdn.torch._runtime import plan, rehearsal, routes
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe
 from pallas_kernels.spec import FLOATS
 
@@ -90,7 +91,7 @@ class Bridge:
         """Raises what the call would, for a caller that has something to write before it."""
         flat = self.signature.flatten(operands, options)
         tensors, settings = self._parts((*flat, backend, deterministic))
-        if not is_traced(tensors):
+        if not is_traced(tensors) and not rehearsal.CURRENT.get():
             self._prepare(tensors, settings)
 
     def _parts(self, args: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...]]:
@@ -103,11 +104,26 @@ class Bridge:
         return _as_a_custom_op(made, args)
 
     def _run(self, tensors: Tensors, settings: tuple[Any, ...]) -> list[Any]:
+        if pretence := rehearsal.CURRENT.get():
+            return self._rehearse(pretence, tensors, settings)
         planned, route, addresses = self._prepare(tensors, settings)
         results = route(tensors, addresses)
         if self.operation.notes:
             report(self.operation.notes, planned, tensors)
         return results
+
+    def _rehearse(
+        self, pretence: rehearsal.Rehearsal, tensors: Tensors, settings: tuple[Any, ...]
+    ) -> list[Any]:
+        def placed(name: str, x: torch.Tensor) -> Arg:
+            offset, device = x.data_ptr() % BOUNDARY, pretence.device if x.is_meta else x.device
+            return dataclasses.replace(describe(name, x), device=device, offset=offset)
+
+        pairs = zip(self.names, tensors, strict=True)
+        args = [None if x is None else placed(name, x) for name, x in pairs]
+        planned = plan.plan(self.operation, *self._describe(args, settings), *settings[-2:])
+        pretence.calls.append((planned, tensors))
+        return plan.allocate(planned.results[bool(self.into) :], torch.device("meta"), torch.empty)
 
     def _prepare(
         self, tensors: Tensors, settings: tuple[Any, ...]

@@ -1,0 +1,57 @@
+"""What both plug-ins do before they serve: find out whether our kernels can, and compile them."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from interop import plugin
+from jaxgdn.torch._runtime import rehearsal
+from jaxgdn.torch._runtime.plan import BOUNDARY
+from jaxgdn_plugins import Engine, warn_once
+
+#: Every call names it, because "auto" could end on XLA, which breaks an engine's CUDA graphs.
+BACKEND = "mosaic"
+
+
+def warm_up(engine: Engine, what: str, device: torch.device, calls: Callable[[], object]) -> bool:
+    """Compiles the kernels of all that `calls` calls, and returns whether they serve all of it.
+
+    Nothing is launched. Tensors from `blank` and `like` stand for tensors on `device`.
+    """
+    try:
+        with rehearsal.rehearse(device) as planned:
+            calls()
+        if BACKEND == "mosaic" and (obstacle := plugin.obstacle()):
+            raise RuntimeError(obstacle)
+        rehearsal.compile_all(planned, progress=False)
+    except Exception as error:  # Whatever the cause, the engine's own kernels can still serve.
+        decline(engine, what, str(error) or repr(error))
+        return False
+    return True
+
+
+def decline(engine: Engine, what: str, reason: str) -> None:
+    warn_once(f"{what} stays on {engine.name}'s own kernels, because {reason}")
+
+
+def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def like(x: Tensor, rows: int) -> Tensor:
+    """A stand-in that lies in memory as `x` does, and has `rows` along its first axis."""
+    offset = x.data_ptr() % BOUNDARY // x.element_size()
+    return blank(0, dtype=x.dtype).set_(
+        blank(2**40, dtype=x.dtype).untyped_storage(), offset, (rows, *x.shape[1:]), x.stride()
+    )
+
+
+def layout(*tensors: Tensor | None) -> Hashable:
+    """All of the tensors that kernels are compiled for, which is not their first sizes."""
+    return tuple(
+        [
+            None if x is None else (x.shape[1:], x.stride(), x.dtype, x.data_ptr() % BOUNDARY)
+            for x in tensors
+        ]
+    )
