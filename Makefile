@@ -12,16 +12,21 @@ INSTALL_PLUGIN = release=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__vers
 	$(INSTALL) --no-deps --target $(VENV)/cuda-plugin \
 	jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release nvidia-cuda-nvcc nvidia-nvvm
 
+# The plug-ins are tested against the engines' released wheels, without their dependencies.
+ENGINES := $(addprefix $(VENV)/engines/,sglang-0.5.19 sglang-1.0.1 vllm-0.35.0 shared)
+
 # Without bytecode, every test process would compile JAX and torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test engines lint notebooks bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxgdn demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(if $(filter Linux,$(shell uname)),engines)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+engines: $(ENGINES)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -49,3 +54,11 @@ ifeq ($(CUDA)$(shell uname),Linux)
 	$(INSTALL_PLUGIN)
 endif
 	@touch $@
+
+$(VENV)/engines/shared: | $(BIN)/uv
+	$(INSTALL) --target $@ einops msgspec pydantic
+
+$(VENV)/engines/%: | $(BIN)/uv
+	$(INSTALL) --no-deps --python-version 3.12 --python-platform x86_64-manylinux_2_34 \
+		--target $@.part $(subst -,==,$*)
+	@mv $@.part $@
