@@ -164,6 +164,9 @@ class Gating(NamedTuple):
     scoring: str
     renormalize: bool
     scale: float
+    #: The experts form this many groups of neighbours, and only the best `top_groups` are open.
+    groups: int | None = None
+    top_groups: int | None = None
 
 
 class Sorting(NamedTuple):

@@ -42,7 +42,21 @@ def _gating(logits: Logits, bias: Bias | None, *, gating: Gating) -> tuple[Resul
     contracts.require(scoring in ("softmax", "sigmoid"), message)
     contracts.require(top_k <= experts, f"`top_k` = {top_k} exceeds the {experts} experts")
     contracts.require(not bias or scoring == "sigmoid", "`bias` needs scoring='sigmoid'")
+    if gating.groups or gating.top_groups:
+        _check_groups(gating, experts)
     return Result((tokens, top_k), "float32"), Result((tokens, top_k), "int32")
+
+
+def _check_groups(gating: Gating, experts: int) -> None:
+    groups, kept = gating.groups or 0, gating.top_groups or 0
+    contracts.require(groups and kept, "`groups` and `top_groups` must be given together")
+    contracts.require(gating.scoring == "sigmoid", "`groups` needs scoring='sigmoid'")
+    contracts.require(kept <= groups, f"`top_groups` = {kept} exceeds the {groups} groups")
+    message = f"`groups` = {groups} must divide the {experts} experts into runs of at least 2"
+    contracts.require(experts % groups == 0 and experts >= 2 * groups, message)
+    allowed = kept * experts // groups
+    message = f"`top_k` = {gating.top_k} exceeds the {allowed} experts in `top_groups` = {kept}"
+    contracts.require(gating.top_k <= allowed, message)
 
 
 def _route(
@@ -147,6 +161,8 @@ def topk_gating(
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
+    groups: int | None = None,
+    top_groups: int | None = None,
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Picks each token's experts from router logits [tokens, experts], best first.
@@ -158,11 +174,14 @@ def topk_gating(
       scoring: "softmax" over all experts, or "sigmoid".
       renormalize: Whether to divide the weights by their sum.
       scale: Multiplies the weights last.
+      groups, top_groups: For sigmoid scores. The experts form `groups` equal runs, and a token
+        chooses only from the `top_groups` whose best two scores have the highest sum.
 
     Returns:
       float32 weights and int32 ids, both [tokens, top_k].
     """
-    return GATING(logits, bias, gating=Gating(top_k, scoring, renormalize, scale), backend=backend)
+    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
+    return GATING(logits, bias, gating=gating, backend=backend)
 
 
 def route(
@@ -173,10 +192,12 @@ def route(
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
+    groups: int | None = None,
+    top_groups: int | None = None,
     backend: str = "auto",
 ) -> Routing:
     """`topk_gating` and then `moe_permute_prepare`, in one launch for a few tokens."""
-    gating = Gating(top_k, scoring, renormalize, scale)
+    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
     return Routing(*ROUTE(logits, bias, gating=gating, backend=backend))
 
 

@@ -24,28 +24,46 @@ def permute_prepare(topk_ids: jax.Array, *, sorting: Sorting) -> tuple[jax.Array
 def topk_gating(
     logits: jax.Array, bias: jax.Array | None, *, gating: Gating
 ) -> tuple[jax.Array, jax.Array]:
-    def ranked(x: jax.Array) -> jax.Array:
-        return jnp.where(jnp.isnan(x), NAN_SCORE, x)
-
     def best(scores: jax.Array, of: jax.Array) -> tuple[jax.Array, jax.Array]:
-        _, ids = jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), gating.top_k)  # -0 ties with 0.
+        if gating.groups and gating.top_groups and gating.top_groups < gating.groups:
+            allowed = _in_best_groups(scores, gating.groups, gating.top_groups)
+            places = _top(jnp.take_along_axis(scores, allowed, axis=1), gating.top_k)
+            ids = jnp.take_along_axis(allowed, places, axis=1)
+        else:
+            ids = _top(scores, gating.top_k)
         return jnp.take_along_axis(of, ids, axis=1), ids
 
     x = logits.astype(F32)
     if gating.scoring == "softmax":
-        weights, ids = best(ranked(x), jax.nn.softmax(ranked(x)))
+        weights, ids = best(_ranked(x), jax.nn.softmax(_ranked(x)))
     else:
         faint = FAINT_SCORE * jax.lax.rsqrt(-jnp.minimum(x, FAINT_LOGIT))
         scores = jnp.where(x < FAINT_LOGIT, faint, jax.nn.sigmoid(x))
-        x, ids = best(ranked(scores if bias is None else scores + bias.astype(F32)), x)
+        x, ids = best(_ranked(scores if bias is None else scores + bias.astype(F32)), x)
         logs = jax.nn.log_sigmoid(x)
         if gating.renormalize:  # A common factor keeps tiny weights from all becoming zero.
-            logs -= jnp.maximum(ranked(logs), NAN_SCORE).max(axis=1, keepdims=True)
+            logs -= jnp.maximum(_ranked(logs), NAN_SCORE).max(axis=1, keepdims=True)
         weights = jnp.exp(logs)
     if gating.renormalize:
         total = weights.sum(axis=1, keepdims=True)
         weights /= jnp.where(total > 0, total, 1.0)
     return weights * gating.scale, ids
+
+
+def _ranked(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(x), NAN_SCORE, x)
+
+
+def _top(scores: jax.Array, count: int) -> jax.Array:
+    return jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), count)[1]  # -0 ties with 0.
+
+
+def _in_best_groups(scores: jax.Array, groups: int, kept: int) -> jax.Array:
+    """Each token's experts, in order, from the groups whose best two have the highest sum."""
+    tokens, size = len(scores), scores.shape[1] // groups
+    sums = jax.lax.top_k(scores.reshape(tokens, groups, size), 2)[0].sum(axis=2)
+    firsts = jnp.sort(_top(_ranked(sums), kept)) * size
+    return (firsts[..., None] + jnp.arange(size, dtype=I32)).reshape(tokens, kept * size)
 
 
 def route(logits: jax.Array, bias: jax.Array | None, *, gating: Gating) -> tuple[jax.Array, ...]:

@@ -19,12 +19,12 @@ from jaxgdn.torch._compat.decode import (
 )
 from jaxgdn.torch._compat.layer import causal_conv1d_fn, causal_conv1d_update, rms_norm_gated
 from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule, fla_chunk_gated_delta_rule
+from jaxgdn.torch._compat.topk import biased_grouped_topk, fused_topk
 from jaxgdn.torch._compat.transformers import patch_transformers
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, reset
 from jaxgdn.torch._ops.dispatcher import Dispatcher, RaggedVerifyLayout
 from jaxgdn.torch._ops.layer import conv_commit, conv_verify, fused_decode
 from jaxgdn.torch._ops.moe import (
-    fused_topk,
     moe_permute,
     moe_permute_prepare,
     moe_unpermute,
@@ -39,6 +39,7 @@ __all__ = [
     "RaggedVerifyLayout",
     "RaggedVerifyMode",
     "ReplayCache",
+    "biased_grouped_topk",
     "build_capture_verify_lens",
     "build_ragged_target_verify_geometry",
     "causal_conv1d_fn",

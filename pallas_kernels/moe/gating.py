@@ -9,6 +9,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import gates
 from pallas_kernels.moe import sort
+from pallas_kernels.moe.ranking import (
+    LEAST,
+    first_maximum,
+    in_best_groups,
+    key_of,
+    ranked,
+    score_of,
+    winner,
+)
 from pallas_kernels.moe.sort import WARPS, Buffers, Sort
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
@@ -20,7 +29,6 @@ from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Array, Gati
 
 #: Up to here one block gates and sorts faster than two launches.
 FUSED_TOKENS = WARPS
-_LEAST = -(2**31)
 
 
 class Router(NamedTuple):
@@ -39,6 +47,8 @@ class Router(NamedTuple):
 def obstacle(logits: Array, gating: Gating, **_: Any) -> str | None:
     if gating.top_k > WARP:
         return f"the Mosaic kernel takes up to {WARP} experts a token, not {gating.top_k}"
+    if (gating.groups or 1) > WARP:
+        return f"the Mosaic kernel ranks up to {WARP} groups of experts, not {gating.groups}"
     return sort.obstacle(0, logits.shape[1])
 
 
@@ -90,17 +100,18 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
         if r.bias is not None:
             biases = [gather(r.bias, [e], e < experts, layout).astype(F32) for e in ids]
             scores = [x + bias for x, bias in zip(scores, biases, strict=True)]
-    keys = [jnp.where(e < experts, _ordered(x), _LEAST) for e, x in zip(ids, scores, strict=True)]
+    keys = [jnp.where(e < experts, key_of(x), LEAST) for e, x in zip(ids, scores, strict=True)]
+    if gating.groups and gating.top_groups and gating.top_groups < gating.groups:
+        keys = in_best_groups(keys, ids, experts // gating.groups, gating.groups, gating.top_groups)
 
     def take(
         j: jax.Array, carry: tuple[list[jax.Array], jax.Array]
     ) -> tuple[list[jax.Array], jax.Array]:
         keys, chosen = carry
-        best, where = _first_maximum(keys, ids)
-        winner = -warp_max(jnp.where(best == warp_max(best), -where, _LEAST))
+        best = winner(keys, ids)
         # Keep the array first: Mosaic treats the result of `where(mask, scalar, x)` as unsigned.
-        keys = [jnp.where(e != winner, key, _LEAST) for e, key in zip(ids, keys, strict=True)]
-        return keys, jnp.where(lane == j, winner, chosen)
+        keys = [jnp.where(e != best, key, LEAST) for e, key in zip(ids, keys, strict=True)]
+        return keys, jnp.where(lane == j, best, chosen)
 
     _, chosen = lax.fori_loop(0, gating.top_k, take, (keys, full((THREADS,), 0, dtype=I32)))
     mine = lane < gating.top_k
@@ -109,16 +120,16 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
         x = logit(chosen)
         low = jnp.minimum(x, 0.0)
         if gating.renormalize:
-            low -= _score(
-                warp_max(_ordered(jnp.where(mine, jnp.maximum(low, NAN_SCORE), NAN_SCORE)))
+            low -= score_of(
+                warp_max(key_of(jnp.where(mine, jnp.maximum(low, NAN_SCORE), NAN_SCORE)))
             )
         weight = jnp.exp(low) * gates.sigmoid(jnp.abs(x))
     else:
-        top = _score(warp_max(_first_maximum(keys, ids)[0]))
-        weight = jnp.exp(_ranked(logit(chosen)) - top)
+        top = score_of(warp_max(first_maximum(keys, ids)[0]))
+        weight = jnp.exp(ranked(logit(chosen)) - top)
         if not gating.renormalize:
             terms = [
-                jnp.where(e < experts, jnp.exp(_ranked(x) - top), 0.0)
+                jnp.where(e < experts, jnp.exp(ranked(x) - top), 0.0)
                 for e, x in zip(ids, logits, strict=True)
             ]
             weight /= warp_sum(sum(terms[1:], terms[0]))
@@ -130,27 +141,3 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
     scatter(r.topk_ids, [token, lane], chosen, mine, layout)
     if ids_smem is not None:
         scatter(ids_smem, [token * gating.top_k + lane], chosen, mine, layout)
-
-
-def _first_maximum(keys: list[jax.Array], ids: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Each thread's largest key and the lowest id that has it, by a tree for a short chain."""
-    if len(keys) == 1:
-        return keys[0], ids[0]
-    half = len(keys) // 2
-    low, low_id = _first_maximum(keys[:half], ids[:half])
-    high, high_id = _first_maximum(keys[half:], ids[half:])
-    return jnp.maximum(low, high), jnp.where(high > low, high_id, low_id)
-
-
-def _ranked(x: jax.Array) -> jax.Array:
-    return jnp.where(x == x, x, NAN_SCORE)
-
-
-def _ordered(score: jax.Array) -> jax.Array:
-    """An int32 that orders as the score does, and is above `_LEAST`. Both zeros become 0."""
-    bits = lax.bitcast_convert_type(_ranked(score), I32)
-    return jnp.where(bits < 0, _LEAST - bits, bits)
-
-
-def _score(key: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(jnp.where(key < 0, _LEAST - key, key), F32)

@@ -40,6 +40,7 @@ def others():
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
+    grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
@@ -50,6 +51,7 @@ def others():
             {"scoring": "sigmoid"},
             1,
         ),
+        "route-groups": (lambda x, **o: jaxgdn.route(x, 4, **o), (logits[:2],), grouped, 1),
         "route-many": (lambda x, **o: jaxgdn.route(x, 8, **o), (logits,), {}, 3),
         "permute": (lambda *x, **o: jaxgdn.moe_permute(*x, 5, **o), (x, ids), {}, 2),
         "unpermute": (jaxgdn.moe_unpermute, (logits[:6], ids.ravel(), ids, x[:, :2]), {}, 1),

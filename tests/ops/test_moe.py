@@ -15,7 +15,7 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import f64, sigmoid, sorted_routes
+from oracle import f64, grouped_top_k, sigmoid, sorted_routes
 
 import jaxgdn
 
@@ -119,6 +119,51 @@ def test_route(tokens, experts, top_k, options, backend):
     assert_close(routing.topk_weights, weights * options.get("scale", 1))
     for got, want in zip(routing[2:], sorted_routes(ids, experts, False), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("tokens", "experts", "groups", "top_groups"), [(4, 256, 8, 4), (9, 120, 3, 2), (7, 60, 10, 3)]
+)
+def test_route_within_the_best_groups(tokens, experts, groups, top_groups, backend):
+    rng = np.random.default_rng(0)
+    logits = cast(rng.integers(-20, 20, (tokens, experts)) / 8, "bfloat16")
+    bias = np.tile(cast(rng.random(experts // groups) - 1, "float32"), groups)
+    logits[0], logits[1] = 0, np.tile(logits[1, : experts // groups], groups)  # All groups tie.
+    weights, ids = grouped_top_k(logits, bias, 8, groups, top_groups)
+    options = {"scoring": "sigmoid", "scale": 2.5, "groups": groups, "top_groups": top_groups}
+    routing = jaxgdn.route(logits, 8, bias, backend=backend, **options)
+    np.testing.assert_array_equal(routing.topk_ids, ids)
+    assert_close(routing.topk_weights, 2.5 * weights / weights.sum(axis=1, keepdims=True))
+    np.testing.assert_array_equal(routing.src2dst, sorted_routes(ids, experts, False)[1])
+
+
+@every_backend
+def test_a_group_counts_its_best_two_and_closed_groups_stay_closed(backend):
+    logits = cast([[9, -9, 1, 1, 0, 0], [np.nan, 9, 0, 0, -1, 0], [0, 0, -9, -9, 1, 0]], "float32")
+    options = {"scoring": "sigmoid", "groups": 3, "backend": backend}
+    ids = jaxgdn.topk_gating(logits, 2, top_groups=1, **options)[1]
+    assert ids.tolist() == [[2, 3], [2, 3], [4, 5]]
+    bias = cast([-np.inf] * 3 + [0] + [-np.inf] * 2, "float32")
+    ids = jaxgdn.topk_gating(logits[:1], 2, bias, top_groups=1, **options)[1]
+    assert ids.tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"top_groups": None}, "`groups` and `top_groups` must be given together"),
+        ({"scoring": "softmax"}, "`groups` needs scoring='sigmoid'"),
+        ({"top_groups": 5}, "`top_groups` = 5 exceeds"),
+        ({"groups": 5}, "`groups` = 5 must divide"),
+        ({"groups": 12}, "`groups` = 12 must divide"),
+        ({"top_groups": 1}, "`top_k` = 4 exceeds the 3 experts"),
+    ],
+)
+def test_bad_groups(options, phrase):
+    options = {"scoring": "sigmoid", "groups": 4, "top_groups": 2} | options
+    with pytest.raises(ValueError, match=phrase):
+        jaxgdn.topk_gating(np.zeros((1, 12), np.float32), 4, **options)
 
 
 @every_backend

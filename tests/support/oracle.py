@@ -116,3 +116,14 @@ def sorted_routes(ids, experts, is_ep):
     src2dst[order] = np.arange(len(ids)) - dropped
     offsets = np.searchsorted(np.maximum(ids, -1)[order], np.arange(experts + 1)) - dropped
     return offsets, np.where(ids < experts, src2dst, -1)
+
+
+def grouped_top_k(logits, bias, top_k, groups, top_groups):
+    """The chosen experts' sigmoids, and their ids."""
+    weights, ids = sigmoid(f64(logits)), []
+    for scores in weights + f64(bias):
+        sums = np.sort(scores.reshape(groups, -1))[:, -2:].sum(axis=1)
+        closed = np.argsort(-sums, kind="stable")[top_groups:]
+        scores.reshape(groups, -1)[closed] = -np.inf
+        ids.append(np.argsort(-scores, kind="stable")[:top_k])
+    return np.take_along_axis(weights, np.array(ids), axis=1), np.array(ids)

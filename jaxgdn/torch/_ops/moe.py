@@ -36,10 +36,12 @@ def topk_gating(
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
+    groups: int | None = None,
+    top_groups: int | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`jaxgdn.topk_gating`."""
-    gating = Gating(top_k, scoring, renormalize, scale)
+    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
     weights, ids = _GATING(logits, bias, gating=gating, backend=backend)
     return weights, ids
 
@@ -52,43 +54,13 @@ def route(
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
+    groups: int | None = None,
+    top_groups: int | None = None,
     backend: str = "auto",
 ) -> Routing:
     """`jaxgdn.route`."""
-    gating = Gating(top_k, scoring, renormalize, scale)
+    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
     return Routing(*_ROUTE(logits, bias, gating=gating, backend=backend))
-
-
-def fused_topk(
-    hidden_states: Tensor,
-    gating_output: Tensor,
-    topk: int,
-    renormalize: bool,
-    correction_bias: Tensor | None = None,
-    scoring_func: str = "softmax",
-    routed_scaling_factor: float | None = None,
-    apply_routed_scaling_factor_on_output: bool = False,
-    *,
-    backend: str = "auto",
-) -> tuple[Tensor, Tensor]:
-    """`topk_gating` with SGLang's signature. As there, softmax ignores the bias and the factor."""
-    if len(hidden_states) != len(gating_output):
-        counts = f"{len(hidden_states)} tokens and `gating_output` {len(gating_output)}"
-        raise AssertionError(f"`hidden_states` has {counts}")
-    bias, scale = None, 1.0
-    if scoring_func == "sigmoid":
-        bias = correction_bias
-        if apply_routed_scaling_factor_on_output and routed_scaling_factor is not None:
-            scale = routed_scaling_factor
-    return topk_gating(
-        gating_output,
-        topk,
-        bias,
-        scoring=scoring_func,
-        renormalize=renormalize,
-        scale=scale,
-        backend=backend,
-    )
 
 
 def moe_permute(
