@@ -26,7 +26,7 @@ def obstacle(x: Array, **_: object) -> str | None:
 def gated_norm(
     x: Array,
     z: Array | None,
-    weight: Array,
+    weight: Array | None,
     bias: Array | None,
     *,
     norm: GatedNorm,
@@ -46,7 +46,7 @@ def gated_norm(
         exists = (token < tokens) & (channel < size)
 
         def get(ref: Ref) -> jax.Array:
-            leading = [token, group] if len(ref.shape) == 3 else [group if groups > 1 else 0]
+            leading = [token, group] if len(ref.shape) == 3 else [group if ref.shape[0] > 1 else 0]
             return gather(ref, [*leading, channel], exists, tile.layout).astype(F32)
 
         def mean(y: jax.Array) -> jax.Array:
@@ -55,7 +55,8 @@ def gated_norm(
         y, gate = get(x), 1.0 if z is None else gates.activate(get(z), norm.activation)
         y = y * gate if gate_first else y
         y = jnp.where(exists, y - mean(y), 0.0) if centered else y
-        y = y * lax.rsqrt(mean(y * y) + norm.eps) * get(weight)
+        y = y * lax.rsqrt(mean(y * y) + norm.eps)
+        y *= 1.0 if weight is None else get(weight)
         y += 0.0 if bias is None else get(bias)
         scatter(out, [token, group, channel], y if gate_first else y * gate, exists, tile.layout)
 

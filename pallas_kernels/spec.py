@@ -42,10 +42,18 @@ class Operand:
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
     #: What kernels need of a tensor's memory. All take any stride between "rows". "vectors" are
-    #: read 16 aligned bytes at once, and "any order" lets a row's axes be transposed.
+    #: read 16 aligned bytes at once, "any order" lets a row's axes be transposed and sliced, and
+    #: "flags" may stay bool.
     memory: str = "rows"
     #: Ends the message about a wrong shape.
     hint: str = ""
+    #: Whether the last axis may be longer than declared.
+    wider: bool = False
+
+    def needs(self, ndim: int) -> str:
+        """`memory`, for an array of this rank. KDA's gates are as wide as keys, and read alike."""
+        per_channel = self.axes.endswith("K?") and ndim == len(self.axes.split())
+        return "vectors" if per_channel else self.memory
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,7 +79,7 @@ OPTIONAL = "optional"
 
 Pool = Annotated[Array, Operand("slots HV V K", memory="vectors")]
 Cursors = Annotated[Array, Operand("slots HV 3", ("int32",))]
-ConvState = Annotated[Array, Operand("slots C W-1", memory="any order")]
+ConvState = Annotated[Array, Operand("slots C W-1", memory="any order", wider=True)]
 ConvDrafts = Annotated[Array, Operand("slots max_draft C")]
 ConvWeight = Annotated[Array, Operand("C W")]
 ConvBias = Annotated[Array, Operand("C")]
@@ -81,6 +89,7 @@ Slots = Annotated[Array, Operand("rows", INDICES)]
 Flags = Annotated[Array, Operand("rows", ("bool", *INDICES))]
 TokenSlots = Annotated[Array, Operand("tokens", INDICES)]
 TokenFlags = Annotated[Array, Operand("tokens", ("bool", *INDICES))]
+WritePos = Annotated[Array, Operand("tokens", ("int32",))]
 Offsets = Annotated[Array, Operand("rows+1", INDICES)]
 Parents = Annotated[Array, Operand("rows max_draft", INDICES)]
 Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
@@ -97,13 +106,20 @@ class Tokens(NamedTuple):
 
 
 class ReadyTokens(NamedTuple):
-    """Tokens as FLA takes them, with the log decay and the write strength ready-made."""
+    """Tokens as FLA takes them, with the log decay and the write strength ready-made.
+
+    Either may be raw instead. With `A_log` and `dt_bias`, `g` is the `a` of `Tokens`; and `b` may
+    take the place of `beta`.
+    """
 
     q: Annotated[Array, Operand("tokens H K", memory="vectors")]
     k: Annotated[Array, Operand("tokens H K", memory="vectors")]
     v: Annotated[Array, Operand("tokens HV V", memory="vectors")]
     g: Annotated[Array, Operand("tokens HV K?")]
-    beta: Annotated[Array, Operand("tokens HV")]
+    beta: Annotated[Array, Operand("tokens HV"), OPTIONAL]
+    b: Annotated[Array, Operand("tokens HV"), OPTIONAL] = None
+    A_log: Annotated[Array, Operand("HV"), OPTIONAL] = None
+    dt_bias: Annotated[Array, Operand("HV K?"), OPTIONAL] = None
 
 
 class Ring(NamedTuple):
@@ -122,13 +138,29 @@ class Ring(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """What the conv before a decode step, and the gated norm after it, work with."""
+    """What the conv before a decode step, and the gated norm after it if any, work with."""
 
-    z: Annotated[Array, Operand("tokens HV V")]
+    z: Annotated[Array, Operand("tokens HV V"), OPTIONAL]
     conv_weight: ConvWeight
     conv_bias: ConvBias | None
-    norm_weight: Annotated[Array, Operand("V")]
+    norm_weight: Annotated[Array, Operand("V"), OPTIONAL]
     conv_state: Updated[ConvState]
+
+
+class Windows(NamedTuple):
+    """Where each row's last W - 1 conv inputs up to each of its drafts go, in one of two forms."""
+
+    windows: Annotated[Array, Operand("scratch steps C W-1", memory="any order"), InPlace] | None
+    #: A chain's windows overlap, so that the one of draft t starts at column t.
+    trails: Annotated[Array, Operand("scratch C span", memory="any order"), InPlace] | None
+    scratch_rows: Slots
+
+
+class Links(NamedTuple):
+    """Trees of drafts. Each draft names its first child and its next sibling, or else -1."""
+
+    children: Parents
+    siblings: Parents
 
 
 class Saves(NamedTuple):
@@ -139,6 +171,13 @@ class Saves(NamedTuple):
 
     save_at: Slots
     save_slots: Slots
+
+
+class Tracks(NamedTuple):
+    """Each row's state before one of its chunks. A chunk that it does not have tracks nothing."""
+
+    track_state: Updated[Annotated[Array, Operand("rows HV V K", ("float32",), "vectors")]]
+    track_chunk_idx: Slots
 
 
 class Rule(NamedTuple):

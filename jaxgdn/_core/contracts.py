@@ -161,9 +161,11 @@ def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
         names = f"[{', '.join(axes)}]".replace("?", "")
         if not field.operand.hint and all(size is None for size in expected) and len(axes) > 1:
             rank(x, len(axes), f"a {len(axes)}D tensor {names}")
+        if field.operand.wider and x.ndim == len(axes) and x.shape[-1] > (expected[-1] or 0):
+            expected[-1] = None
         shape(x, expected, names, hint=field.operand.hint)
         for (name, more), size in zip(terms, x.shape, strict=True):
-            sizes[name] = size - int(more or 0)
+            sizes.setdefault(name, size - int(more or 0))
         if field.operand.dtypes:
             dtype(x, field.operand.dtypes)
         if by_slot:

@@ -30,6 +30,9 @@ from pallas_kernels.spec import (
 )
 
 Inputs = Annotated[Array, Operand("tokens C")]
+#: The commit sees no weights, and so takes W from the state.
+_NARROW = "; of a wider state, pass the first W - 1 columns"
+ExactState = Annotated[Array, Operand("slots C W-1", memory="any order", hint=_NARROW)]
 
 
 def _decode(
@@ -41,7 +44,7 @@ def _decode(
     *,
     activation: str | None,
 ) -> tuple[Result]:
-    return _output(x, activation)
+    return output(x, activation)
 
 
 def _prefill(
@@ -57,14 +60,14 @@ def _prefill(
     activation: str | None,
 ) -> tuple[Result]:
     contracts.saves(saves)
-    return _output(x, activation)
+    return output(x, activation)
 
 
 def _verify(
     x: Inputs,
     weight: ConvWeight,
     bias: ConvBias | None,
-    conv_state: ConvState,
+    conv_state: ExactState,
     conv_drafts: Updated[ConvDrafts],
     slots: Slots,
     cu_seqlens: Offsets,
@@ -72,11 +75,11 @@ def _verify(
     *,
     activation: str | None,
 ) -> tuple[Result]:
-    return _output(x, activation)
+    return output(x, activation)
 
 
 def _commit(
-    conv_state: Updated[ConvState],
+    conv_state: Updated[ExactState],
     conv_drafts: ConvDrafts,
     cursors: Cursors,
     slots: Slots,
@@ -85,7 +88,7 @@ def _commit(
     return ()
 
 
-def _output(x: Inputs, activation: str | None) -> tuple[Result]:
+def output(x: Inputs, activation: str | None) -> tuple[Result]:
     message = f"`activation` must be 'silu' or None, got {activation!r}"
     contracts.require(activation in (None, "silu"), message)
     return (Result(x.shape, x.dtype_name),)
@@ -137,7 +140,8 @@ def conv_decode(
     Args:
       x: [B, C].
       weight: [C, W].
-      conv_state: [slots, C, W - 1], each slot's last inputs, oldest first.
+      conv_state: [slots, C, W - 1], each slot's last inputs, oldest first. Any further columns
+        stay as they are.
       bias: [C].
 
     Returns:

@@ -13,7 +13,9 @@ from pallas_kernels import norm as kernel
 from pallas_kernels.spec import Array, GatedNorm, Operand
 
 Values = Annotated[Array, Operand("tokens groups size", memory="vectors")]
-Weights = Annotated[Array, Operand("groups size", memory="vectors")]
+Gates = Annotated[Array, Operand("tokens groups size", memory="vectors")]
+#: One row for each group, or one for all.
+Weights = Annotated[Array, Operand("kinds size", memory="vectors")]
 
 
 def check_norm(norm: GatedNorm) -> None:
@@ -24,8 +26,8 @@ def check_norm(norm: GatedNorm) -> None:
 
 def _contract(
     x: Values,
-    z: Values | None,
-    weight: Weights,
+    z: Gates | None,
+    weight: Weights | None,
     bias: Weights | None,
     *,
     norm: GatedNorm,

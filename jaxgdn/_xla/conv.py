@@ -1,7 +1,10 @@
 """The causal conv."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxgdn._xla.indexing import (
     draft_places,
@@ -15,7 +18,7 @@ from jaxgdn._xla.indexing import (
 )
 from jaxgdn._xla.recurrence import F32
 from jaxgdn._xla.ring import accepted_path
-from pallas_kernels.spec import DRAFTS, InPlace, Saves, is_live
+from pallas_kernels.spec import DRAFTS, InPlace, Links, Saves, Windows, is_live
 
 
 def _convolve(
@@ -30,6 +33,16 @@ def _extend(history: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.concatenate([history.astype(F32), value.astype(F32)[..., None]], axis=-1)
 
 
+def _read(state: InPlace, slots: jax.Array, weight: jax.Array) -> jax.Array:
+    return read(state, slots)[..., : weight.shape[1] - 1]
+
+
+def _write(state: InPlace, slots: jax.Array, values: jax.Array, keep: Any = True) -> None:
+    """Sets the first columns, and leaves those of a wider state."""
+    columns = state.value.at[targets(state, slots, keep), :, : values.shape[2]]
+    state.value = columns.set(values.astype(state.dtype), mode="drop")
+
+
 def decode(
     x: jax.Array,
     weight: jax.Array,
@@ -39,8 +52,8 @@ def decode(
     *,
     activation: str | None,
 ) -> tuple[jax.Array]:
-    windows = _extend(read(state, slots), x)
-    write(state, slots, windows[..., 1:])
+    windows = _extend(_read(state, slots, weight), x)
+    _write(state, slots, windows[..., 1:])
     out = _convolve(windows, weight, bias, activation)
     return (where_rows(is_live(slots, state), out).astype(x.dtype),)
 
@@ -61,7 +74,7 @@ def prefill(
         return (jnp.zeros_like(x),)
     width, bounds = weight.shape[1], jnp.clip(cu_seqlens, 0, len(x))
     starts, ends = bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])
-    history = read(state, slots)
+    history = _read(state, slots, weight)
     history = history if fresh is None else where_rows(fresh == 0, history)
 
     def inputs(sequence: jax.Array, place: jax.Array) -> jax.Array:
@@ -77,11 +90,33 @@ def prefill(
     owner = jnp.minimum(jnp.searchsorted(ends, token, side="right"), len(slots) - 1)
     live = (token >= starts[owner]) & (token < ends[owner]) & is_live(slots[owner], state)
     windows = jnp.stack([inputs(owner, token - back) for back in reversed(range(width))], axis=-1)
-    write(state, slots, window_before(ends))
+    _write(state, slots, window_before(ends))
     if saves:
         cuts = starts + jnp.clip(saves.save_at, 0, ends - starts)
-        write(state, saves.save_slots, window_before(cuts), is_live(slots, state))
+        _write(state, saves.save_slots, window_before(cuts), is_live(slots, state))
     return (where_rows(live, _convolve(windows, weight, bias, activation)).astype(x.dtype),)
+
+
+def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[jax.Array]:
+    *rest, resumes, saves = operands
+    fresh = jnp.ones_like(rest[4]) if resumes is None else resumes == 0
+    [out] = prefill(*rest, fresh, saves, activation=activation)  # type: ignore[call-arg]
+    return (out.reshape(len(out), out.shape[1] // split, split).swapaxes(0, 1) if split else out,)
+
+
+def _along(history: jax.Array, values: jax.Array, parents: jax.Array | None) -> jax.Array:
+    """The windows [rows, drafts, C, W] of `values` [rows, drafts, C], through their ancestors."""
+    (rows, _, held), draft = history.shape, jnp.arange(values.shape[1])
+    # A row's inputs are its history and then its drafts. A window walks back through them.
+    inputs = jnp.concatenate([history.swapaxes(1, 2), values], axis=1, dtype=F32)
+    parents = jnp.broadcast_to(draft - 1, values.shape[:2]) if parents is None else parents
+    parents = jnp.where((parents >= 0) & (parents < draft), parents, -1)
+    path = [jnp.broadcast_to(draft, parents.shape)]
+    for _ in range(held):
+        earlier = jnp.take_along_axis(parents, jnp.maximum(path[-1], 0), axis=1)
+        path.append(jnp.where(path[-1] < 0, path[-1] - 1, earlier))
+    taps = [inputs[jnp.arange(rows)[:, None], held + place] for place in reversed(path)]
+    return jnp.stack(taps, axis=-1)
 
 
 def verify(
@@ -96,23 +131,13 @@ def verify(
     *,
     activation: str | None,
 ) -> tuple[jax.Array]:
-    held, draft = state.shape[2], jnp.arange(drafts.shape[1])
-    places, present = draft_places(cu_seqlens, len(x), len(draft))
+    places, present = draft_places(cu_seqlens, len(x), drafts.shape[1])
     present &= is_live(slots, state)[:, None]
     values = take_tokens(x, places)
-    # A row's inputs are its history and then its drafts. A window walks back through them.
-    inputs = jnp.concatenate([take(state, slots).swapaxes(1, 2), values], axis=1, dtype=F32)
-    parents = jnp.broadcast_to(draft - 1, places.shape) if parents is None else parents
-    parents = jnp.where((parents >= 0) & (parents < draft), parents, -1)
-    path = [jnp.broadcast_to(draft, places.shape)]
-    for _ in range(held):
-        earlier = jnp.take_along_axis(parents, jnp.maximum(path[-1], 0), axis=1)
-        path.append(jnp.where(path[-1] < 0, path[-1] - 1, earlier))
-    taps = [inputs[jnp.arange(len(slots))[:, None], held + place] for place in reversed(path)]
-    out = _convolve(jnp.stack(taps, axis=-1), weight, bias, activation).astype(x.dtype)
-    kept = drafts.value.at[targets(drafts, slots[:, None], present), draft]
+    out = _convolve(_along(take(state, slots), values, parents), weight, bias, activation)
+    kept = drafts.value.at[targets(drafts, slots[:, None], present), jnp.arange(drafts.shape[1])]
     drafts.value = kept.set(values.astype(drafts.dtype), mode="drop")
-    return (put_tokens(out, places, present, len(x)),)
+    return (put_tokens(out.astype(x.dtype), places, present, len(x)),)
 
 
 def commit(
@@ -125,3 +150,84 @@ def commit(
     inputs = jnp.concatenate([read(state, slots), kept], axis=2)
     write(state, slots, jnp.take_along_axis(inputs, taps, axis=2))
     return ()
+
+
+def _roll(
+    state: InPlace,
+    slots: jax.Array,
+    accepted: jax.Array,
+    values: jax.Array,
+    counts: jax.Array | int,
+    held: int,
+) -> jax.Array:
+    """Returns the history up to the last accepted draft, and puts `counts` new drafts after it."""
+    old = read(state, slots)
+    first = jnp.clip(accepted, 1, old.shape[2] - held + 1) - 1
+    history = jnp.take_along_axis(old, first[:, None, None] + jnp.arange(held), axis=2)
+    new = jnp.concatenate([history[..., 1:], values.swapaxes(1, 2).astype(old.dtype)], axis=2)
+    counts, column = jnp.reshape(counts, (-1, 1, 1)), jnp.arange(new.shape[2])
+    fills = (counts > 0) & (column < held - 1 + counts)
+    _write(state, slots, jnp.where(fills, new, old[..., : len(column)]))
+    return history
+
+
+def roll(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    state: InPlace,
+    slots: jax.Array,
+    cu_seqlens: jax.Array,
+    accepted: jax.Array,
+    *,
+    max_draft: int,
+    activation: str | None,
+) -> tuple[jax.Array]:
+    places, present = draft_places(cu_seqlens, len(x), max_draft)
+    present &= is_live(slots, state)[:, None]
+    values = take_tokens(x, places)
+    history = _roll(state, slots, accepted, values, present.sum(1), weight.shape[1] - 1)
+    out = _convolve(_along(history, values, None), weight, bias, activation)
+    return (put_tokens(out.astype(x.dtype), places, present, len(x)),)
+
+
+def _parents(links: Links) -> jax.Array:
+    """Goes back through a draft's elder siblings, to the draft whose first child is the eldest."""
+    draft = jnp.arange(links.children.shape[1], dtype=jnp.int32)
+
+    def step(found: tuple[jax.Array, jax.Array], t: jax.Array) -> tuple[Any, None]:
+        (eldest, parent), (child, sibling) = found, (x[:, t, None] for x in links)
+        parent = jnp.where((child == eldest) & (t < eldest), t, parent)
+        return (jnp.where((sibling == eldest) & (t < eldest), t, eldest), parent), None
+
+    roots = jnp.zeros_like(links.children)
+    return lax.scan(step, (roots + draft, roots), draft, reverse=True)[0][1]
+
+
+def speculate(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    state: InPlace,
+    slots: jax.Array,
+    accepted: jax.Array | None,
+    kept: Windows | None,
+    links: Links | None,
+    *,
+    activation: str | None,
+) -> tuple[jax.Array | None, jax.Array]:
+    values, held, live = x.swapaxes(1, 2), weight.shape[1] - 1, is_live(slots, state)
+    if accepted is None:
+        history = _read(state, slots, weight)
+        _write(state, slots, jnp.concatenate([history, x], axis=2, dtype=F32)[..., -held:])
+    else:
+        history = _roll(state, slots, accepted, values, x.shape[2], held)
+    parents = links and _parents(links)
+    windows = _along(history, values, parents)
+    if kept and kept.trails:
+        trails = jnp.concatenate([history[..., 1:], x], axis=2, dtype=F32)
+        _write(kept.trails, kept.scratch_rows, trails, live)
+    elif kept and kept.windows:
+        steps = kept.windows.value.at[targets(kept.windows, kept.scratch_rows, live), : x.shape[2]]
+        kept.windows.value = steps.set(windows[..., 1:].astype(kept.windows.dtype), mode="drop")
+    return parents, where_rows(live, _convolve(windows, weight, bias, activation)).astype(x.dtype)

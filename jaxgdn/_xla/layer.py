@@ -14,7 +14,7 @@ from pallas_kernels.spec import Ends, GatedNorm, InPlace, Ring, Rule, Tokens, is
 def gated_norm(
     x: jax.Array,
     z: jax.Array | None,
-    weight: jax.Array,
+    weight: jax.Array | None,
     bias: jax.Array | None,
     *,
     norm: GatedNorm,
@@ -25,7 +25,8 @@ def gated_norm(
     gate = 1.0 if z is None else activate(z.astype(F32))
     y = x.astype(F32) * (gate if gate_first else 1.0)
     y = y - y.mean(axis=-1, keepdims=True) if centered else y
-    y = y * lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + norm.eps) * weight
+    y = y * lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + norm.eps)
+    y = y if weight is None else y * weight
     return (((y + (0 if bias is None else bias)) * (1.0 if gate_first else gate)).astype(x.dtype),)
 
 
@@ -36,17 +37,22 @@ def fused_decode(
     ring: Ring | None,
     slots: jax.Array,
     force_flush: jax.Array | None,
+    write_pos: jax.Array | None,
     *,
     rule: Rule,
-    norm: GatedNorm,
+    norm: GatedNorm | None,
 ) -> tuple[jax.Array]:
     """Nothing is rounded between the three stages."""
+    if ring and write_pos is not None:
+        slots = jnp.where((write_pos >= 0) & (write_pos < ring.length), slots, -1)
     filtered = ends.conv_weight, ends.conv_bias, ends.conv_state, slots
     [qkv] = conv.decode(tokens.qkv.astype(F32), *filtered, activation="silu")
     wide = tokens._replace(qkv=qkv)
     if ring:
-        [out] = replay_decode(wide, pool, ring, slots, force_flush, rule=rule, out_dtype=None)
+        rows = slots, force_flush, write_pos
+        [out] = replay_decode(wide, pool, ring, *rows, rule=rule, out_dtype=None)
     else:
         [out] = recurrence.decode(wide, pool, slots, rule=rule, out_dtype=None)
-    [out] = gated_norm(out, ends.z[:, None], ends.norm_weight, None, norm=norm)
+    if norm:
+        [out] = gated_norm(out, ends.z[:, None], ends.norm_weight, None, norm=norm)
     return (where_rows(is_live(slots, pool), out).astype(tokens.qkv.dtype),)

@@ -11,14 +11,20 @@ from jaxgdn._compat.ragged import (
     round_up_grid,
 )
 from jaxgdn._core.debug import debug
+from jaxgdn.torch._compat.conv import causal_conv1d_fn, causal_conv1d_update
 from jaxgdn.torch._compat.decode import (
     fused_recurrent_gated_delta_rule_packed_decode,
     fused_recurrent_gdn_replayssm_decode,
     fused_recurrent_kda_packed_decode,
     fused_recurrent_linear_replayssm_decode,
 )
-from jaxgdn.torch._compat.layer import causal_conv1d_fn, causal_conv1d_update, rms_norm_gated
-from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule, fla_chunk_gated_delta_rule
+from jaxgdn.torch._compat.norm import FusedRMSNormGated, rms_norm_gated
+from jaxgdn.torch._compat.prefill import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fla_chunk_gated_delta_rule,
+    fused_gdn_gating,
+)
 from jaxgdn.torch._compat.topk import biased_grouped_topk, fused_topk
 from jaxgdn.torch._compat.transformers import patch_transformers
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, reset
@@ -36,6 +42,7 @@ from jaxgdn.torch._warm_up import warm_up
 
 __all__ = [
     "Dispatcher",
+    "FusedRMSNormGated",
     "RaggedVerifyLayout",
     "RaggedVerifyMode",
     "ReplayCache",
@@ -45,6 +52,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "commit",
     "compute_target_verify_graph_key",
     "conv_commit",
@@ -55,6 +63,7 @@ __all__ = [
     "fla_chunk_gated_delta_rule",
     "flush",
     "fused_decode",
+    "fused_gdn_gating",
     "fused_recurrent_gated_delta_rule_packed_decode",
     "fused_recurrent_gdn_replayssm_decode",
     "fused_recurrent_kda_packed_decode",

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from jaxgdn.torch._compat.layer import causal_conv1d_fn, rms_norm_gated
+from jaxgdn.torch._compat.conv import causal_conv1d_fn
+from jaxgdn.torch._compat.norm import rms_norm_gated
 from jaxgdn.torch._ops.layer import fused_decode
 from jaxgdn.torch._ops.recurrent import prefill
 
@@ -131,7 +132,7 @@ def _forward(
         else:
             if cu_seqlens is None:
                 cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=qkv.device) * T
-            history = torch.ones_like(slots)
+            history = torch.ones_like(slots, dtype=torch.bool)
             qkv = causal_conv1d_fn(
                 qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend
             ).T

@@ -1,0 +1,122 @@
+"""The conv in the forms that SGLang and vLLM call, which only `jaxgdn.torch` offers."""
+
+from typing import Annotated
+
+from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
+from jaxgdn._ops.conv import Inputs, output
+from jaxgdn._xla import conv as xla
+from pallas_kernels.spec import (
+    INDICES,
+    Array,
+    ConvBias,
+    ConvState,
+    ConvWeight,
+    Links,
+    Offsets,
+    Operand,
+    Saves,
+    Slots,
+    Updated,
+    Windows,
+)
+
+Drafts = Annotated[Array, Operand("rows C max_draft", memory="any order")]
+Resumes = Annotated[Array, Operand("rows", ("bool", *INDICES), "flags")]
+
+
+def _resume(
+    x: Inputs,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: Updated[ConvState],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    resumes: Resumes | None,
+    saves: Saves | None,
+    *,
+    activation: str | None,
+    split: int | None,
+) -> tuple[Result]:
+    """Prefill, with a history only where `resumes` holds. `split` gives [C / split, T, split]."""
+    contracts.saves(saves)
+    [result] = output(x, activation)
+    tokens, channels = x.shape
+    return (result._replace(shape=(channels // split, tokens, split)) if split else result,)
+
+
+def _roll(
+    x: Inputs,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: Updated[ConvState],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    accepted: Slots,
+    *,
+    max_draft: int,
+    activation: str | None,
+) -> tuple[Result]:
+    """Packed chains, on a state that holds the last call's drafts.
+
+    A row's history starts at column `accepted - 1`. The state becomes the last W - 2 inputs of
+    that, and then the row's drafts.
+    """
+    _has_room(conv_state, 2, weight.shape[1] - 2 + max_draft, max_draft)
+    return output(x, activation)
+
+
+def _speculate(
+    x: Drafts,
+    weight: ConvWeight,
+    bias: ConvBias | None,
+    conv_state: Updated[ConvState],
+    slots: Slots,
+    accepted: Slots | None,
+    kept: Windows | None,
+    links: Links | None,
+    *,
+    activation: str | None,
+) -> tuple[Result | None, Result]:
+    """Equally many drafts a row. Returns a tree's parents, and the output [rows, drafts, C].
+
+    The state advances by all the drafts in their order, or with `accepted` as in `_roll`.
+    """
+    rows, channels, drafts = x.shape
+    columns = weight.shape[1] - 2 + drafts
+    if accepted:
+        _has_room(conv_state, 2, columns, drafts)
+    if kept and kept.trails:
+        message = f"the windows of `{kept.trails.name}` overlap, which those of a tree cannot"
+        contracts.require(not links, message)
+        _has_room(kept.trails, 2, columns, drafts)
+    elif kept and kept.windows:
+        _has_room(kept.windows, 1, drafts, drafts)
+    out = output(x, activation)[0]._replace(shape=(rows, drafts, channels))
+    return links and Result((rows, drafts), "int32"), out
+
+
+def _has_room(x: Array, axis: int, size: int, drafts: int) -> None:
+    needs = f"`{x.name}` must have {size} or more along axis {axis} to hold {drafts} drafts"
+    contracts.require(x.shape[axis] >= size, f"{needs}, got shape {x.shape}")
+
+
+CONV_RESUME = Operation(
+    "conv_prefill",
+    _resume,
+    backends.xla(xla.resume),
+    faults=debug.no_more_checks,
+)
+CONV_ROLL = Operation(
+    "conv_roll",
+    _roll,
+    backends.xla(xla.roll),
+    faults=debug.no_more_checks,
+)
+CONV_SPECULATE = Operation(
+    "conv_speculate",
+    _speculate,
+    backends.xla(xla.speculate),
+    faults=debug.no_more_checks,
+)
