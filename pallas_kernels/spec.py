@@ -42,8 +42,8 @@ class Operand:
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
     #: What kernels need of a tensor's memory. All take any stride between "rows". "vectors" are
-    #: read 16 aligned bytes at once, "any order" lets a row's axes be transposed and sliced, and
-    #: "flags" may stay bool.
+    #: read 16 aligned bytes at once, and "spaced vectors" may also have gaps within a row.
+    #: "any order" lets a row's axes be transposed and sliced, and "flags" may stay bool.
     memory: str = "rows"
     #: Ends the message about a wrong shape.
     hint: str = ""
@@ -122,6 +122,18 @@ class ReadyTokens(NamedTuple):
     dt_bias: Annotated[Array, Operand("HV K?"), OPTIONAL] = None
 
 
+class SplitTokens(NamedTuple):
+    """`Tokens`, with q, k and v apart."""
+
+    q: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    k: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    v: Annotated[Array, Operand("tokens HV V", memory="vectors")]
+    a: Annotated[Array, Operand("tokens HV K?")]
+    b: Annotated[Array, Operand("tokens HV")]
+    A_log: Annotated[Array, Operand("HV")]
+    dt_bias: Annotated[Array, Operand("HV K?")]
+
+
 class Ring(NamedTuple):
     """The records written since each slot's checkpoint. SGLang's callers keep their own cursors."""
 
@@ -135,6 +147,42 @@ class Ring(NamedTuple):
     @property
     def length(self) -> int:
         return self.deltas.shape[2]
+
+
+class RequestRing(NamedTuple):
+    """A `Ring` for each running request, of which there are far fewer than slots."""
+
+    deltas: Annotated[Array, Operand("requests HV L V", memory="vectors")]
+    keys: Annotated[Array, Operand("requests H L K", memory="vectors")]
+    log_decays: Annotated[Array, Operand("requests HV L K?", ("float32",), "vectors")]
+    cursors: Annotated[Array, Operand("requests HV 3", ("int32",))]
+
+
+class Owners(NamedTuple):
+    """A request's records follow a slot's checkpoint only while each of the two names the other."""
+
+    slot_of: Annotated[Array, Operand("R", ("int32",))]
+    request_of: Annotated[Array, Operand("S", ("int32",))]
+
+
+class Scratch(NamedTuple):
+    """What SGLang keeps of each draft in a row of `scratch_rows`: its state, or its record."""
+
+    snapshots: Annotated[Array, Operand("scratch steps HV V K", memory="vectors"), InPlace] | None
+    deltas: Annotated[Array, Operand("scratch steps HV V"), InPlace] | None
+    keys: Annotated[Array, Operand("scratch steps HV K"), InPlace] | None
+    log_decays: Annotated[Array, Operand("scratch steps HV K?"), InPlace] | None
+    scratch_rows: Slots
+
+
+class RawRing(NamedTuple):
+    """SGLang's other record of each draft, in a row of `ring_rows`: its inputs and its gates."""
+
+    raw_values: Annotated[Array, Operand("rings HV L V"), InPlace]
+    raw_keys: Annotated[Array, Operand("rings H L K"), InPlace]
+    raw_log_decays: Annotated[Array, Operand("rings HV L K?"), InPlace]
+    betas: Annotated[Array, Operand("rings HV L"), InPlace]
+    ring_rows: Slots
 
 
 class Ends(NamedTuple):
@@ -231,10 +279,12 @@ class Heads:
     kda: bool = False
 
     @classmethod
-    def of(cls, given: Tokens | ReadyTokens | Ring, pool: Array) -> "Heads":
+    def of(cls, given: Tokens | SplitTokens | ReadyTokens | Ring, pool: Array) -> "Heads":
         _, HV, V, K = pool.shape
         if isinstance(given, Ring):
             return cls(given.keys.shape[1], HV, K, V, len(given.log_decays.shape) == 4)
+        if isinstance(given, SplitTokens):
+            return cls(given.q.shape[1], HV, K, V, given.a.ndim == 3)
         if isinstance(given, ReadyTokens):
             return cls(given.q.shape[1], HV, K, V, given.g.ndim == 3)
         return cls((given.qkv.shape[1] - HV * V) // (2 * K), HV, K, V, given.a.ndim == 3)

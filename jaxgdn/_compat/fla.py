@@ -1,16 +1,20 @@
 """Prefill as FLA and SGLang call it: separate q, k, v and gates, with a batch axis."""
 
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
 from jaxgdn._ops.prefill import READY_PREFILL
-from pallas_kernels.spec import INDICES, ReadyTokens, Rule
+from pallas_kernels.spec import CHUNK, INDICES, Array, ReadyTokens, Rule
 
 
 def check_batched(tokens: ReadyTokens, cu_seqlens: Arg | None) -> None:
-    q, k, v, g, beta = tokens
+    q, k, v, g, beta, b, *_ = tokens
     contracts.rank(q, 4, "[B, T, H, K]")
     B, T, H, K = q.shape
     contracts.shape(k, (B, T, H, K), "[B, T, H, K]")
@@ -18,7 +22,7 @@ def check_batched(tokens: ReadyTokens, cu_seqlens: Arg | None) -> None:
     HV = v.shape[2]
     contracts.head_groups(H, HV, f"`q` has H = {H} heads")
     contracts.shape(g, (B, T, HV, K) if g.ndim == 4 else (B, T, HV), "[B, T, HV] or [B, T, HV, K]")
-    contracts.shape(beta, (B, T, HV), "[B, T, HV]")
+    contracts.shape(beta or b, (B, T, HV), "[B, T, HV]")
     for x in (k, v):
         contracts.dtype(x, (q.dtype_name,))
     if cu_seqlens:
@@ -41,6 +45,85 @@ def state_shape(
     return sequences, HV, V, K
 
 
+def with_gates(
+    given: ReadyTokens, A_log: Array, dt_bias: Array, raw_beta: bool, zeros: Callable[..., Array]
+) -> ReadyTokens:
+    """Marks the gates that are raw. Their parameters may have any shape of the right size."""
+    if raw_beta:
+        given = given._replace(beta=None, b=given.beta)
+    if A_log is None:
+        return given
+
+    def shaped(x: Array, shape: tuple[int, ...]) -> Array:
+        fits = hasattr(x, "shape") and math.prod(x.shape) == math.prod(shape)
+        return x.reshape(shape) if fits and x.shape != shape else x
+
+    gate = tuple(given.g.shape[2:])
+    dt_bias = zeros(gate) if dt_bias is None else shaped(dt_bias, gate)
+    return given._replace(A_log=shaped(A_log, gate[:1]), dt_bias=dt_bias)
+
+
+def each_token_array(function: Callable[[Array], Array], tokens: ReadyTokens) -> ReadyTokens:
+    """Applies `function` to the arrays that have a token axis."""
+    *arrays, A_log, dt_bias = tokens
+    return ReadyTokens._make([*[x if x is None else function(x) for x in arrays], A_log, dt_bias])
+
+
+def by_batch(states: Array, B: int, T: int) -> Array:
+    """The states before each chunk, with a batch axis."""
+    each = len(states) if B == 1 else -(-T // CHUNK)
+    return states[: B * each].reshape(B, each, *states.shape[1:])
+
+
+class Keywords(NamedTuple):
+    """The rest of FLA's keywords, up to its release 0.6.2."""
+
+    use_gate_in_kernel: bool = False
+    A_log: Array = None
+    dt_bias: Array = None
+    use_beta_sigmoid_in_kernel: bool = False
+    allow_neg_eigval: bool = False
+    return_intermediate_states: bool = False
+    #: The former name of `state_v_first`.
+    transpose_state_layout: bool = False
+    #: These change no result. Chunks are always found on the device, and there is no backward pass.
+    cu_seqlens_cpu: Array = None
+    chunk_indices: Array = None
+    use_graph: bool = False
+    max_num_seqs: int | None = None
+    disable_recompute: bool = False
+    #: Any other value of these is refused.
+    chunk_size: int = CHUNK
+    cp_context: Any = None
+    head_first: bool = False
+
+    def check(self, cu_seqlens: Array) -> None:
+        if self.chunk_size != CHUNK:
+            raise NotImplementedError(f"`chunk_size` must be {CHUNK}, got {self.chunk_size}")
+        if self.cp_context is not None:
+            raise NotImplementedError("`cp_context` must be None: there is no context parallelism")
+        if self.head_first:
+            raise NotImplementedError("`head_first` must be False: pass [B, T, H, ...] arrays")
+        if self.use_gate_in_kernel and self.A_log is None:
+            raise ValueError("`use_gate_in_kernel` needs `A_log`")
+        if self.allow_neg_eigval and not self.use_beta_sigmoid_in_kernel:
+            raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel`")
+        most = self.max_num_seqs if self.use_graph and cu_seqlens is not None else None
+        if most is not None and len(cu_seqlens) != most + 1:
+            raise ValueError(f"`cu_seqlens` must be padded to `max_num_seqs` + 1 = {most + 1}")
+
+    def tokens(self, given: ReadyTokens, zeros: Callable[..., Array]) -> ReadyTokens:
+        A_log = self.A_log if self.use_gate_in_kernel else None
+        return with_gates(given, A_log, self.dt_bias, self.use_beta_sigmoid_in_kernel, zeros)
+
+    def options(self, scale: float | None, l2norm: bool) -> dict[str, Any]:
+        return {
+            "rule": Rule(scale, l2norm, None, 2.0 if self.allow_neg_eigval else 1.0),
+            "chunk_states": self.return_intermediate_states,
+            "inplace_update": True,
+        }
+
+
 def fla_chunk_gated_delta_rule(
     q: jax.Array,
     k: jax.Array,
@@ -56,35 +139,43 @@ def fla_chunk_gated_delta_rule(
     cu_seqlens: jax.Array | None = None,
     backend: str = "auto",
     deterministic: bool = False,
-) -> tuple[jax.Array, jax.Array | None]:
+    **keywords: Any,
+) -> tuple[Any, ...]:
     """Prefill with the signature of FLA's `chunk_gated_delta_rule`, and no pool.
 
     q and k are [B, T, H, K], v is [B, T, HV, V], and the log decay g and beta are [B, T, HV].
     For KDA, g is [B, T, HV, K]. States are [N, HV, K, V], unlike everywhere else in jaxgdn, unless
     `state_v_first`.
 
+    Args:
+      keywords: FLA's others. With `use_gate_in_kernel`, g is raw and goes with `A_log` and perhaps
+        `dt_bias`. With `use_beta_sigmoid_in_kernel`, beta is raw, and `allow_neg_eigval` doubles
+        its sigmoid. `cp_context`, `head_first` and a `chunk_size` other than 64 are refused.
+
     Returns:
-      The output in the shape of v, and the float32 final state or None.
+      The output in the shape of v, and the float32 final state or None. With
+      `return_intermediate_states`, also the state before each chunk, [B, NT, HV, K, V].
     """
-    given = ReadyTokens(q, k, v, g, beta)
+    more, given = Keywords(**keywords), ReadyTokens(q, k, v, g, beta)
+    more.check(cu_seqlens)
+    state_v_first = state_v_first or more.transpose_state_layout
     initial = None if initial_state is None else Arg.of("initial_state", initial_state)
     offsets = None if cu_seqlens is None else Arg.of("cu_seqlens", cu_seqlens)
-    args = ReadyTokens(*map(Arg.of, given._fields, given))
+    args = ReadyTokens(*map(Arg.of, given._fields, (q, k, v, g, beta)))
     shape, (B, T) = state_shape(args, initial, offsets, state_v_first), v.shape[:2]
 
     def layout(state: jax.Array) -> jax.Array:
-        return state if state_v_first else state.swapaxes(2, 3)
+        return state if state_v_first else state.swapaxes(-2, -1)
 
-    out, _, pool = READY_PREFILL(
-        ReadyTokens(*(x.reshape(B * T, *x.shape[2:]) for x in given)),
+    out, states, pool, _ = READY_PREFILL(
+        each_token_array(lambda x: x.reshape(B * T, *x.shape[2:]), more.tokens(given, jnp.zeros)),
         (jnp.zeros(shape) if initial_state is None else layout(initial_state)).astype(jnp.float32),
         jnp.arange(shape[0], dtype=jnp.int32),
         jnp.arange(B + 1, dtype=jnp.int32) * T if cu_seqlens is None else cu_seqlens,
-        None,
-        None,
-        rule=Rule(scale, use_qk_l2norm_in_kernel),
-        chunk_states=False,
+        *[None] * 3,
+        **more.options(scale, use_qk_l2norm_in_kernel),
         backend=backend,
         deterministic=deterministic,
     )
-    return out.reshape(v.shape), layout(pool) if output_final_state else None
+    results = out.reshape(v.shape), layout(pool) if output_final_state else None
+    return results if states is None else (*results, layout(by_batch(states, B, T)))

@@ -63,7 +63,8 @@ def report(
     def run(values: list[Any]) -> np.ndarray:
         arguments = signature.unflatten([*jax.tree.map(to_host, values), *options])
         live = (arguments[name] >= 0) & (arguments[name] < size)
-        _distinct(name, arguments[name], live)
+        if arguments.get("inplace_update", True):  # Rows that only read a slot may share it.
+            _distinct(name, arguments[name], live)
         if "cu_seqlens" in arguments:
             _packed(arguments["cu_seqlens"], tokens)
         if arguments.get("saves"):

@@ -22,6 +22,7 @@ from pallas_kernels.spec import (
     Saves,
     Slots,
     Tokens,
+    Tracks,
     Updated,
     state_rows,
 )
@@ -51,12 +52,25 @@ def _ready(
     cu_seqlens: Offsets,
     fresh: Flags | None,
     saves: Saves | None,
+    tracks: Tracks | None,
     *,
     rule: Rule,
     chunk_states: bool,
+    inplace_update: bool,
 ) -> tuple[Result, Result | None]:
+    contracts.rule(rule)
     contracts.saves(saves)
+    if tracks:
+        _check_tracks(tracks)
     return _results(tokens.v, pool, slots, chunk_states)
+
+
+def _check_tracks(tracks: Tracks) -> None:
+    contracts.require(all(tracks), "`track_state` and `track_chunk_idx` must be given together")
+    states = tracks.track_state
+    contracts.contiguous(states, 1)
+    aligned = states.offset % 16 == 0 and (states.strides or (0,))[0] % 4 == 0
+    contracts.require(aligned, "each row of `track_state` must start on a multiple of 16 bytes")
 
 
 def _results(like: Any, pool: Any, slots: Any, chunk_states: bool) -> tuple[Result, Result | None]:

@@ -22,6 +22,7 @@ from pallas_kernels.spec import (
     Rule,
     Saves,
     Tokens,
+    Tracks,
     is_live,
     state_rows,
 )
@@ -51,9 +52,11 @@ def prefill(
     cu_seqlens: jax.Array,
     fresh: jax.Array | None,
     saves: Saves | None,
+    tracks: Tracks | None = None,
     *,
     rule: Rule,
     chunk_states: bool,
+    inplace_update: bool = True,
 ) -> tuple[jax.Array, jax.Array | None]:
     heads, total, dtype = Heads.of(tokens, pool), len(tokens[0]), tokens[0].dtype
     if fresh is not None:
@@ -84,10 +87,13 @@ def prefill(
         chunks = jax.vmap(_prepare)(given)
 
         def step(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            pool, out, states, state = carry
+            pool, out, states, tracked, state = carry
             state = jnp.where(within[i] == 0, take(pool, slot[i]).astype(F32), state)
             if chunk_states:
                 states = put(states, jnp.where(is_live(slot[i], pool), numbers[i], -1), state)
+            if tracks:
+                wanted = is_live(slot[i], pool) & (within[i] == tracks.track_chunk_idx[sequence[i]])
+                tracked = put(tracked, sequence[i], state, wanted)
             before, chunk = state, jax.tree.map(lambda y: y[i], chunks)
             state, outputs, deltas = _advance(state, chunk)
             if saves:
@@ -96,13 +102,16 @@ def prefill(
                 operands = before, given.k[i], given.g[i], deltas, count
                 saved = lax.cond(here, _after, lambda state, *_: state, *operands)
                 pool = put(pool, saves.save_slots[sequence[i]], saved, here)
-            pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
-            return pool, put(out, places[i], outputs, present[i]), states, state
+            if inplace_update:
+                pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
+            return pool, put(out, places[i], outputs, present[i]), states, tracked, state
 
         return lax.fori_loop(0, GROUP, step, carry)
 
     groups = (jnp.minimum(stops[-1], capacity) + GROUP - 1) // GROUP
-    pool.value, out, states, _ = lax.fori_loop(0, groups, group, (pool.value, out, states, state))
+    tracked = tracks.track_state if tracks else InPlace(None)
+    start = pool.value, out, states, tracked.value, state
+    pool.value, out, states, tracked.value, _ = lax.fori_loop(0, groups, group, start)
     return out, states
 
 

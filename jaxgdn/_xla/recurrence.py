@@ -27,13 +27,18 @@ class Steps(NamedTuple):
 def steps(given: Tokens | ReadyTokens, heads: Heads, rule: Rule, places: Any = None) -> Steps:
     """What the recurrence does at each token, or at those in `places`."""
 
-    def chosen(x: jax.Array) -> jax.Array:
-        return x if places is None else take_tokens(x, places)
+    def chosen(x: Any) -> Any:
+        return x if places is None or x is None else take_tokens(x, places)
 
     if isinstance(given, Tokens):
-        q, k, v, g, beta = _unpack(Tokens._make([*map(chosen, given[:3]), *given[3:]]), heads, rule)
+        (q, k, v), beta = _unpack(chosen(given.qkv), heads), None
+        g, b = chosen(given.a), chosen(given.b)
     else:
-        q, k, v, g, beta = map(chosen, given)
+        q, k, v, g, beta, b = map(chosen, given[:6])
+    if given.A_log is not None:
+        g = _log_decay(g, given.A_log, given.dt_bias, rule.lower_bound)
+    if b is not None:
+        beta = rule.beta_scale * jax.nn.sigmoid(b.astype(F32))
 
     def for_value_heads(x: jax.Array) -> jax.Array:
         x = x.astype(F32)
@@ -46,19 +51,20 @@ def steps(given: Tokens | ReadyTokens, heads: Heads, rule: Rule, places: Any = N
     return Steps(q, for_value_heads(k), v.astype(F32), g.astype(F32), beta.astype(F32)[..., None])
 
 
-def _unpack(tokens: Tokens, heads: Heads, rule: Rule) -> ReadyTokens:
-    leading = tokens.qkv.shape[:-1]
-    q, k, v = jnp.split(tokens.qkv, [heads.H * heads.K, 2 * heads.H * heads.K], axis=-1)
-    q, k = (y.reshape(*leading, heads.H, heads.K) for y in (q, k))
-    raw = tokens.a.astype(F32) + tokens.dt_bias.astype(F32)
-    rate = jnp.exp(tokens.A_log.astype(F32))
-    rate = rate[:, None] if heads.kda else rate
-    if rule.lower_bound is None:
-        g = -rate * jax.nn.softplus(raw)
-    else:
-        g = rule.lower_bound * jax.nn.sigmoid(rate * raw)
-    beta = rule.beta_scale * jax.nn.sigmoid(tokens.b.astype(F32))
-    return ReadyTokens(q, k, v.reshape(*leading, heads.HV, heads.V), g, beta)
+def _unpack(qkv: jax.Array, heads: Heads) -> list[jax.Array]:
+    parts = jnp.split(qkv, [heads.H * heads.K, 2 * heads.H * heads.K], axis=-1)
+    shapes = (heads.H, heads.K), (heads.H, heads.K), (heads.HV, heads.V)
+    return [x.reshape(*qkv.shape[:-1], *shape) for x, shape in zip(parts, shapes, strict=True)]
+
+
+def _log_decay(
+    a: jax.Array, A_log: jax.Array, dt_bias: jax.Array, lower_bound: float | None
+) -> jax.Array:
+    raw, rate = a.astype(F32) + dt_bias.astype(F32), jnp.exp(A_log.astype(F32))
+    rate = rate[:, None] if dt_bias.ndim == 2 else rate
+    if lower_bound is None:
+        return -rate * jax.nn.softplus(raw)
+    return lower_bound * jax.nn.sigmoid(rate * raw)
 
 
 def step(state: jax.Array, token: Steps) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -27,6 +27,7 @@ from jaxgdn.torch._compat.prefill import (
 )
 from jaxgdn.torch._compat.topk import biased_grouped_topk, fused_topk
 from jaxgdn.torch._compat.transformers import patch_transformers
+from jaxgdn.torch._compat.verify import fused_sigmoid_gating_delta_rule_update
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, reset
 from jaxgdn.torch._ops.dispatcher import Dispatcher, RaggedVerifyLayout
 from jaxgdn.torch._ops.layer import conv_commit, conv_verify, fused_decode
@@ -68,6 +69,7 @@ __all__ = [
     "fused_recurrent_gdn_replayssm_decode",
     "fused_recurrent_kda_packed_decode",
     "fused_recurrent_linear_replayssm_decode",
+    "fused_sigmoid_gating_delta_rule_update",
     "fused_topk",
     "moe_permute",
     "moe_permute_prepare",

@@ -131,7 +131,7 @@ def warm_up(
         if conv_weight is not None and norm_weight is not None:
             ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
             for flush in (None, slots) if ring else (None,):
-                yield FUSED, (raw, ends, pool, ring, slots, flush), rule | {"norm": norm}
+                yield FUSED, (raw, ends, pool, ring, slots, flush, None), rule | {"norm": norm}
 
     def drafts(rows: int, most: int) -> Iterator[Call]:
         (*_, x), packed = tokens(rows), (ints(rows), ints(rows + 1))
@@ -153,10 +153,10 @@ def warm_up(
         ready = ReadyTokens(blank(count, H, K), blank(count, H, K), blank(count, HV, V), *gates)
         # SGLang's gates are ready-made, so its rule has no options for them.
         options = {"rule": Rule(scale, l2norm)} if sglang else rule
-        options = options | {"chunk_states": chunk_states}
+        options, in_place = options | {"chunk_states": chunk_states}, {"inplace_update": True}
         for saved in (None, Saves(ints(rows), ints(rows))) if saves else (None,):
             if sglang:
-                yield READY_PREFILL, (ready, pool, *packed, None, saved), options
+                yield READY_PREFILL, (ready, pool, *packed, None, saved, None), options | in_place
             else:
                 for fresh in (None, ints(rows)):
                     yield PREFILL, (x, pool, *packed, fresh, saved), options

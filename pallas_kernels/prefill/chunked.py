@@ -21,6 +21,7 @@ from pallas_kernels.spec import (
     Rule,
     Saves,
     Tokens,
+    Tracks,
     head_size_obstacle,
 )
 
@@ -54,16 +55,18 @@ def prefill(
     cu_seqlens: Array,
     fresh: Array | None,
     saves: Saves | None,
+    tracks: Tracks | None = None,
     *,
     rule: Rule,
     chunk_states: bool,
+    inplace_update: bool = True,
     form: str | None = None,
 ) -> tuple[Array, ...]:
     """`form` is "fused" or "split". By default each sequence gets "fused" or "scan"."""
-    problem, device = Problem.of(tokens, pool, slots, rule), target.current().device
+    problem, device = Problem.of(tokens, pool, slots, rule, inplace_update), target.current().device
     heads, packing = problem.heads, Packing.of(cu_seqlens, problem.tokens)
     batch = Batch(_as_matrices(tokens), slots, packing, fresh, saves)
-    results = Results.of(problem, packing, chunk_states)
+    results = Results.of(problem, packing, chunk_states, tracks)
     if form == "split":
         pieces, stored = max(2, useful_pieces(problem, device)), prepare_all(problem, batch, pool)
         maps = summarize(problem, batch, stored, pool, pieces)
@@ -82,5 +85,7 @@ def prefill(
 
 
 def _as_matrices(tokens: Tokens | ReadyTokens) -> Tokens | ReadyTokens:
-    flat = (x.reshape(x.shape[0], math.prod(x.shape[1:])) if x.ndim == 3 else x for x in tokens)
-    return type(tokens)(*flat)
+    def flat(x: Array) -> Array:
+        return x if x is None or x.ndim < 3 else x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+    return type(tokens)(*map(flat, tokens))

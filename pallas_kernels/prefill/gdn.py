@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
-from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Tokens
+from pallas_kernels.spec import CHUNK, NEGLIGIBLE
 
 #: The rows of the scratch, with a number for each token.
 VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
@@ -84,14 +84,14 @@ def _read_gates(span: Span) -> Callable[[Ref], None]:
         for token, mask in zip(places, inside, strict=True)
     ]
     betas = [read_beta(span, token, layout) for token in places]
-    if isinstance(tokens, Tokens):
+    if tokens.A_log is not None:
         A_log, dt_bias = load(tokens.A_log.at[span.head]), load(tokens.dt_bias.at[span.head])
 
     def share(scratch: Ref) -> None:
         before: jax.Array | float = 0.0
         for token, mask, gate, beta in zip(places, inside, raw, betas, strict=True):
             g = gate.astype(F32)
-            if isinstance(tokens, Tokens):
+            if tokens.A_log is not None:
                 g = gates.log_decay(g, A_log, dt_bias, span.problem.rule.lower_bound)
             g = jnp.where(mask, jnp.maximum(g, NEGLIGIBLE), 0.0) * LOG2_E
             scatter(scratch, [SUMS, token], before + warp_cumsum(g), token >= 0, layout)

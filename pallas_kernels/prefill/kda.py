@@ -34,7 +34,7 @@ from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, 
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
-from pallas_kernels.spec import CHUNK, Tokens
+from pallas_kernels.spec import CHUNK
 
 #: Log decays are kept times this, so that float16 holds the weakest.
 GAIN = 256.0
@@ -140,7 +140,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
 
 
 def _strongest(span: Span) -> float:
-    bound = span.problem.rule.lower_bound if isinstance(span.tokens, Tokens) else None
+    bound = None if span.tokens.A_log is None else span.problem.rule.lower_bound
     return STRONGEST if bound is None else max(bound, STRONGEST)
 
 
@@ -181,7 +181,7 @@ def _gate_rule(span: Span, first: int) -> Callable[[jax.Array], jax.Array]:
     There is one for every element of k, so this does only the work that float16 can show.
     """
     tokens, bound = span.tokens, span.problem.rule.lower_bound
-    if not isinstance(tokens, Tokens):
+    if tokens.A_log is None:
         return lambda g: g * (LOG2_E * GAIN)
     channel = first + iota(TILE, MMA.per_column)
     exists = channel < span.problem.heads.K

@@ -14,7 +14,7 @@ from pallas_kernels.mosaic.intrinsics import gather
 from pallas_kernels.mosaic.layouts import F32
 from pallas_kernels.mosaic.tile_products import Product
 from pallas_kernels.prefill.problem import F16, OUTPUT, Problem, Span
-from pallas_kernels.spec import L2_EPSILON, Tokens
+from pallas_kernels.spec import L2_EPSILON
 
 LOG2_E = math.log2(math.e)
 
@@ -47,7 +47,7 @@ def read_beta(span: Span, token: jax.Array, layout: Layout) -> Callable[[], jax.
     """Starts the load. Padding has beta = 0."""
     inside = token < span.length
     b = gather(span.gates[1], [span.first + token, span.head], inside, layout)
-    if not isinstance(span.tokens, Tokens):
+    if span.tokens.b is None:
         return lambda: b.astype(F32)
     scale = span.problem.rule.beta_scale
     return lambda: jnp.where(inside, scale * gates.sigmoid(b.astype(F32)), 0.0)

@@ -44,11 +44,21 @@ class Problem:
     sequences: int
     dtype: Any
     rule: Rule
+    #: Whether the final states go to the pool.
+    updates: bool = True
 
     @classmethod
-    def of(cls, tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule) -> "Problem":
+    def of(
+        cls,
+        tokens: Tokens | ReadyTokens,
+        pool: Array,
+        slots: Array,
+        rule: Rule,
+        updates: bool = True,
+    ) -> "Problem":
+        first = tokens[0]
         return cls(
-            Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0], tokens[0].dtype, rule
+            Heads.of(tokens, pool), first.shape[0], slots.shape[0], first.dtype, rule, updates
         )
 
     @property
@@ -126,8 +136,9 @@ class Span(NamedTuple):
 
     @property
     def gates(self) -> tuple[Ref, Ref]:
+        """Of the decay, which is raw if there is an `A_log`, and of the write strength."""
         t = self.tokens
-        return (t.a, t.b) if isinstance(t, Tokens) else (t.g, t.beta)
+        return (t.a, t.b) if isinstance(t, Tokens) else (t.g, t.beta if t.b is None else t.b)
 
     @property
     def _sources(self) -> list[tuple[Ref, jax.Array]]:

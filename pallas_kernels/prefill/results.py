@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
 from pallas_kernels.mosaic.windows import LINES, Window
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.problem import Problem, Sequence
-from pallas_kernels.spec import CHUNK, Array, state_rows
+from pallas_kernels.spec import CHUNK, Array, Tracks, state_rows
 
 
 class Results(NamedTuple):
@@ -29,18 +29,23 @@ class Results(NamedTuple):
     states: Ref = None
     state_count: Any = None
     first_states: Ref = None
+    tracks: Tracks | None = None
 
     @classmethod
-    def of(cls, problem: Problem, packing: Packing, chunk_states: bool) -> "Results":
+    def of(
+        cls, problem: Problem, packing: Packing, chunk_states: bool, tracks: Tracks | None
+    ) -> "Results":
         heads, count = problem.heads, state_rows(problem.tokens, problem.sequences)
         out = Output((problem.tokens, heads.HV * heads.V), problem.dtype)
         if not chunk_states:
-            return cls(out)
+            return cls(out, tracks=tracks)
         states = Output((count, heads.HV, heads.V, heads.K), problem.dtype)
-        return cls(out, states, Live(count), _count_states(packing, problem.sequences, count))
+        return cls(
+            out, states, Live(count), _count_states(packing, problem.sequences, count), tracks
+        )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Writer:
     """Writes one band's results, for a run of a sequence's chunks from `begin` on."""
 
@@ -52,16 +57,27 @@ class Writer:
     band: jax.Array
     begin: jax.Array | int = 0
 
+    def __post_init__(self) -> None:
+        """Loads what every chunk needs, which would otherwise hold each of them up."""
+        r, row = self.results, self.sequence.row
+        self._first_state: Any = None if r.states is None else r.first_states[row]
+        self._tracked_chunk = None if r.tracks is None else r.tracks.track_chunk_idx[row]
+
     def before(self, i: jax.Array, band: Band, tile: Ref) -> None:
         r, position = self.results, self.sequence.chunk(self.begin + i)[0] - self.sequence.start
         self._save(band, position)
+        # The second part of a chunk that was cut is no chunk to the caller.
+        chunk, whole = lax.div(position, CHUNK), position & (CHUNK - 1) == 0
+        if tracks := r.tracks:
+            pl.when(whole & (chunk == self._tracked_chunk))(
+                lambda: self._store(band, tracks.track_state, self.sequence.row)
+            )
         if r.states is None:
             return
-        number = r.first_states[self.sequence.row] + lax.div(position, CHUNK)
-        windows = self._state(r.states, jnp.minimum(number, r.state_count - 1))
+        windows = self._state(r.states, jnp.minimum(self._first_state + chunk, r.state_count - 1))
         for window, value in zip(windows, band.values, strict=True):
-            if self.sequence.cut is not None:  # The second part of a chunk that was cut has none.
-                window = window._replace(rows=(position & (CHUNK - 1) == 0) * window.rows)
+            if self.sequence.cut is not None:
+                window = window._replace(rows=whole * window.rows)
             sync()
             put(tile, narrow(value, self.problem.dtype))
             self._write_tile(window, tile)
@@ -73,7 +89,8 @@ class Writer:
 
     def finish(self, band: Band) -> None:
         self._save(band, self.sequence.length)
-        self._store(band, self.sequence.slot)
+        if self.problem.updates:
+            self._store(band, self.pool, self.sequence.slot)
 
     def zero_unused(self, packing: Packing) -> None:
         """Zeros for a padding sequence, and this sequence's share of those past the last one."""
@@ -97,11 +114,11 @@ class Writer:
     def _save(self, band: Band, position: jax.Array) -> None:
         if self.sequence.cut is not None:
             pl.when(position == self.sequence.cut)(
-                lambda: self._store(band, self.sequence.save_slot)
+                lambda: self._store(band, self.pool, self.sequence.save_slot)
             )
 
-    def _store(self, band: Band, slot: jax.Array) -> None:
-        for window, value in zip(self._state(self.pool, slot), band.values, strict=True):
+    def _store(self, band: Band, states: Ref, index: jax.Array) -> None:
+        for window, value in zip(self._state(states, index), band.values, strict=True):
             window.write(value, MMA)
 
     def _state(self, states: Ref, index: jax.Array) -> list[Window]:

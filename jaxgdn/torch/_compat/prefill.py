@@ -1,35 +1,36 @@
-"""Prefill on tensors, with SGLang's signature and FLA's."""
+"""Prefill on tensors, with SGLang's signatures and FLA's."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jaxgdn._compat import fla
-from jaxgdn._core import contracts
-from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.prefill import READY_PREFILL
+from jaxgdn._ops.gates import GDN_GATING
+from jaxgdn.torch._compat import chunks
 from jaxgdn.torch._runtime.bridge import Bridge
 from jaxgdn.torch._runtime.plan import describe
-from pallas_kernels.spec import CHUNK, ReadyTokens, Rule, Saves
+from pallas_kernels.spec import ReadyTokens, Rule, Saves, Tracks
+
+_GATING = Bridge(GDN_GATING)
 
 
-def _unbatch(tokens: ReadyTokens, slots: Arg, cu_seqlens: Arg, **_: Any) -> dict[str, Any]:
-    fla.check_batched(tokens, cu_seqlens)
-    rows, sequences = slots.size, cu_seqlens.size - 1
-    given = f"The number of initial states, {rows} in `{slots.name}`"
-    contracts.require(rows == sequences, f"{given}, must be that of the sequences, {sequences}")
-    first = (dataclasses.replace(x, shape=x.shape[1:], strides=x.strides[1:]) for x in tokens)
-    return {"tokens": ReadyTokens(*first)}
+def fused_gdn_gating(
+    A_log: Tensor,
+    a: Tensor,
+    b: Tensor,
+    dt_bias: Tensor,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    *,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The log decay and the write strength, each float32 [1, T, HV], from `a` and `b` [T, HV].
 
-
-_PREFILL = Bridge(
-    READY_PREFILL,
-    "chunk_gated_delta_rule",
-    labels={"pool": "initial_state", "slots": "initial_state_indices"},
-    adapt=_unbatch,
-)
+    `beta` and `threshold` are those of `torch.nn.functional.softplus`.
+    """
+    g, strength = _GATING(a, b, A_log, dt_bias, beta=beta, threshold=threshold, backend=backend)
+    return g[None], strength[None]
 
 
 def chunk_gated_delta_rule(
@@ -44,6 +45,13 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     head_first: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    inplace_update: bool = True,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
+    out: Tensor | None = None,
+    output_indices: Tensor | None = None,
+    track_state: Tensor | None = None,
+    track_chunk_idx: Tensor | None = None,
     *,
     save_at: Tensor | None = None,
     save_slots: Tensor | None = None,
@@ -53,8 +61,14 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, None, Tensor | None]:
     """SGLang's prefill. `initial_state` is the pool [slots, HV, V, K], and is updated in place.
 
-    `g` is [B, T, HV], or [B, T, HV, K] for KDA. `save_at` and `save_slots` are those of
-    `jaxgdn.prefill`.
+    Args:
+      g: [B, T, HV], or [B, T, HV, K] for KDA.
+      inplace_update: If False, no final state is stored, and sequences may share a slot.
+      chunk_indices, chunk_offsets: Not read, since they follow from `cu_seqlens`.
+      out, output_indices: Token t goes to `out[0, output_indices[t]]`, and `out` is returned.
+      track_state, track_chunk_idx: Row n of the float32 [N, HV, V, K] receives sequence n's state
+        before its chunk `track_chunk_idx[n]`, if it has that chunk.
+      save_at, save_slots: As for `jaxgdn.prefill`.
 
     Returns:
       (o, None, h), where h [B, NT, HV, V, K] is the state before each chunk. With `cu_seqlens`,
@@ -76,26 +90,77 @@ def chunk_gated_delta_rule(
         raise AssertionError(f"`k` has a head size larger than 256: {k.shape[-1]}")
     if head_first:
         raise DeprecationWarning("head_first is deprecated: pass [B, T, H, ...] tensors")
-    tokens, cu_seqlens = _packed(ReadyTokens(q, k, v, g, beta), cu_seqlens)
-    sequences = len(cu_seqlens) - 1
-    if initial_state is None:
-        initial_state = v.new_zeros((sequences, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
-    if initial_state_indices is None:
-        initial_state_indices = torch.arange(sequences, dtype=torch.int32, device=q.device)
-    saves = Saves(save_at, save_slots)
-    operands = tokens, initial_state, initial_state_indices, cu_seqlens, None, saves
-    rule = Rule(scale, use_qk_l2norm_in_kernel)
-    out, states = _PREFILL(
-        *operands,
-        rule=rule,
+    if out is not None or output_indices is not None:
+        chunks.check_placement(v, out, output_indices, cu_seqlens)
+    o, h = chunks.prefill(
+        ReadyTokens(q, k, v, g, beta),
+        initial_state,
+        initial_state_indices,
+        cu_seqlens,
+        Saves(save_at, save_slots),
+        Tracks(track_state, track_chunk_idx),
+        rule=Rule(scale, use_qk_l2norm_in_kernel),
         chunk_states=chunk_states,
+        inplace_update=inplace_update,
         backend=backend,
         deterministic=deterministic,
     )
-    if not chunk_states:
-        return out.view(v.shape), None, None
-    B, each = len(q), len(states) if len(q) == 1 else -(-q.shape[1] // CHUNK)
-    return out.view(v.shape), None, states[: B * each].unflatten(0, (B, each))
+    if out is not None:
+        chunks.place_tokens(o, out.detach(), output_indices, cu_seqlens)
+    return o if out is None else out, None, h
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    output_intermediate_states: bool = False,
+    track_state: Tensor | None = None,
+    track_chunk_idx: Tensor | None = None,
+    beta_is_raw: bool = False,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    deterministic: bool = False,
+    **ignored: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """SGLang's prefill for KDA. See `chunk_gated_delta_rule` for the arguments that both have.
+
+    Args:
+      g: [B, T, HV, K]. It is the log decay, or with `A_log` the gate's raw input.
+      dt_bias, lower_bound: Used only with `A_log`.
+      beta_is_raw: Whether `beta` still needs its sigmoid.
+      ignored: SGLang's function takes any other keyword too, and reads none.
+
+    Returns:
+      o, or (o, h) with `output_intermediate_states`.
+    """
+    if g.ndim != 4:
+        raise ValueError(f"`g` must have shape [B, T, HV, K], got {tuple(g.shape)}")
+    o, h = chunks.prefill(
+        fla.with_gates(ReadyTokens(q, k, v, g, beta), A_log, dt_bias, beta_is_raw, g.new_zeros),
+        initial_state,
+        initial_state_indices,
+        cu_seqlens,
+        tracks=Tracks(track_state, track_chunk_idx),
+        rule=Rule(scale, use_qk_l2norm_in_kernel, None if A_log is None else lower_bound),
+        chunk_states=output_intermediate_states,
+        inplace_update=True,
+        backend=backend,
+        deterministic=deterministic,
+    )
+    return (o, h) if output_intermediate_states else o
 
 
 def fla_chunk_gated_delta_rule(
@@ -114,31 +179,32 @@ def fla_chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     backend: str = "auto",
     deterministic: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+    **keywords: Any,
+) -> tuple[Any, ...]:
     """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused."""
+    more = fla.Keywords(**keywords)
+    more.check(cu_seqlens)
+    state_v_first = state_v_first or more.transpose_state_layout
     if not torch.compiler.is_compiling():
         args = ReadyTokens(*map(describe, ReadyTokens._fields, (q, k, v, g, beta)))
         initial = None if initial_state is None else describe("initial_state", initial_state)
         offsets = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
         fla.state_shape(args, initial, offsets, state_v_first)
-    tokens, cu_seqlens = _packed(ReadyTokens(q, k, v, g, beta), cu_seqlens)
-    pool = v.new_zeros((len(cu_seqlens) - 1, *v.shape[2:], k.shape[-1]), dtype=torch.float32)
-    state = pool if state_v_first else pool.mT
+
+    def layout(state: Tensor) -> Tensor:
+        return state if state_v_first else state.mT
+
+    pool = chunks.zero_states(q, v, cu_seqlens)
     if initial_state is not None:
-        state.copy_(initial_state.detach())
-    slots = torch.arange(len(pool), dtype=torch.int32, device=q.device)
-    operands = tokens, pool, slots, cu_seqlens, None, None
-    rule = Rule(scale, use_qk_l2norm_in_kernel)
-    out, _ = _PREFILL(
-        *operands, rule=rule, chunk_states=False, backend=backend, deterministic=deterministic
+        layout(pool).copy_(initial_state.detach())
+    out, h = chunks.prefill(
+        more.tokens(ReadyTokens(q, k, v, g, beta), g.new_zeros),
+        pool,
+        None,
+        cu_seqlens,
+        **more.options(scale, use_qk_l2norm_in_kernel),
+        backend=backend,
+        deterministic=deterministic,
     )
-    return out.view(v.shape), state.contiguous() if output_final_state else None
-
-
-def _packed(tokens: ReadyTokens, cu_seqlens: Tensor | None) -> tuple[ReadyTokens, Tensor]:
-    """Makes a batch of equal sequences into one packed row."""
-    if cu_seqlens is not None:
-        return tokens, cu_seqlens
-    B, T = tokens.q.shape[:2]
-    offsets = torch.arange(B + 1, dtype=torch.int32, device=tokens.q.device) * T
-    return ReadyTokens(*[x.flatten(0, 1)[None] for x in tokens]), offsets
+    results = out, layout(pool).contiguous() if output_final_state else None
+    return results if h is None else (*results, layout(h).contiguous())
