@@ -7,15 +7,14 @@ import jax
 from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
-from jaxgdn._ops import decode
+from jaxgdn._ops import decode, replay
 from jaxgdn._ops.norm import check_norm
-from jaxgdn._state.cache import ReplayCache, check_ring, join, ring_faults, split
+from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
 from jaxgdn._xla import layer as xla
 from pallas_kernels.decode import fused
 from pallas_kernels.spec import (
     Ends,
     GatedNorm,
-    Heads,
     Pool,
     Ring,
     Rule,
@@ -23,6 +22,7 @@ from pallas_kernels.spec import (
     Tokens,
     TokenSlots,
     Updated,
+    WritePos,
 )
 
 
@@ -33,16 +33,22 @@ def _contract(
     ring: Updated[Ring] | None,
     slots: TokenSlots,
     force_flush: TokenFlags | None,
+    write_pos: WritePos | None,
     *,
     rule: Rule,
-    norm: GatedNorm,
+    norm: GatedNorm | None,
 ) -> tuple[Result]:
-    results = decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
-    check_norm(norm)
+    """An engine that applies the norm elsewhere gives no `norm`."""
+    if norm:
+        check_norm(norm)
+    for name, x in (("z", ends.z), ("norm_weight", ends.norm_weight)):
+        message = f"`{name}` must be {'an array, got None' if norm else 'None without a norm'}"
+        contracts.require(bool(x) == bool(norm), message, TypeError)
     if ring:
-        check_ring(ring, Heads.of(tokens, pool).H)
-    contracts.require(ring or not force_flush, "`force_flush` needs a ReplayCache")
-    return results
+        operands = tokens, pool, ring, slots, force_flush, write_pos
+        return replay.contract(*operands, rule=rule, out_dtype=None)
+    contracts.require(not (force_flush or write_pos), "`force_flush` needs a ReplayCache")
+    return decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
 
 
 def _faults(ring: Ring | None, **arguments: Any) -> None:
@@ -94,7 +100,7 @@ def fused_decode(
       The output [B, 1, HV, V], the new conv state, and the new pool or cache.
     """
     ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
-    operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush
+    operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush, None
     rule, norm = Rule(scale, l2norm, lower_bound, beta_scale), GatedNorm(eps, activation)
     out, ends, *state = FUSED(
         *operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic

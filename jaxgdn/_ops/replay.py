@@ -1,7 +1,5 @@
 """Replay decode."""
 
-from typing import Annotated
-
 import jax
 
 from jaxgdn._core import backends, contracts
@@ -13,9 +11,7 @@ from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.spec import (
-    Array,
     Heads,
-    Operand,
     Pool,
     Ring,
     Rule,
@@ -23,6 +19,7 @@ from pallas_kernels.spec import (
     Tokens,
     TokenSlots,
     Updated,
+    WritePos,
 )
 from pallas_kernels.triton import launch as triton
 
@@ -33,7 +30,7 @@ def contract(
     ring: Updated[Ring],
     slots: TokenSlots,
     force_flush: TokenFlags | None,
-    write_pos: Annotated[Array, Operand("tokens", ("int32",))] | None,
+    write_pos: WritePos | None,
     *,
     rule: Rule,
     out_dtype: str | None,

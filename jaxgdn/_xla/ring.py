@@ -20,15 +20,18 @@ from pallas_kernels.spec import (
 )
 
 
-def _cursors(ring: Ring, slots: jax.Array) -> jax.Array:
+def cursors_of(ring: Ring, slots: jax.Array) -> jax.Array:
     """[field, row]. All heads agree on them."""
     return jnp.clip(read(ring.cursors, slots)[:, 0].T, 0, ring.length)
 
 
-def current_state(pool: InPlace, ring: Ring, slots: jax.Array, count: jax.Array) -> jax.Array:
-    """Each row's checkpoint, advanced by its first `count` records."""
+def current_state(
+    pool: InPlace, ring: Ring, slots: jax.Array, count: jax.Array, which: jax.Array | None = None
+) -> jax.Array:
+    """Each row's checkpoint, advanced by the first `count` records of its own ring or `which`."""
+    which = slots if which is None else which
     live = (jnp.arange(ring.length) < count[:, None])[:, None]
-    rows = take(ring.deltas.value, slots), read(ring.keys, slots), read(ring.log_decays, slots)
+    rows = take(ring.deltas.value, which), read(ring.keys, which), read(ring.log_decays, which)
     deltas, keys, g = (where_rows(live, x.astype(F32)) for x in rows)
     g = g if g.ndim == 4 else g[..., None]
     since = lax.cumsum(g, axis=2, reverse=True)
@@ -51,7 +54,7 @@ def replay_decode(
 ) -> tuple[jax.Array]:
     heads, live = Heads.of(tokens, pool), is_live(slots, pool)
     if write_pos is None:
-        count = _cursors(ring, slots)[LENGTH]
+        count = cursors_of(ring, slots)[LENGTH]
     else:
         count = write_pos
         live &= (count >= 0) & (count < ring.length)
@@ -61,15 +64,15 @@ def replay_decode(
     records = [record[:, None] for record in _records(heads, token, delta)]
     _append(ring, slots, count[:, None], records, (live & ~flushes)[:, None])
     if write_pos is None:
-        _set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
+        set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
     write(pool, slots, state, live & flushes)
     return (where_rows(live, out)[:, None].astype(out_dtype or tokens.qkv.dtype),)
 
 
 def flush(pool: InPlace, ring: Ring, slots: jax.Array, *, drop_drafts: bool) -> tuple[()]:
-    count = _cursors(ring, slots)[LENGTH]
+    count = cursors_of(ring, slots)[LENGTH]
     write(pool, slots, current_state(pool, ring, slots, count), count > 0)
-    _set_cursors(ring, slots, dict.fromkeys([LENGTH, *[DRAFTS] * drop_drafts], 0 * count))
+    set_cursors(ring, slots, dict.fromkeys([LENGTH, *[DRAFTS] * drop_drafts], 0 * count))
     return ()
 
 
@@ -92,6 +95,7 @@ def verify(
     slots: jax.Array,
     cu_seqlens: jax.Array,
     parents: jax.Array | None,
+    requests: jax.Array | None = None,
     *,
     rule: Rule,
     max_draft: int,
@@ -99,8 +103,11 @@ def verify(
     heads, total = Heads.of(tokens, pool), len(tokens.qkv)
     places, present = draft_places(cu_seqlens, total, max_draft)
     present &= is_live(slots, pool)[:, None]
-    drafts, count = steps(tokens, heads, rule, places), _cursors(ring, slots)[LENGTH]
-    state = current_state(pool, ring, slots, count)
+    which = slots
+    if requests is not None:
+        which = jnp.where(is_live(slots, pool), jnp.clip(requests, 0, ring.deltas.shape[0] - 1), -1)
+    drafts, count = steps(tokens, heads, rule, places), cursors_of(ring, which)[LENGTH]
+    state = current_state(pool, ring, slots, count, which)
     out, deltas = _solve(state, drafts, ancestry(parents, len(slots), max_draft))
 
     length = present.sum(axis=1, dtype=jnp.int32)
@@ -108,8 +115,8 @@ def verify(
     first = jnp.where(folds, 0, count)
     write(pool, slots, state, folds)
     entries = first[:, None] + jnp.arange(max_draft)
-    _append(ring, slots, entries, _records(heads, drafts, deltas), present)
-    _set_cursors(ring, slots, {LENGTH: first, DRAFTS: length, DRAFT_START: first})
+    _append(ring, which, entries, _records(heads, drafts, deltas), present)
+    set_cursors(ring, which, {LENGTH: first, DRAFTS: length, DRAFT_START: first})
     return (put_tokens(out.astype(tokens.qkv.dtype), places, present, total),)
 
 
@@ -124,14 +131,14 @@ def accepted_path(accepted: jax.Array, drafts: jax.Array, most: int) -> tuple[ja
 
 
 def commit(ring: Ring, slots: jax.Array, accepted: jax.Array) -> tuple[()]:
-    length, drafts, start = _cursors(ring, slots)
+    length, drafts, start = cursors_of(ring, slots)
     drafts = jnp.minimum(drafts, ring.length - jnp.maximum(start, length))
     path, keep = accepted_path(accepted, drafts, ring.length)
     sources = jnp.arange(len(slots))[:, None], slice(None), start[:, None] + path
     records = [read(x, slots).at[sources].get(mode="clip") for x in ring[:3]]
     _append(ring, slots, length[:, None] + jnp.arange(path.shape[1]), records, keep)
     kept = keep.sum(axis=1, dtype=jnp.int32)
-    _set_cursors(ring, slots, {LENGTH: length + kept, DRAFTS: 0 * length})
+    set_cursors(ring, slots, {LENGTH: length + kept, DRAFTS: 0 * length})
     return ()
 
 
@@ -168,7 +175,7 @@ def _append(
         x.value = x.value.at[index].set(record.astype(x.dtype), mode="drop")
 
 
-def _set_cursors(ring: Ring, slots: jax.Array, fields: dict[int, jax.Array]) -> None:
+def set_cursors(ring: Ring, slots: jax.Array, fields: dict[int, jax.Array]) -> None:
     for field, value in fields.items():
         place = ring.cursors.value.at[targets(ring.cursors, slots), :, field]
         ring.cursors.value = place.set(value[:, None], mode="drop")

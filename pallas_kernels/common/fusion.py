@@ -20,7 +20,7 @@ def prefetch_conv_state(block: Block, slot: jax.Array, ends: Ends) -> None:
     """Or its loads would queue behind the states that the next kernel is prefetching."""
     for part in channels(block.heads, block.head):
         size = int(part.size)
-        for tap in range(ends.conv_state.shape[2]):
+        for tap in range(ends.conv_weight.shape[1] - 1):
             prefetch_at(ends.conv_state, [slot, part.start + iota(size), tap], per_thread(size))
 
 
@@ -32,20 +32,21 @@ class Fusion:
     """
 
     def __init__(
-        self, block: Block, slot: jax.Array, ends: Ends, raw: Token, norm: GatedNorm
+        self, block: Block, slot: jax.Array, ends: Ends, raw: Token, norm: GatedNorm | None
     ) -> None:
-        self.block, self.eps, self.leads = block, norm.eps, block.heads.leads(block.head)
+        self.block, self.leads = block, block.heads.leads(block.head)
         self.states, self.windows, outputs = {}, {}, {}
         for name, part in zip("qkv", channels(block.heads, block.head), strict=True):
             state = self.states[name] = ends.conv_state.at[slot, part]
-            history = (load(state.at[:, i]) for i in range(state.shape[1]))
+            history = (load(state.at[:, i]) for i in range(ends.conv_weight.shape[1] - 1))
             window = self.windows[name] = [*history, getattr(raw, name)]
             terms = [x * load(ends.conv_weight.at[part, i]) for i, x in enumerate(window)]
             bias = 0.0 if ends.conv_bias is None else load(ends.conv_bias.at[part])
             outputs[name] = gates.activate(sum(terms[1:], terms[0] + bias), "silu")
         self.token = dataclasses.replace(raw, **outputs)
-        weight, z = load(ends.norm_weight), load(ends.z.at[block.row, block.head])
-        self.gain = weight * gates.activate(z, norm.activation)
+        if norm:
+            weight, z = load(ends.norm_weight), load(ends.z.at[block.row, block.head])
+            self.gain, self.eps = weight * gates.activate(z, norm.activation), norm.eps
 
     def advance_conv(self) -> None:
         def shift(names: str) -> None:

@@ -38,12 +38,14 @@ def fused_decode(
     ring: Ring | None,
     slots: Array,
     force_flush: Array | None,
+    write_pos: Array | None,
     *,
     rule: Rule,
-    norm: GatedNorm,
+    norm: GatedNorm | None,
 ) -> tuple[Array, ...]:
     if ring:
-        return replay_decode(tokens, pool, ring, slots, force_flush, rule=rule, fused=(ends, norm))
+        rows = slots, force_flush, write_pos
+        return replay_decode(tokens, pool, ring, *rows, rule=rule, ends=ends, norm=norm)
     heads, dtype = Heads.of(tokens, pool), pool.dtype
     tile, shape = plain.state_tile(heads.K, dtype), (plain.part_rows(heads, TILE), heads.K)
 
@@ -77,11 +79,11 @@ def fused_decode(
             state = upcoming
             if i + 1 < len(parts):
                 upcoming = load(block.pool.at[slot, head, parts[i + 1]], tile.layout, dtype)
-            state, output = step(state, load(values_smem.at[rows], tile.per_row))
+            state, output, _ = step(state, load(values_smem.at[rows], tile.per_row))
             store(block.pool.at[slot, head, rows], state)
             store(outputs_smem.at[rows], output)
         sync()
-        return fusion.normalize(outputs_smem)
+        return fusion.normalize(outputs_smem) if norm else load(outputs_smem)
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), tokens.qkv.dtype)
     buffers = pool, slots, ends, tokens, out, [floats(3, heads.K), floats(heads.V), floats(heads.V)]

@@ -62,13 +62,13 @@ class Step:
             self.q_scale *= gates.inverse_norm(jnp.sum(q * q))
             self.k_scale *= gates.inverse_norm(jnp.sum(k * k))
 
-    def __call__(self, state: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The new rows and their outputs."""
+    def __call__(self, state: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The new rows, their outputs and their deltas."""
         q, k = (self.tile.columns(x, state.shape) for x in (self.q, self.k))
         state = state.astype(F32) * self.decay
         delta = self.beta * (v - self.k_scale * jnp.sum(state * k, axis=1))
         state += self.tile.rows(delta * self.k_scale, state.shape) * k
-        return state, self.q_scale * jnp.sum(state * q, axis=1)
+        return state, self.q_scale * jnp.sum(state * q, axis=1), delta
 
 
 def decode(
@@ -109,7 +109,7 @@ def decode(
                 sync()
                 decay = tile.load_columns(decay_smem, state.shape)
 
-            state, output = Step(tile, q, k, decay, beta, rule)(state, v)
+            state, output, _ = Step(tile, q, k, decay, beta, rule)(state, v)
             store(pool.at[slot, head, rows], state)
             store(out, output)
 

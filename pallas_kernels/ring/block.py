@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.fusion import prefetch_conv_state
 from pallas_kernels.common.head_blocks import Block, launch_heads, resident_blocks
-from pallas_kernels.mosaic.intrinsics import agree, prefetch
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import agree, peek, prefetch
 from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.ring.checkpoint import Checkpoint
@@ -50,6 +51,10 @@ def ring_obstacle(
     return None
 
 
+def _read(ref: Ref) -> jax.Array:
+    return ref[...]
+
+
 class RingBlock(NamedTuple):
     """What a block of a ring kernel has besides its `Block`."""
 
@@ -58,14 +63,22 @@ class RingBlock(NamedTuple):
     rows: Any
     #: Only a step that is fused with the conv and the norm has these.
     ends: Ends | None
+    #: Which ring each row has, where rings go with requests. Otherwise each slot has its own.
+    requests: Ref | None
 
-    def records(self, block: Block, slot: jax.Array) -> Records:
-        return Records(self.ring, self.smem, block.heads, slot, block.head)
+    def which(self, block: Block, slot: jax.Array, read: Callable[..., Any] = _read) -> jax.Array:
+        """The ring of the block's row."""
+        if self.requests is None:
+            return slot
+        return jnp.clip(read(self.requests.at[block.row]), 0, self.ring.deltas.shape[0] - 1)
 
-    def slot_ahead(self, block: Block, blocks: int) -> jax.Array:
-        """The slot of the row that starts at least `blocks` blocks later, or else -1."""
+    def records(self, block: Block, which: jax.Array) -> Records:
+        return Records(self.ring, self.smem, block.heads, which, block.head)
+
+    def ahead(self, block: Block, blocks: int, rows: Ref) -> jax.Array:
+        """The entry of `rows` for the row that starts at least `blocks` blocks later, or -1."""
         later = block.row + ceil_div(blocks, block.heads.HV)
-        return lax.cond(later < self.rows, lambda: block.slots[later], lambda: jnp.int32(-1))
+        return lax.cond(later < self.rows, lambda: rows[later], lambda: jnp.int32(-1))
 
     def fetch(
         self,
@@ -80,7 +93,7 @@ class RingBlock(NamedTuple):
         From here on it uses the history's `count`, on which all its warps agree.
         """
         checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
-        records = self.records(block, slot)
+        records = self.records(block, self.which(block, slot))
         records.fetch(count)
         logs = records.load_logs()
         checkpoint.fetch()
@@ -98,6 +111,7 @@ def launch_ring(
     *buffers: Any,
     name: str,
     ends: Ends | None = None,
+    requests: Array | None = None,
     meet: bool = False,
     latency_bound: bool = False,
 ) -> tuple[Array, ...]:
@@ -110,10 +124,11 @@ def launch_ring(
     def head_start(block: Block, slot: jax.Array, r: RingBlock, *_: Any) -> None:
         if r.ends:
             prefetch_conv_state(block, slot, r.ends)
-        cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[slot, block.head]]
+        which = r.which(block, slot, peek)
+        cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[which, block.head]]
 
         def start(with_ring: bool) -> None:
-            entries = r.records(block, slot).entries if with_ring else ()
+            entries = r.records(block, which).entries if with_ring else ()
             prefetch(*cursor, *entries, block.pool.at[slot, block.head])
 
         few: Count = latency_bound and r.rows * heads.HV <= resident_blocks()
@@ -126,15 +141,17 @@ def launch_ring(
         # A block can fetch nothing until it has its cursor, so an earlier one brings that to L2.
         body(block, r, *refs)
         small: list[Any] = [r.ring.cursors] if heads.kda else [r.ring.cursors, r.ring.log_decays]
-        slot = r.slot_ahead(block, 2 * resident_blocks())
-        pl.when(is_live(slot, pool))(lambda: prefetch(*(x.at[slot, block.head] for x in small)))
+        rows = block.slots if r.requests is None else r.requests
+        which = r.ahead(block, 2 * resident_blocks(), rows)
+        exists = is_live(which, r.ring.cursors)
+        pl.when(exists)(lambda: prefetch(*(x.at[which, block.head] for x in small)))
 
     smem = Memory.of(pool, ring)._replace(arrived=ARRIVED.scratch())
     return launch_heads(
         body if ring.cursors is None else with_lookahead,
         pool,
         slots,
-        RingBlock(ring, smem, Live(slots.shape[0]), ends),
+        RingBlock(ring, smem, Live(slots.shape[0]), ends, requests),
         *buffers,
         name=name,
         heads=heads,

@@ -1,5 +1,7 @@
 """Keeps the accepted drafts. In a chain that only moves the cursor; a tree's path moves down."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -19,6 +21,9 @@ from pallas_kernels.spec import (
     head_size_obstacle,
     is_live,
 )
+
+#: The scratch of `keep_drafts`.
+CURSOR = plgpu.SMEM((4,), I32)
 
 
 def obstacle(ring: Ring, **_: object) -> str | None:
@@ -44,48 +49,68 @@ def accepted_draft(accepted: Ref, row: jax.Array, i: jax.Array) -> jax.Array:
 
 def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
     """A block owns a row of chains. Paths have records to move, so there it owns one key head."""
-    (_, HV, ring_length, _), H = ring.deltas.shape, ring.keys.shape[1]
-    grid, group = (slots.shape[0], 1 if accepted.ndim == 1 else H), HV // H
+    H = ring.keys.shape[1]
+    grid = slots.shape[0], 1 if accepted.ndim == 1 else H
     key_heads = H // grid[1]
 
     def body(block: jax.Array, ring: Ring, slots: Ref, accepted: Ref, cursor: Ref) -> None:
         row, part = unravel(block, grid)
-        first_head = part * key_heads * group
         await_inputs()
         slot = slots[row]
 
         @pl.when(is_live(slot, ring.cursors))
         def _live() -> None:
-            # A row with the same slot may change the cursor between two warps' loads. They must
-            # pass the same barriers below, so all use the one copy that shared memory ends up with.
-            fields = [ring.cursors[slot, first_head, field] for field in range(3)]
-            for field, value in enumerate(fields):
-                cursor[field] = value
-            sync()
-            start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
-            length = jnp.clip(cursor[LENGTH], 0, ring_length)
-            drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
-            count = accepted_count(accepted, row, drafts)
-            in_place = (start == length) & (len(accepted.shape) == 1)
+            keep_drafts(ring, slot, part * key_heads, key_heads, accepted, row, cursor)
 
-            @pl.loop(0, jnp.where(in_place, 0, count * key_heads))
-            def _move(index: jax.Array) -> None:
-                i, offset = unravel(index, (ring_length, key_heads))
-                key_head = part * key_heads + offset
-                heads = [key_head * group + j for j in range(group)]
-                source = start + accepted_draft(accepted, row, i)
-                rings = [ring.keys.at[slot, key_head]]
-                rings += [x.at[slot, j] for x in (ring.deltas, ring.log_decays) for j in heads]
-                records = [load(ref.at[source]) for ref in rings]
-                for ref, record in zip(rings, records, strict=True):
-                    store(ref.at[length + i], record)
-                sync()  # Threads that hold copies of an element must move it in step.
+    return launch(body, ring, slots, accepted, CURSOR, name="commit", blocks=grid[0] * grid[1])
 
-            head = iota(round_up(key_heads * group, THREADS))
-            for field, value in ((LENGTH, length + count), (DRAFTS, 0)):
-                values, exists = full(head.shape, value, dtype=I32), head < key_heads * group
-                place = [slot, first_head + head, field]
-                scatter(ring.cursors, place, values, exists, per_thread())
 
-    buffers = ring, slots, accepted, plgpu.SMEM((4,), I32)
-    return launch(body, *buffers, name="commit", blocks=grid[0] * grid[1])
+def keep_drafts(
+    ring: Ring,
+    which: jax.Array,
+    first_key_head: jax.Array,
+    key_heads: int,
+    accepted: Ref,
+    row: Any,
+    cursor: Ref,
+) -> tuple[jax.Array, jax.Array]:
+    """Commits `accepted[row]` in some key heads of a ring. Returns its old and its new length."""
+    _, HV, ring_length, _ = ring.deltas.shape
+    group = HV // ring.keys.shape[1]
+    first_head = first_key_head * group
+    # A row with the same slot may change the cursor between two warps' loads. They must pass the
+    # same barriers below, so all use the one copy that shared memory ends up with.
+    for field, value in enumerate([ring.cursors[which, first_head, i] for i in range(3)]):
+        cursor[field] = value
+    sync()
+    start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
+    length = jnp.clip(cursor[LENGTH], 0, ring_length)
+    drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
+    count = accepted_count(accepted, row, drafts)
+    in_place = (start == length) & (len(accepted.shape) == 1)
+
+    @pl.loop(0, jnp.where(in_place, 0, count * key_heads))
+    def _move(index: jax.Array) -> None:
+        i, offset = unravel(index, (ring_length, key_heads))
+        key_head = first_key_head + offset
+        heads = [key_head * group + j for j in range(group)]
+        source = start + accepted_draft(accepted, row, i)
+        rings = [ring.keys.at[which, key_head]]
+        rings += [x.at[which, j] for x in (ring.deltas, ring.log_decays) for j in heads]
+        records = [load(ref.at[source]) for ref in rings]
+        for ref, record in zip(rings, records, strict=True):
+            store(ref.at[length + i], record)
+        sync()  # Threads that hold copies of an element must move it in step.
+
+    fields = {LENGTH: length + count, DRAFTS: 0}
+    set_cursors(ring, which, first_head, key_heads * group, fields)
+    return length, length + count
+
+
+def set_cursors(
+    ring: Ring, which: jax.Array, first_head: jax.Array, heads: int, fields: dict[int, Any]
+) -> None:
+    head = iota(round_up(heads, THREADS))
+    for field, value in fields.items():
+        values, place = full(head.shape, value, dtype=I32), [which, first_head + head, field]
+        scatter(ring.cursors, place, values, head < heads, per_thread())

@@ -42,13 +42,14 @@ def replay_decode(
     *,
     rule: Rule,
     out_dtype: str | None = None,
-    fused: tuple[Ends, GatedNorm] | None = None,
+    ends: Ends | None = None,
+    norm: GatedNorm | None = None,
 ) -> tuple[Array, ...]:
     """One step on a ring whose cursors are its own (advanced here) or `write_pos` (left alone).
 
-    With `fused` the step has the conv before it and the gated norm after it.
+    With `ends` the step has the conv before it, and with `norm` the gated norm after it.
     """
-    heads, (ends, norm) = Heads.of(tokens, pool), fused or (None, None)
+    heads = Heads.of(tokens, pool)
 
     def body(
         block: Block, r: RingBlock, tokens: Tokens, force_flush: Ref, write_pos: Ref, out: Ref
@@ -64,7 +65,7 @@ def replay_decode(
             count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
             forced = force_flush is not None and force_flush[row] != 0
             token = load_token(tokens, row, head, heads, rule)
-            if fusion := r.ends and norm and Fusion(block, slot, r.ends, token, norm):
+            if fusion := r.ends and Fusion(block, slot, r.ends, token, norm):
                 token = fusion.token
             checkpoint, records, history = r.fetch(block, slot, jnp.clip(count, 0, ring.length))
             count = history.count
@@ -78,6 +79,7 @@ def replay_decode(
             [output], [delta], [key] = solution.outputs, solution.deltas, solution.keys
             if fusion:
                 fusion.advance_conv()
+            if fusion and norm:
                 normalize = functools.partial(_normalize, fusion, output)
                 output = pl.run_scoped(normalize, floats(heads.V))
             store(out, output)
@@ -95,8 +97,8 @@ def replay_decode(
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, force_flush, write_pos, out
-    name = "fused_replay_decode" if fused else "replay_decode"
-    return launch_ring(body, *buffers, name=name, ends=ends, meet=bool(fused), latency_bound=True)
+    name = "fused_replay_decode" if ends else "replay_decode"
+    return launch_ring(body, *buffers, name=name, ends=ends, meet=bool(ends), latency_bound=True)
 
 
 def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Array:

@@ -46,6 +46,7 @@ def verify(
     slots: Array,
     cu_seqlens: Array,
     parents: Array | None,
+    requests: Array | None = None,
     *,
     rule: Rule,
     max_draft: int,
@@ -58,13 +59,13 @@ def verify(
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, (start, end) = block.slots[row], packing.span(row)
-        live = is_live(slot, pool)
+        live, which = is_live(slot, pool), r.which(block, slot)
         drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
 
         @pl.when(drafts > 0)
         def _step() -> None:
-            count = jnp.clip(cursors[slot, head, LENGTH], 0, ring.length)
-            upcoming = r.slot_ahead(block, AHEAD)
+            count = jnp.clip(cursors[which, head, LENGTH], 0, ring.length)
+            upcoming = r.ahead(block, AHEAD, block.slots)
             # Places past the row's end repeat its last token, and their results are dropped.
             indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
             inputs = [load_token(tokens, index, head, heads, rule) for index in indices]
@@ -82,9 +83,9 @@ def verify(
             solution = solve(checkpoint, history, inputs, tree, heads, rule, await_history)
             folds = history.count + drafts > ring.length
             first = jnp.where(folds, 0, history.count)
-            cursors[slot, head, LENGTH] = first
-            cursors[slot, head, DRAFTS] = drafts
-            cursors[slot, head, DRAFT_START] = first
+            cursors[which, head, LENGTH] = first
+            cursors[which, head, DRAFTS] = drafts
+            cursors[which, head, DRAFT_START] = first
             block.await_group()  # After a fold the drafts overwrite keys that the group has read.
 
             def keep(t: int) -> None:
@@ -97,7 +98,7 @@ def verify(
 
         @pl.when(live & (drafts == 0))
         def _no_drafts() -> None:
-            cursors[slot, head, DRAFTS] = jnp.int32(0)
+            cursors[which, head, DRAFTS] = jnp.int32(0)
 
         def zero(token: jax.Array) -> None:
             store(out.at[token, head], full((heads.V,), 0))
@@ -107,4 +108,4 @@ def verify(
 
     out = Output((total, heads.HV, heads.V), tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, Packing.of(cu_seqlens, total), parents, out
-    return launch_ring(body, *buffers, name="verify", meet=True)
+    return launch_ring(body, *buffers, name="verify", requests=requests, meet=True)

@@ -71,7 +71,7 @@ def fused_decode(
 ) -> tuple[Tensor, Tensor, Any]:
     """`jaxgdn.fused_decode`."""
     ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
-    operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush
+    operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush, None
     rule, norm = Rule(scale, l2norm, lower_bound, beta_scale), GatedNorm(eps, activation)
     [out] = _FUSED(*operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic)
     return out, conv_state, pool

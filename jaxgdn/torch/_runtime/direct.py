@@ -26,7 +26,7 @@ def sketch(plan: Plan) -> tuple[Form, Sketch, list[int]]:
         contracts.require(not field.varies or arg.shape[0] <= views.CAPACITY, message)
         if not (view := views.as_it_lies(field, arg)):
             contracts.require(
-                field.first_axis != "slots",
+                field.first_axis != "slots" and not field.updated,
                 f"`{arg.name}` is used where it lies, so it must be dense within each slot, and "
                 f"each slot must start on a multiple of {views.VECTOR_BYTES} bytes; got strides "
                 f"{arg.strides}, from {arg.offset % views.VECTOR_BYTES} bytes past such a start",

@@ -47,10 +47,14 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
             inputs[i] = given[i][slots.clamp(0, count - 1)]
     padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
     results = [x and y[: x.shape[0]] for x, y in zip(plan.results, padded, strict=True)]
-    writes = [(x, new[live]) for x, new in zip(given, updated, strict=True) if new is not None]
+    writes = [
+        (given[i], slots[live], new[live]) if i in pools else (given[i], ..., new)
+        for i, new in enumerate(updated)
+        if new is not None
+    ]
     with torch.inference_mode():  # Outside it, a tensor that was made inside refuses a write.
-        for tensor, rows in writes:
-            tensor[slots[live]] = rows
+        for tensor, index, rows in writes:
+            tensor[index] = rows
         if plan.into:
             tensors[-1].copy_(results.pop(0))
     return results
