@@ -11,6 +11,7 @@ import pytest
 from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
 
 import jaxgdn
+from jaxgdn._ops.gates import GDN_GATING
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
@@ -45,6 +46,7 @@ def others():
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
+        "gdn-gating": (GDN_GATING, prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
         "route-few": (
             lambda x, **o: jaxgdn.route(x, 4, **o),
             (logits[:2],),
