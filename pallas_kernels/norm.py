@@ -1,6 +1,7 @@
 """The gated RMSNorm over the last axis. Half a warp owns a row."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch, round_up
 from pallas_kernels.mosaic.layouts import F32, Tile, iota
 from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.warps import sync_warp
 from pallas_kernels.spec import Array, GatedNorm
 
 ROWS, MAX_SIZE = 16, 1024
@@ -42,23 +44,27 @@ def gated_norm(
     ) -> None:
         await_inputs()
         row, channel = block * ROWS + iota(ROWS, tile.per_row), tile.indices(shape)[1]
-        token, group = (tile.rows(f(row, groups), shape) for f in (lax.div, lax.rem))
-        exists = (token < tokens) & (channel < size)
+        inside = channel < size if size < shape[1] else jnp.full(shape, True)
+        # Rows past the last read that one: with no mask, all the loads are in flight together.
+        token = tile.rows(lax.div(row, groups), shape)
+        place = [jnp.minimum(token, tokens - 1), tile.rows(lax.rem(row, groups), shape), channel]
 
-        def get(ref: Ref) -> jax.Array:
-            leading = [token, group] if len(ref.shape) == 3 else [group if ref.shape[0] > 1 else 0]
-            return gather(ref, [*leading, channel], exists, tile.layout).astype(F32)
+        def get(ref: Ref | None, absent: float) -> Any:
+            if ref is None:
+                return absent
+            index = place if len(ref.shape) == 3 else [place[1] if ref.shape[0] > 1 else 0, channel]
+            return gather(ref, index, inside, tile.layout).astype(F32)
 
         def mean(y: jax.Array) -> jax.Array:
             return tile.rows(jnp.sum(y, axis=1) * (1 / size), shape)
 
-        y, gate = get(x), 1.0 if z is None else gates.activate(get(z), norm.activation)
+        y, gate, scale, shift = get(x, 0.0), get(z, 1.0), get(weight, 1.0), get(bias, 0.0)
+        sync_warp()  # Or the compiler would put off the weights' loads until after the sums.
+        gate = gate if z is None else gates.activate(gate, norm.activation)
         y = y * gate if gate_first else y
-        y = jnp.where(exists, y - mean(y), 0.0) if centered else y
-        y = y * lax.rsqrt(mean(y * y) + norm.eps)
-        y *= 1.0 if weight is None else get(weight)
-        y += 0.0 if bias is None else get(bias)
-        scatter(out, [token, group, channel], y if gate_first else y * gate, exists, tile.layout)
+        y = jnp.where(inside, y - mean(y), 0.0) if centered else y
+        y = y * lax.rsqrt(mean(y * y) + norm.eps) * scale + shift
+        scatter(out, place, y if gate_first else y * gate, inside & (token < tokens), tile.layout)
 
     out, blocks = Output(x.shape, x.dtype), ceil_div(tokens * groups, ROWS)
     return launch(body, *given, out, Live(tokens), name="gated_norm", blocks=blocks)

@@ -7,6 +7,7 @@ from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.conv import Inputs, output
 from jaxgdn._xla import conv as xla
+from pallas_kernels import conv as kernels
 from pallas_kernels.spec import (
     INDICES,
     Array,
@@ -105,18 +106,21 @@ def _has_room(x: Array, axis: int, size: int, drafts: int) -> None:
 CONV_RESUME = Operation(
     "conv_prefill",
     _resume,
+    *backends.mosaic(kernels.resume),
     backends.xla(xla.resume),
     faults=debug.no_more_checks,
 )
 CONV_ROLL = Operation(
     "conv_roll",
     _roll,
+    *backends.mosaic(kernels.roll),
     backends.xla(xla.roll),
     faults=debug.no_more_checks,
 )
 CONV_SPECULATE = Operation(
     "conv_speculate",
     _speculate,
+    *backends.mosaic(kernels.speculate),
     backends.xla(xla.speculate),
     faults=debug.no_more_checks,
 )

@@ -13,7 +13,7 @@ from pallas_kernels import norm as kernel
 from pallas_kernels.spec import Array, GatedNorm, Operand
 
 Values = Annotated[Array, Operand("tokens groups size", memory="vectors")]
-Gates = Annotated[Array, Operand("tokens groups size", memory="vectors")]
+Gates = Annotated[Array, Operand("tokens groups size", memory="spaced vectors")]
 #: One row for each group, or one for all.
 Weights = Annotated[Array, Operand("kinds size", memory="vectors")]
 
@@ -35,6 +35,9 @@ def _contract(
     gate_first: bool,
 ) -> tuple[Result]:
     check_norm(norm)
+    for given in filter(None, (weight, bias)):
+        message = f"`{given.name}` must have one row, or one for each group; got {given.shape}"
+        contracts.require(given.shape[0] in (1, x.shape[1]), message)
     return (Result(x.shape, x.dtype_name),)
 
 

@@ -2,10 +2,11 @@
 
     y_t = activation(bias + sum_j weight_j x_(t - W + 1 + j))
 
-A thread owns some channels, and slides their windows through registers.
+A thread owns a run of adjacent channels, and slides their windows through registers.
 """
 
-from pallas_kernels.conv.prompts import prefill
-from pallas_kernels.conv.steps import commit, decode, verify
+from pallas_kernels.conv.drafts import commit, verify
+from pallas_kernels.conv.prompts import prefill, resume
+from pallas_kernels.conv.steps import decode, roll, speculate
 
-__all__ = ["commit", "decode", "prefill", "verify"]
+__all__ = ["commit", "decode", "prefill", "resume", "roll", "speculate", "verify"]

@@ -1,9 +1,10 @@
-"""The conv of packed prompts. A block owns a chunk of one sequence, and a run for each thread.
+"""The conv of packed prompts. A block owns some channels in a chunk of one sequence.
 
 Only the block with a sequence's first chunk touches its state, so none races another.
 """
 
-import math
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,110 +13,130 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Packing, chunk_capacity
-from pallas_kernels.conv.channels import Channels, Window, convolve
-from pallas_kernels.conv.runs import Runs, run_length
+from pallas_kernels.conv.channels import Channels, Filter, Window, launch_rows
+from pallas_kernels.conv.runs import Runs
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, sync
-from pallas_kernels.mosaic.launch import Output, ceil_div, launch, round_up, unravel
-from pallas_kernels.mosaic.layouts import F32, THREADS, full, per_thread
+from pallas_kernels.mosaic.launch import Output, round_up
+from pallas_kernels.mosaic.layouts import F32, I32
+from pallas_kernels.mosaic.warps import sync_warp
 from pallas_kernels.spec import Array, InPlace, Saves, is_live
 
 #: Tokens for each block, and how many of them are loaded at once. Short blocks end close together.
 CHUNK, BATCH = 32, 16
-#: The most bytes in a run, and the most weights that a thread holds.
-RUN_BYTES, WEIGHTS = 8, 16
 
 
-def prefill(
+def prefill(*operands: Any, activation: str | None) -> tuple[Array, ...]:
+    """Its flags mark the sequences that have no history."""
+
+    def resumes(fresh: Ref | None, sequence: jax.Array) -> Any:
+        return fresh is None or fresh[sequence] == 0
+
+    return _prefill(*operands, resumes=resumes, activation=activation, split=None)
+
+
+def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[Array, ...]:
+    """Its flags mark the sequences that have a history."""
+
+    def resumes(flags: Ref | None, sequence: jax.Array) -> Any:
+        return flags is not None and flags[sequence].astype(I32) != 0
+
+    return _prefill(*operands, resumes=resumes, activation=activation, split=split)
+
+
+def _prefill(
     x: Array,
     weight: Array,
     bias: Array | None,
     conv_state: InPlace,
     slots: Array,
     cu_seqlens: Array,
-    fresh: Array | None,
+    flags: Array | None,
     saves: Saves | None,
     *,
+    resumes: Callable[[Ref | None, jax.Array], Any],
     activation: str | None,
+    split: int | None,
 ) -> tuple[Array, ...]:
-    held = conv_state.shape[2]
-    room = max(WEIGHTS >> held.bit_length(), 1)
-    run = run_length(x, min(RUN_BYTES // x.dtype.itemsize, room))
+    (tokens, C), held = x.shape, weight.shape[1] - 1
     chunk = max(CHUNK, round_up(held, BATCH))  # No later chunk reaches back to the state.
-    grid = chunk_capacity(x.shape[0], slots.shape[0], chunk), ceil_div(x.shape[1], THREADS * run)
 
-    def body(block: jax.Array, packing: Packing, state: Ref, *refs: Any) -> None:
-        slots, fresh, saves, x, weight, bias, out = refs
-        number, part = unravel(block, grid)
-        runs = Runs.of(state, part, run)
-        await_inputs()
-        taps = [runs.collect(weight, tap=i) for i in range(held + 1)]
-        offset = 0.0 if bias is None else runs.collect(bias)
+    def body(number: jax.Array, channels: Channels, packing: Packing, *refs: Any) -> None:
+        x, weight, bias, state, slots, flags, saves, out = refs
+        convolve = Filter(channels, weight, bias, activation)
+        sync_warp()  # Or the compiler would put off the weights' loads until they are needed.
         sequence, start, end, first = packing.find_chunk(number, chunk)
-        slot = slots[sequence]
+        slot, continues = slots[sequence], resumes(flags, sequence)
         live, leads = is_live(slot, state), first == start
-        resumes = live & (fresh is None or fresh[sequence] == 0)
         last = jnp.where(first >= start, jnp.minimum(end, first + chunk), first)
-        zeros = full(runs.whole.index.shape, 0, runs.whole.layout)
+        # Each `split` channels of the output are a matrix of their own.
+        top = lax.div(channels.first, split) * packing.tokens if split else 0
+        outputs = channels
+        if split:
+            outputs = dataclasses.replace(channels, first=lax.rem(channels.first, split))
 
         def history() -> Window:
-            return [runs.collect(state, slot, tap=i) for i in range(held)]
+            def stored() -> Window:
+                return channels.columns(state, slot, count=held)
+
+            return lax.cond(live & continues, stored, lambda: [channels.zeros] * held)
 
         def earlier() -> Window:
-            return [runs.load(x, first - held + i).astype(F32) for i in range(held)]
+            return [channels.get(x, first - held + i) for i in range(held)]
 
         def batch(i: jax.Array, window: Window) -> Window:
             tokens = [first + i * BATCH + j for j in range(BATCH)]
-            values = [runs.load(x, jnp.minimum(token, last - 1)) for token in tokens]
+            values = [channels.packed(x, jnp.minimum(token, last - 1)) for token in tokens]
             for token, value in zip(tokens, values, strict=True):
                 window = [*window, value.astype(F32)]
-                runs.store(out, token, convolve(taps, offset, window, activation), token < last)
+                outputs.set(out, top + token, to=convolve(window), where=token < last)
                 window = window[1:]
             return window
 
         @pl.when(live & (first < last))
         def _convolve() -> None:
-            window = lax.cond(
-                leads, lambda: lax.cond(resumes, history, lambda: [zeros] * held), earlier
-            )
+            window = lax.cond(leads, history, earlier)
             lax.fori_loop(0, lax.div(last - first + BATCH - 1, BATCH), batch, window)
 
         def zero(token: jax.Array) -> None:
-            runs.store(out, token, zeros)
+            outputs.set(out, top + token, to=channels.zeros)
 
         pl.loop(first, jnp.where(live, first, last))(zero)
 
         @pl.when(leads)
         def _state() -> None:
-            # Neighbouring threads take neighbouring channels here, or no write would coalesce.
-            channels = Channels.of(state, part, THREADS * run, per_thread(THREADS * run))
-            old = channels.history(slot, resumes)
-            new = _window_before(end, start, old, channels, x)
-            sync()  # Other threads have read these channels' history.
-            channels.set_history(slot, new, live)
+            old = history()
+            channels.set_columns(state, slot, to=_before(end, start, old, channels, x), where=live)
             if saves is not None:
                 target = saves.save_slots[sequence]
 
                 @pl.when(live & is_live(target, state))
                 def _save() -> None:
                     cut = start + jnp.clip(saves.save_at[sequence], 0, end - start)
-                    channels.set_history(target, _window_before(cut, start, old, channels, x), True)
+                    channels.set_columns(state, target, to=_before(cut, start, old, channels, x))
 
             packing.zero_uncovered(sequence, zero)
 
-    rows = Packing.of(cu_seqlens, x.shape[0]), conv_state, slots, fresh, saves
-    buffers = *rows, x, weight, bias, Output(x.shape, x.dtype)
-    return launch(body, *buffers, name="conv_prefill", blocks=math.prod(grid))
+    floats, width = (x, weight, bias, conv_state), split or C
+    runs = Runs.of(width, x.dtype, 2 * held + BATCH // 2, *floats)
+    out = Output((C // width * tokens, width), x.dtype)
+    buffers = Packing.of(cu_seqlens, tokens), *floats, slots, flags, saves, out
+    chunks = chunk_capacity(tokens, slots.shape[0], chunk)
+    [made] = launch_rows(body, *buffers, name="conv_prefill", rows=chunks, channels=C, runs=runs)
+    return (made.reshape(C // split, tokens, split) if split else made,)
 
 
-def _window_before(
+def _before(
     token: jax.Array, start: jax.Array, history: Window, channels: Channels, x: Ref
 ) -> Window:
     """The inputs before `token`, in a sequence that follows `history` from `start` on."""
-    window = []
-    for back in range(len(history), 0, -1):
-        value = channels.get(x, token - back, where=token - back >= start)
-        for i, old in enumerate(history, -len(history)):
-            value = jnp.where(token - back == start + i, old, value)
-        window.append(value)
-    return window
+
+    def shifted() -> Window:
+        window = []
+        for back in range(len(history), 0, -1):
+            value = channels.get(x, jnp.maximum(token - back, start))
+            for i in range(1 - back, 0):
+                value = jnp.where(token - back == start + i, history[i], value)
+            window.append(value)
+        return window
+
+    return lax.cond(token > start, shifted, lambda: history)

@@ -1,42 +1,25 @@
-"""The conv of a few tokens a row: decode, verify and commit. A thread owns one channel."""
+"""The conv of a few tokens a row, which advances the state. A block owns some channels of a row.
 
-import math
-from collections.abc import Callable
+`roll` and `speculate` are the forms in which vLLM and SGLang convolve drafts.
+"""
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.sequences import Packing
-from pallas_kernels.conv.channels import Channels, Window, convolve
-from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel
-from pallas_kernels.mosaic.layouts import THREADS, per_thread
-from pallas_kernels.ring.commit import accepted_count, accepted_draft
-from pallas_kernels.spec import DRAFTS, Array, InPlace, is_live
-
-
-class Filter:
-    """Constructing it loads the weights of a block's channels."""
-
-    def __init__(self, channels: Channels, *refs: Ref, activation: str | None) -> None:
-        x, weight, bias, out = refs
-        self.channels, self.x, self.out, self.activation = channels, x, out, activation
-        self.taps = [channels.get(weight, tap=[i]) for i in range(weight.shape[1])]
-        self.bias: Any = 0.0 if bias is None else channels.get(bias)
-
-    def read(self, token: jax.Array, where: Any = True) -> jax.Array:
-        return self.channels.get(self.x, token, where=where)
-
-    def write(self, token: jax.Array, window: Window, live: Any, where: Any = True) -> None:
-        y = jnp.where(live, convolve(self.taps, self.bias, window, self.activation), 0.0)
-        self.channels.set(self.out, token, to=y, where=where)
-
-    def zero(self, token: jax.Array) -> None:
-        self.channels.set(self.out, token, to=self.channels.index * 0)
+from pallas_kernels.conv.channels import Channels, Filter, Window, launch_rows
+from pallas_kernels.conv.runs import Runs
+from pallas_kernels.conv.trees import find_parents, for_each_window
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import scatter, sync
+from pallas_kernels.mosaic.launch import Output, round_up
+from pallas_kernels.mosaic.layouts import I32, THREADS, iota, per_thread
+from pallas_kernels.mosaic.warps import sync_warp
+from pallas_kernels.spec import Array, InPlace, Links, Windows, is_live
 
 
 def decode(
@@ -48,99 +31,139 @@ def decode(
     *,
     activation: str | None,
 ) -> tuple[Array, ...]:
-    def body(row: jax.Array, channels: Channels, slots: Ref, *filtered: Ref) -> None:
-        slot, conv = slots[row], Filter(channels, *filtered, activation=activation)
-        live = is_live(slot, conv_state)
-        window = [*channels.history(slot, live), conv.read(row)]
-        conv.write(row, window, live)
-        channels.set_history(slot, window[1:], live)
+    C, W = weight.shape
 
-    buffers = slots, x, weight, bias, Output(x.shape, x.dtype)
-    return _launch(body, conv_state, *buffers, name="conv_decode", rows=x.shape[0])
+    def body(row: jax.Array, channels: Channels, *refs: Ref) -> None:
+        x, weight, bias, state, slots, out = refs
+        slot, convolve = slots[row], Filter(channels, weight, bias, activation)
+        live, value = is_live(slot, state), channels.get(x, row)
+        window = [*channels.columns(state, jnp.where(live, slot, 0), count=W - 1), value]
+        channels.set(out, row, to=jnp.where(live, convolve(window), 0.0))
+        channels.set_columns(state, slot, to=window[1:], where=live)
+
+    floats = x, weight, bias, conv_state
+    buffers, runs = (*floats, slots, Output(x.shape, x.dtype)), Runs.of(C, x.dtype, 2 * W, *floats)
+    return launch_rows(body, *buffers, name="conv_decode", rows=x.shape[0], channels=C, runs=runs)
 
 
-def verify(
+def roll(
     x: Array,
     weight: Array,
     bias: Array | None,
-    conv_state: Array,
-    conv_drafts: InPlace,
+    conv_state: InPlace,
     slots: Array,
     cu_seqlens: Array,
-    parents: Array | None,
+    accepted: Array,
     *,
+    max_draft: int,
     activation: str | None,
 ) -> tuple[Array, ...]:
-    """Convolves each draft along its ancestors, and keeps its input for `commit`."""
-    max_draft = conv_drafts.shape[1]
+    C, W = weight.shape
 
     def body(row: jax.Array, channels: Channels, packing: Packing, *refs: Ref) -> None:
-        conv_drafts, slots, parents, *filtered = refs
+        x, weight, bias, state, slots, accepted, out = refs
         slot, (start, end) = slots[row], packing.span(row)
-        live, conv = is_live(slot, conv_state), Filter(channels, *filtered, activation=activation)
-        drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
-        history = channels.history(slot, live)
-        values = [conv.read(start + t, t < drafts) for t in range(max_draft)]
+        convolve = Filter(channels, weight, bias, activation)
+        drafts = jnp.where(is_live(slot, state), jnp.minimum(end - start, max_draft), 0)
+        column = _first_column(accepted, row, state, W)
+        sync_warp()  # Or the compiler would move these loads into the branch, behind the others.
 
-        def window(t: int) -> Window:
-            """A draft's inputs. Places below 0 count back through the history."""
-            if parents is None:
-                return [*history, *values][t : t + len(history) + 1]
-            inputs, place = [values[t]], jnp.int32(t)
-            for _ in history:
-                parent = parents[row, jnp.maximum(place, 0)]
-                known = (parent >= 0) & (parent < place)
-                place = jnp.where(known, parent, jnp.minimum(place, 0) - 1)
-                value = conv.read(start + place, (place >= 0) & (t < drafts))
-                for i, old in enumerate(history, -len(history)):
-                    value = jnp.where(place == i, old, value)
-                inputs.append(value)
-            return inputs[::-1]
+        def zero(token: jax.Array) -> None:
+            channels.set(out, token, to=channels.zeros)
 
-        for t, inputs in enumerate([window(t) for t in range(max_draft)]):
-            conv.write(start + t, inputs, True, t < drafts)
-            channels.set(conv_drafts, slot, t, to=values[t], where=t < drafts)
-        pl.loop(start + drafts, end)(conv.zero)
-        packing.zero_uncovered(row, conv.zero)
+        @pl.when(drafts > 0)
+        def _convolve() -> None:
+            # All is read first, because `out` may be `x`.
+            inputs = channels.columns(state, slot, count=W - 1, start=column)
+            inputs += [
+                channels.get(x, start + jnp.minimum(t, drafts - 1)) for t in range(max_draft)
+            ]
+            for t in range(max_draft):
+                channels.set(out, start + t, to=convolve(inputs[t : t + W]), where=t < drafts)
+            channels.set_columns(state, slot, to=inputs[1:], where=drafts == max_draft)
 
-    rows = Packing.of(cu_seqlens, x.shape[0]), conv_drafts, slots, parents
-    buffers = *rows, x, weight, bias, Output(x.shape, x.dtype)
-    return _launch(body, conv_state, *buffers, name="conv_verify", rows=slots.shape[0])
+            @pl.when(drafts < max_draft)
+            def _fewer() -> None:
+                for i, value in enumerate(inputs[1:-1]):
+                    channels.set_columns(state, slot, to=[value], start=i, where=i < W - 2 + drafts)
 
+        pl.loop(start + drafts, end)(zero)
+        packing.zero_uncovered(row, zero)
 
-def commit(
-    conv_state: InPlace, conv_drafts: Array, cursors: Array, slots: Array, accepted: Array
-) -> tuple[Array, ...]:
-    """Shifts the accepted drafts' inputs into the state. The cache's `cursors` count them."""
-
-    def body(row: jax.Array, channels: Channels, *refs: Ref) -> None:
-        conv_drafts, cursors, slots, accepted = refs
-        slot = slots[row]
-
-        def shift(i: jax.Array, window: Window) -> Window:
-            return [*window[1:], channels.get(conv_drafts, slot, accepted_draft(accepted, row, i))]
-
-        @pl.when(is_live(slot, conv_state))
-        def _live() -> None:
-            drafts = jnp.clip(cursors[slot, 0, DRAFTS], 0, conv_drafts.shape[1])
-            count = accepted_count(accepted, row, drafts)
-            window = lax.fori_loop(0, count, shift, channels.history(slot, True))
-            channels.set_history(slot, window, True)
-
-    buffers = conv_drafts, cursors, slots, accepted
-    return _launch(body, conv_state, *buffers, name="conv_commit", rows=slots.shape[0])
+    floats, out = (x, weight, bias, conv_state), Output(x.shape, x.dtype)
+    runs, rows = Runs.of(C, x.dtype, 2 * W + max_draft, *floats), slots.shape[0]
+    buffers = Packing.of(cu_seqlens, x.shape[0]), *floats, slots, accepted, out
+    return launch_rows(body, *buffers, name="conv_roll", rows=rows, channels=C, runs=runs)
 
 
-def _launch(
-    work: Callable[..., None], conv_state: Any, *buffers: Any, name: str, rows: int
-) -> tuple[Array, ...]:
-    """Runs `work(row, channels, *refs)`."""
-    grid = rows, ceil_div(conv_state.shape[1], THREADS)
+def speculate(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    conv_state: InPlace,
+    slots: Array,
+    accepted: Array | None,
+    kept: Windows | None,
+    links: Links | None,
+    *,
+    activation: str | None,
+) -> tuple[Array | None, Array]:
+    (rows, C, drafts), W = x.shape, weight.shape[1]
 
-    def body(block: jax.Array, conv_state: Ref, *refs: Any) -> None:
-        row, part = unravel(block, grid)
-        channels = Channels.of(conv_state, part, THREADS, per_thread())
-        await_inputs()
-        work(row, channels, *refs)
+    def body(
+        row: jax.Array, channels: Channels, kept: Windows | None, tree: Any, *refs: Ref
+    ) -> None:
+        x, weight, bias, state, slots, accepted, out = refs
+        slot, convolve = slots[row], Filter(channels, weight, bias, activation)
+        live, column = is_live(slot, state), _first_column(accepted, row, state, W)
+        windows, trails, scratch = (*kept[:2], kept.scratch_rows[row]) if kept else (None,) * 3
+        values = channels.columns(x, row, count=drafts)
+        history = channels.columns(state, jnp.where(live, slot, 0), count=W - 1, start=column)
+        inputs = history + values
 
-    return launch(body, conv_state, *buffers, name=name, blocks=math.prod(grid))
+        def read(t: jax.Array) -> jax.Array:
+            return channels.columns(x, row, count=1, start=t)[0]
+
+        def write(t: Any, window: Window, exists: Any) -> None:
+            channels.set(out, row, t, to=jnp.where(live, convolve(window), 0.0), where=exists)
+            if windows is not None:
+                keeps = live & is_live(scratch, windows) & exists
+                channels.set_columns(windows, scratch, t, to=window[1:], where=keeps)
+
+        parents = tree and _share_parents(row, channels.part, *tree)
+        new = inputs[drafts:] if accepted is None else inputs[1:]
+        channels.set_columns(state, slot, to=new, where=live)
+        if trails is not None:
+            channels.set_columns(
+                trails, scratch, to=inputs[1:], where=live & is_live(scratch, trails)
+            )
+        if tree:
+            return for_each_window(history, drafts, parents, read, write)
+        for t in range(drafts):
+            write(t, inputs[t : t + W], True)
+
+    floats, out = (x, weight, bias, conv_state), Output((rows, drafts, C), x.dtype)
+    runs = Runs.of(C, x.dtype, 2 * W + drafts, *floats, *(kept or ())[:2])
+    tree = links and (
+        links,
+        Output((rows, drafts), I32),
+        plgpu.SMEM((round_up(drafts, THREADS),), I32),
+    )
+    buffers = kept, tree, *floats, slots, accepted, out
+    made = launch_rows(body, *buffers, name="conv_speculate", rows=rows, channels=C, runs=runs)
+    return made[0] if links else None, made[-1]
+
+
+def _first_column(accepted: Ref | None, row: jax.Array, state: Ref, width: int) -> Any:
+    """Where the history that ends with the last accepted draft starts."""
+    return 0 if accepted is None else jnp.clip(accepted[row], 1, state.shape[2] - width + 2) - 1
+
+
+def _share_parents(row: jax.Array, part: jax.Array, links: Links, out: Ref, smem: Ref) -> Ref:
+    """Every block finds its row's parents, and the first of them writes them out."""
+    size = smem.shape[0]
+    draft, parents = iota(size), find_parents(links, row, size)
+    scatter(out, [row, draft], parents, (draft < out.shape[1]) & (part == 0), per_thread(size))
+    store(smem, parents)
+    sync()  # Every thread reads every parent.
+    return smem

@@ -19,7 +19,7 @@ class View:
     """Stands in for such an array. Kernels see it as an ordinary reference.
 
     From `offset` on, the flat `parent` is cut into rows of `stride` elements. The array is the
-    start of each row, reshaped to `stored` and then transposed by `axes`.
+    start of each row, reshaped to `stored`, cut short by `gaps` and then transposed by `axes`.
     """
 
     parent: Any
@@ -29,6 +29,8 @@ class View:
     axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     #: Whether each launch passes the offset. Otherwise it is compiled in.
     floats: bool = dataclasses.field(default=False, metadata=_STATIC)
+    #: How much of each stored axis lies past the array. Empty if none does.
+    gaps: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @classmethod
     def dense(cls, like: Any) -> "View":
@@ -36,7 +38,7 @@ class View:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.stored[axis] for axis in self.axes)
+        return tuple(self.stored[i] - (self.gaps[i] if self.gaps else 0) for i in self.axes)
 
     @property
     def ndim(self) -> int:
@@ -48,7 +50,8 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        return self.stride == math.prod(self.stored[1:]) and self.axes == tuple(range(self.ndim))
+        plain = self.axes == tuple(range(self.ndim)) and not self.gaps
+        return plain and self.stride == math.prod(self.stored[1:])
 
     def reshape(self, *shape: int) -> "View":
         """Regroups the axes. The first must keep its size unless the view is dense."""
@@ -62,4 +65,6 @@ class View:
             return ref.reshape(self.stored) if self.ndim > 1 else ref
         rows, width = ref.reshape(self.stored[0], self.stride), math.prod(self.stored[1:])
         ref = rows.at[:, 0] if self.ndim == 1 else rows.at[:, :width].reshape(self.stored)
+        if self.gaps:
+            ref = ref.at[tuple(slice(self.shape[self.axes.index(i)]) for i in range(self.ndim))]
         return ref if self.axes == tuple(range(self.ndim)) else ref.transpose(self.axes)

@@ -9,7 +9,7 @@ import mock_driver
 import pytest
 from mock_gpu import HV, SIZE, SLOTS, STREAM, C, H, api, call, empty, tensors
 
-CONV_BLOCKS = C // 128
+CONV_BLOCKS = C // 512
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +170,39 @@ def test_views_are_launched_where_they_lie(worker):
     boundaries = {start["merged"], start["merged"] + 2 * C, start["conv"]}
     assert boundaries | {8, 8 + HV} <= set(launch.parameters)
     assert len(set(loaded)) == 1
+
+
+def engines_conv(driver, name):
+    """The launches, the addresses that they should get, and whether torch ran a kernel too."""
+    import torch
+
+    gdn, x = api(), tensors(3, 6)
+    qkv, weight, slots, cu = (x[key] for key in ("qkv", "conv_weight", "slots", "cu_seqlens"))
+    state, trails = empty(SLOTS, 6, 3 * C)[..., C : 2 * C].mT, empty(4, C, 6)[..., :4]
+    more = {
+        "chain": [trails.unfold(2, 3, 1).transpose(1, 2), empty(9, dtype="int32")],
+        "tree": [empty(4, 2, 3, C).mT, slots, *(empty(3, 2, dtype="int32") for _ in range(3))],
+        "roll": [cu, x["accepted"]],
+        "split": [empty(3, dtype="bool")],
+    }[name]
+    held = state, weight, None, "silu", None, slots
+    with torch.profiler.profile() as profile:
+        if name == "split":
+            given = qkv.T, weight, None, state, cu, None, slots, *more
+            gdn.causal_conv1d_fn(*given, output_split_size=C // 2)
+        elif name == "roll":
+            rolling = {"query_start_loc": cu, "num_accepted_tokens": more[1], "max_query_len": 2}
+            gdn.causal_conv1d_update(qkv, *held, **rolling, out=qkv)
+        else:
+            gdn.causal_conv1d_update(qkv.view(3, 2, C).mT, *held, None, *more)
+    copies = any(event.name == "aten::copy_" for event in profile.events())
+    return driver.take(), {y.data_ptr() for y in (qkv, state, slots, *more)}, copies
+
+
+@pytest.mark.parametrize("name", ["chain", "tree", "roll", "split"])
+def test_the_engines_conv_is_one_launch_on_their_own_memory(worker, name):
+    [launch], addresses, copies = worker.run(engines_conv, name)
+    assert addresses <= set(launch.parameters) and not copies and not launch.stack_bytes
 
 
 def compiles(driver, name, sizes):

@@ -38,6 +38,17 @@ def test_conv_decode(width, dtype, activation, backend):
 
 
 @every_backend
+def test_a_wider_state_keeps_its_other_columns(backend):
+    x, taps, state = (np.float32(y) for y in ([[4]], [[1000, 100, 10, 1]], [[[1, 2, 3, 9, 9]]]))
+    options = {"activation": None, "backend": backend}
+    for out, new in (
+        jaxgdn.conv_decode(x, taps, state, ints(0), **options),
+        jaxgdn.conv_prefill(x, taps, state, ints(0), ints(0, 1), **options),
+    ):
+        assert (out.tolist(), new.tolist()) == ([[1234]], [[[2, 3, 4, 9, 9]]])
+
+
+@every_backend
 def test_conv_prefill(backend):
     x, weight, state, bias = conv_inputs(90, channels=100)
     slots, cu, fresh = ints(1, 2, -1, 0, 3), offsets(2, 0, 5, 78, 1), ints(0, 0, 0, 1, 1)

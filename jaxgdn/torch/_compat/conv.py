@@ -199,7 +199,9 @@ def causal_conv1d_fn(
         split=output_split_size or None,
         backend=backend,
     )
-    return out if output_split_size else out.T
+    if not output_split_size:
+        return out.T
+    return out[:, : x.shape[1]].contiguous()  # Only the route through DLPack pads the tokens.
 
 
 def _activation(activation: bool | str | None) -> str | None:

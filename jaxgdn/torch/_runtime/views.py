@@ -19,30 +19,45 @@ CAPACITY = 2**28
 
 def as_it_lies(field: Field, arg: Arg) -> View | None:
     """How a kernel can take a tensor without a copy, or None if it cannot."""
-    memory, strides, itemsize = field.operand.memory, arg.strides or (), arg.dtype.itemsize
-    if field.operand.axes.endswith("K?") and arg.ndim == len(field.operand.axes.split()):
-        memory = "vectors"  # KDA's gates, which are as wide as its keys.
+    memory, strides, itemsize = field.operand.needs(arg.ndim), arg.strides or (), arg.dtype.itemsize
+    flags = memory == "flags" and arg.dtype_name == "bool"
     order = list(range(arg.ndim))
-    if memory == "any order" and min(arg.shape[1:]) > 1:
-        order[1:] = sorted(order[1:], key=strides.__getitem__, reverse=True)
-    stored = tuple(arg.shape[axis] for axis in order)
+    if memory == "any order":
+        order[1:] = sorted(order[1:], key=lambda i: -strides[i] * (arg.shape[i] > 1))
+    sizes = [arg.shape[axis] for axis in order]
+    stored = _enclosing(sizes, [strides[axis] for axis in order])
+    if not stored or not (flags or arg.dtype_name in (*FLOATS, "int32")):
+        return None
+    gaps = tuple(whole - size for whole, size in zip(stored, sizes, strict=True))
+    if any(gaps) and memory not in ("any order", "spaced vectors"):
+        return None
     stride, offset, width = strides[0], arg.offset // itemsize, math.prod(stored[1:])
-    vector = math.gcd(stored[-1], VECTOR_BYTES // itemsize) if memory == "vectors" else 1
+    vectors = memory.endswith("vectors")
+    vector = math.gcd(sizes[-1], VECTOR_BYTES // itemsize) if vectors else 1
     indices = field.varies and arg.dtype_name == "int32"
     if stride < width or stride % vector or (indices and stride != width):
         stride = width if stored[0] == 1 else 0
-    inner = [i for i in range(1, arg.ndim) if stored[i] > 1]
-    dense = all(strides[order[i]] == math.prod(stored[i + 1 :]) for i in inner)
-    if not (stride and dense and arg.dtype_name in (*FLOATS, "int32")) or offset % vector:
-        return None
-    axes = tuple(map(order.index, range(arg.ndim)))
     # Slices have dozens of offsets, which must not each cost a compile. Passing the offset costs a
     # small batch 4%, so dense floats on the boundary have a kernel of their own. Indices are few,
     # and are copied.
-    if indices and offset:
+    if not stride or offset % vector or stored[-1] % vector or (indices and offset):
         return None
-    floats = field.varies and memory != "vectors" and (offset > 0 or stride != width)
-    return View(jax.ShapeDtypeStruct((), arg.dtype), offset, stride, stored, axes, floats)
+    floats = flags or (field.varies and not vectors and (offset > 0 or stride != width))
+    like = jax.ShapeDtypeStruct((), "int8" if flags else arg.dtype)
+    axes = tuple(map(order.index, range(arg.ndim)))
+    return View(like, offset, stride, stored, axes, floats, gaps if any(gaps) else ())
+
+
+def _enclosing(sizes: list[int], strides: list[int]) -> tuple[int, ...] | None:
+    """The shape whose dense rows begin with these along every axis, or None if there is none."""
+    stored = sizes.copy()
+    for i in reversed(range(1, len(sizes))):
+        inner, step = math.prod(stored[i + 1 :]), math.prod(stored[i + 2 :])
+        if sizes[i] > 1 and strides[i] != inner:
+            if i == len(sizes) - 1 or strides[i] < inner or strides[i] % step:
+                return None
+            stored[i + 1] = strides[i] // step
+    return tuple(stored)
 
 
 def as_a_copy(field: Field, arg: Arg) -> View | None:

@@ -1,0 +1,68 @@
+"""The conv of a tree of drafts, in which a window follows a draft's ancestors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.conv.channels import Window
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.launch import Count
+from pallas_kernels.mosaic.layouts import iota
+from pallas_kernels.spec import Links
+
+#: The drafts whose loads are in flight together.
+BATCH = 4
+
+
+def for_each_window(
+    history: Window,
+    drafts: Count,
+    parents: Ref,
+    read: Callable[[jax.Array], jax.Array],
+    visit: Callable[[jax.Array, Window, jax.Array], None],
+) -> None:
+    """Calls `visit(draft, window, exists)`. `read` gives the input of one of the `drafts`."""
+
+    def window(place: jax.Array) -> Window:
+        """Places below 0 count back through the history."""
+        inputs = [read(place)]
+        for depth in range(1, len(history) + 1):
+            parent = parents[jnp.maximum(place, 0)]
+            place = jnp.where((parent >= 0) & (parent < place), parent, jnp.minimum(place, 0) - 1)
+            value = read(jnp.maximum(place, 0))
+            for i in range(-depth, 0):
+                value = jnp.where(place == i, history[i], value)
+            inputs.append(value)
+        return inputs[::-1]
+
+    @pl.loop(0, lax.div(jnp.int32(drafts) + BATCH - 1, BATCH))
+    def _batch(i: jax.Array) -> None:
+        places = [i * BATCH + j for j in range(BATCH)]
+        windows = [window(jnp.minimum(place, drafts - 1)) for place in places]
+        for place, inputs in zip(places, windows, strict=True):
+            visit(place, inputs, place < drafts)
+
+
+def find_parents(links: Links, row: jax.Array, size: int) -> jax.Array:
+    """A thread for each of `size` places. A draft that nothing links to gets the parent 0.
+
+    Links lead to later drafts. So one pass from the end goes back through a draft's elder
+    siblings, to the draft whose first child is the eldest.
+    """
+    drafts = links.children.shape[1]
+    batch = math.gcd(drafts, 2 * BATCH)
+
+    def step(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> Any:
+        eldest, parent = found
+        for t in [drafts - 1 - j - i * batch for j in range(batch)]:
+            child, sibling, later = links.children[row, t], links.siblings[row, t], eldest > t
+            parent = jnp.where(~later | (eldest != child), parent, t)
+            eldest = jnp.where(~later | (eldest != sibling), eldest, t)
+        return eldest, parent
+
+    return lax.fori_loop(0, drafts // batch, step, (iota(size), iota(size) * 0))[1]
