@@ -4,8 +4,11 @@ import importlib.metadata
 import platform
 
 import jaxgdn
+from interop import plugin
 from jaxgdn._core.backends import MOSAIC, device_of
 from jaxgdn._core.operation import OPERATIONS
+from jaxgdn_plugins import SGLANG, SWITCH, VLLM, Engine, is_on
+from pallas_kernels.spec import Device
 
 
 def versions() -> dict[str, str]:
@@ -31,4 +34,15 @@ def run() -> int:
         print(*(f"  because {part}" for part in reason.split("; ")), sep="\n")
     if obstacle := MOSAIC.software_obstacle():
         print(f"\nOn any device, {obstacle}.")
+    print(f"\nThe plug-ins are {'on' if is_on() else f'off; {SWITCH}=1 turns them on'}.")
+    print(*(_plug_in(engine, device) for engine in (SGLANG, VLLM)), sep="\n")
     return 0
+
+
+def _plug_in(engine: Engine, device: Device) -> str:
+    if not (release := engine.installed()):
+        return f"{engine.name} is not installed."
+    kernels = MOSAIC.hardware_obstacle(device) or MOSAIC.software_obstacle() or plugin.obstacle()
+    if obstacle := engine.obstacle() or kernels:
+        return f"{engine.name} {release} would keep its own kernels, because {obstacle}."
+    return f"{engine.name} {release} would hand over its GDN and KDA layers' {engine.takes_over}."

@@ -10,7 +10,7 @@ from jaxgdn.torch._ops.cache import ReplayCache, parts, split
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import Ends, GatedNorm, Rule, Tokens
 
-_CONV_VERIFY, _CONV_COMMIT, _FUSED = map(Bridge, (CONV_VERIFY, CONV_COMMIT, FUSED))
+_CONV_VERIFY, _CONV_COMMIT, FUSED_BRIDGE = map(Bridge, (CONV_VERIFY, CONV_COMMIT, FUSED))
 
 
 def conv_verify(
@@ -73,5 +73,7 @@ def fused_decode(
     ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
     operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush, None
     rule, norm = Rule(scale, l2norm, lower_bound, beta_scale), GatedNorm(eps, activation)
-    [out] = _FUSED(*operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic)
+    [out] = FUSED_BRIDGE(
+        *operands, rule=rule, norm=norm, backend=backend, deterministic=deterministic
+    )
     return out, conv_state, pool

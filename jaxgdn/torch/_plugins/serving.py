@@ -19,16 +19,25 @@ def warm_up(engine: Engine, what: str, device: torch.device, calls: Callable[[],
 
     Nothing is launched. Tensors from `blank` and `like` stand for tensors on `device`.
     """
+    if reason := obstacle(device, calls, compile_too=True):
+        decline(engine, what, reason)
+    return not reason
+
+
+def obstacle(
+    device: torch.device, calls: Callable[[], object], compile_too: bool = False
+) -> str | None:
+    """Why our kernels do not serve all that `calls` calls, or None if they do."""
     try:
         with rehearsal.rehearse(device) as planned:
             calls()
-        if BACKEND == "mosaic" and (obstacle := plugin.obstacle()):
-            raise RuntimeError(obstacle)
-        rehearsal.compile_all(planned, progress=False)
+        if BACKEND == "mosaic" and (reason := plugin.obstacle()):
+            return reason
+        if compile_too and BACKEND == "mosaic":
+            rehearsal.compile_all(planned, progress=False)
     except Exception as error:  # Whatever the cause, the engine's own kernels can still serve.
-        decline(engine, what, str(error) or repr(error))
-        return False
-    return True
+        return str(error) or repr(error)
+    return None
 
 
 def decline(engine: Engine, what: str, reason: str) -> None:

@@ -1,0 +1,1 @@
+"""What the hooks of `jaxgdn_plugins.sglang` run."""
