@@ -98,9 +98,9 @@ def prefill(
 
 
 def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[jax.Array]:
-    *rest, resumes, saves = operands
-    fresh = jnp.ones_like(rest[4]) if resumes is None else resumes == 0
-    [out] = prefill(*rest, fresh, saves, activation=activation)  # type: ignore[call-arg]
+    x, weight, bias, state, slots, cu_seqlens, resumes, saves = operands
+    fresh = jnp.ones_like(slots) if resumes is None else resumes == 0
+    [out] = prefill(x, weight, bias, state, slots, cu_seqlens, fresh, saves, activation=activation)
     return (out.reshape(len(out), out.shape[1] // split, split).swapaxes(0, 1) if split else out,)
 
 

@@ -74,7 +74,7 @@ class Runs:
             return list(gather(place.ref, indices, jnp.full(indices[0].shape, True), None))
 
         def run(pieces: Iterator[Piece], element: ir.Type) -> list[Any]:
-            found = {}
+            found: dict[tuple[int, int], ir.Value] = {}
             for pointer, names in pieces:
                 kind = ir.VectorType.get((len(names),), element)
                 loaded = llvm.load(kind, pointer, alignment=mgpu.bytewidth(kind))
@@ -108,7 +108,7 @@ class Runs:
         indices = [jnp.repeat(jnp.broadcast_to(i, THREADS), self.length) for i in place.indices]
         indices[place.axis] += jnp.arange(self.size) % self.length
         indices[-1] += jnp.arange(place.columns)[:, None]
-        return jnp.broadcast_arrays(*indices)
+        return list(jnp.broadcast_arrays(*indices))
 
     def _inline(
         self, run: Callable[..., Any], place: Place, more: list[tuple[Array, Layout]], results: Any

@@ -116,7 +116,8 @@ def speculate(
         x, weight, bias, state, slots, accepted, out = refs
         slot, convolve = slots[row], Filter(channels, weight, bias, activation)
         live, column = is_live(slot, state), _first_column(accepted, row, state, W)
-        windows, trails, scratch = (*kept[:2], kept.scratch_rows[row]) if kept else (None,) * 3
+        windows, trails = kept[:2] if kept else (None, None)
+        scratch: Any = kept and kept.scratch_rows[row]
         values = channels.columns(x, row, count=drafts)
         history = channels.columns(state, jnp.where(live, slot, 0), count=W - 1, start=column)
         inputs = history + values
