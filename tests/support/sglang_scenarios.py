@@ -1,0 +1,94 @@
+"""The flags under which the scripted life is run, and the comparison of two runs of it.
+
+To run scenarios by hand, with the plug-in on against off:
+
+    python tests/support/sglang_scenarios.py sglang-1.0.1 gdn-decode kda-tree
+
+With no scenario named, all of that release's are run. `--off` runs the engine alone.
+"""
+
+import argparse
+import shutil
+import time
+
+import engines
+import numpy as np
+
+ON_GPU = bool(shutil.which("nvidia-smi"))
+#: Triton's interpreter is slow, so the CPU gets a small model.
+MODELS = {
+    "gdn": {"heads": (4, 8)} if ON_GPU else {"heads": (1, 2), "size": 32},
+    "kda": {"kda": True} | ({"heads": (8, 8)} if ON_GPU else {"heads": (2, 2), "size": 32}),
+}
+FLAGS = {
+    "decode": {},
+    "replay": {"replay": True},
+    "chain": {"drafts": 4},
+    "tree": {"drafts": 4, "tree": True},
+    "rings": {"drafts": 4, "replay_spec": True},
+    "pages": {"drafts": 4, "page_major": True},
+    "shard": {"heads": (16, 32), "shards": 16},
+    "graphs": {"prefill_graphs": True},
+    "scoring": {"scoring": True},
+}
+SCENARIOS = {
+    f"{model}-{name}": MODELS[model] | flags for model in MODELS for name, flags in FLAGS.items()
+}
+del SCENARIOS["kda-scoring"]
+#: Of a head's output or state, relative to its norm. Both runs round to bfloat16 in many places.
+TOLERANCE = 0.04
+
+
+def scenarios_of(release):
+    newer = ("graphs", "scoring") if release == engines.OLD_SGLANG else ()
+    return [name for name in SCENARIOS if not name.endswith(newer)]
+
+
+def errors(on, off):
+    """The worst row's error in each thing seen. Conv states are copies of inputs, so exact."""
+    assert list(on.seen) == list(off.seen)
+    found = {}
+    for what, expected in off.seen.items():
+        assert on.seen[what].shape == expected.shape, what
+        size = np.linalg.norm(expected, axis=-1)
+        error = np.linalg.norm(on.seen[what] - expected, axis=-1) / np.maximum(size, size.mean())
+        exact = "conv" in what or "unused" in what
+        found[what] = np.inf if exact and error.any() else error.max()
+    return found
+
+
+def mismatches(on, off):
+    return {what: float(x) for what, x in errors(on, off).items() if not x < TOLERANCE}
+
+
+def show(name, on, off):
+    print(f"  SGLang's kernels: {sorted((on or off).engine_kernels)}")
+    if on:
+        print(f"  ours: {sorted(on.operations)}; late compiles: {on.late_compiles}; {on.log}")
+        wrong = mismatches(on, off)
+        print(f"  {name}: worst error {max(errors(on, off).values()):.4f}, {len(wrong)} wrong")
+        print(*(f"    {what}: {x:.3f}\n" for what, x in list(wrong.items())[:12]), end="")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("release", choices=engines.SGLANG)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--off", action="store_true")
+    args = parser.parse_intermixed_args()
+    with (
+        engines.Process(args.release) as engine,
+        engines.Process(args.release, JAXGDN_PLUGIN="1") as plugged,
+    ):
+        for name in args.names or scenarios_of(args.release):
+            try:
+                start, flags = time.monotonic(), SCENARIOS[name]
+                off = engine("sglang_life.live", **flags)
+                print(f"{name}: {time.monotonic() - start:.1f} s off", flush=True)
+                show(name, None if args.off else plugged("sglang_life.live", **flags), off)
+            except RuntimeError as error:
+                print(f"{name}: {error}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
