@@ -48,7 +48,7 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
     padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
     results = [x and y[: x.shape[0]] for x, y in zip(plan.results, padded, strict=True)]
     writes = [
-        (given[i], slots[live], new[live]) if i in pools else (given[i], ..., new)
+        (given[i], slots[live], new[live]) if i in pools else (given[i], ..., new[: len(given[i])])
         for i, new in enumerate(updated)
         if new is not None
     ]
