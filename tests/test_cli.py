@@ -12,9 +12,10 @@ from benchmarks import tables
 from jaxgdn._bench import peers, plan, runner, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import HIDDEN, SUITES, Case
-from jaxgdn._cli import bench, reference
+from jaxgdn._cli import bench, info, reference
 from jaxgdn._cli.main import main
 from jaxgdn._core import packages
+from jaxgdn_plugins import Engine
 from pallas_kernels.spec import Device
 
 
@@ -23,6 +24,29 @@ def test_info_explains_every_operation(capsys):
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     assert all(word in text for word in ("replay_decode", "prefill", "route", "because"))
+
+
+@needs_mosaic
+def test_info_says_what_the_plug_ins_would_take_over(capsys, monkeypatch):
+    def lines(releases):
+        monkeypatch.setattr(Engine, "installed", lambda engine: releases.get(engine.name))
+        assert main(["info"]) == 0
+        return capsys.readouterr().out.splitlines()[-3:]
+
+    monkeypatch.delenv("JAXGDN_PLUGIN", raising=False)
+    monkeypatch.setattr(info, "device_of", lambda: Device("A100", (8, 0)))
+    switch, sglang, vllm = lines({"SGLang": "1.0.1"})
+    assert switch == "The plug-ins are off; JAXGDN_PLUGIN=1 turns them on."
+    assert "would keep its own kernels, because the Mosaic kernels need a Hopper GPU" in sglang
+    assert vllm == "vLLM is not installed."
+
+    monkeypatch.setenv("JAXGDN_PLUGIN", "1")
+    monkeypatch.setattr(info, "device_of", lambda: Device("H100", (9, 0)))
+    monkeypatch.setattr(info.plugin, "obstacle", lambda: None)
+    switch, sglang, vllm = lines({"SGLang": "0.5.19", "vLLM": "0.36.0"})
+    assert switch == "The plug-ins are on."
+    assert sglang.startswith("SGLang 0.5.19 would hand over") and "verify with its commit" in sglang
+    assert vllm.endswith("knows only vLLM 0.35.0, and this is 0.36.0.")
 
 
 def test_demo_passes_and_can_fail(capsys, monkeypatch):

@@ -3,7 +3,16 @@
 import numpy as np
 import oracle
 import pytest
-from helpers import Model, assert_close, compiled_backends, every_backend, ints, offsets, qwen
+from helpers import (
+    Model,
+    assert_close,
+    compiled_backends,
+    conv_sequences,
+    every_backend,
+    ints,
+    offsets,
+    qwen,
+)
 from oracle import Oracle, f64
 
 torch = pytest.importorskip("torch")
@@ -12,8 +21,9 @@ from torch_helpers import capture, tensors, within  # noqa: E402
 
 from jaxgdn.torch import fused_sigmoid_gating_delta_rule_update  # noqa: E402
 from jaxgdn.torch._ops.drafts import verify_into_slots  # noqa: E402
+from jaxgdn.torch._ops.layer import FUSED_BRIDGE  # noqa: E402
 from jaxgdn.torch._ops.requests import RequestRings  # noqa: E402
-from pallas_kernels.spec import Rule, Saves, Tokens  # noqa: E402
+from pallas_kernels.spec import Ends, Ring, Rule, Saves, Tokens  # noqa: E402
 
 kinds = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 TREES = ints([-1, 0, 0, 1], [0, 0, 1, 2], [-1, 0, 0, 0])
@@ -143,6 +153,26 @@ def test_each_draft_leaves_its_state_in_a_slot(backend, kda):
     truth.pool[[4, 1, 6, 2]] = [*truth.drafts[1], truth.drafts[7][0]]
     assert_close(pool, truth.pool)
     assert (buffer.view(8, -1)[:, -256:] == 7).all()
+
+
+@every_backend
+@pytest.mark.parametrize("replays", [False, True], ids=["plain", "replay"])
+def test_the_fused_step_without_its_norm(backend, replays):
+    model, slots = Model(), ints(1, -1)
+    states, history = model.pool(2), model.normal(2, model.width, 3)
+    weight, truth = model.normal(model.width, 4), Oracle(states)
+    pool, conv_state, conv_weight, rows = tensors(backend, states, history, weight, slots)
+    ring = Ring(*sevens(backend, (2, 2, 4, 64), (2, 1, 4, 64), (2, 2, 4)), None)
+    for step in range(1 + replays):
+        raw, *gates = model.tokens(2)
+        cursors = tensors(backend, ints(step, 0), ints(step, 0)) if replays else (None, None)
+        ends = Ends(None, conv_weight, None, None, conv_state)
+        operands = Tokens(*tensors(backend, raw, *gates)), ends, pool, ring if replays else None
+        [out] = FUSED_BRIDGE(*operands, rows, *cursors, rule=Rule(), norm=None, backend=backend)
+        qkv, history = conv_sequences(raw, weight, history, None, slots, offsets(1, 1))
+        assert_close(out, truth.decode((qkv, *gates), slots))
+    assert_close(pool, truth.pool)
+    assert_close(conv_state, history)
 
 
 class Engine:

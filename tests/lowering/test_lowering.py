@@ -11,7 +11,10 @@ import pytest
 from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
 
 import jaxgdn
+from jaxgdn._ops.engine_drafts import INTO_SLOTS, RECORD
 from jaxgdn._ops.gates import GDN_GATING
+from jaxgdn._ops.requests import ACCEPT, SETTLE
+from pallas_kernels.spec import Rule
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
@@ -70,7 +73,24 @@ def others():
     }
 
 
+def for_engines():
+    model = qwen(kda=True)
+    (qkv, *gates), cache, normal = model.tokens(3), cache_for(model, 2, 5), model.normal
+    split, tree = (*[normal(3, 1, 128)] * 2, normal(3, 2, 128), *gates), np.zeros((2, 3), np.int32)
+    scratch = normal(2, 3, 2, 128, 128), *[normal(2, 3, 2, 128)] * 3, SLOTS
+    raw = cache.deltas, cache.keys, cache.log_decays, normal(2, 2, 5), SLOTS
+    held = cache.pool, (cache.deltas, cache.keys, cache.log_decays, cache.cursors), (SLOTS, SLOTS)
+    rule, writes = {"rule": Rule()}, {"update": True, "round_beta": True}
+    return {
+        "record": (RECORD, (split, cache.pool, SLOTS, CU, tree, scratch, raw), rule | writes, 1),
+        "into-slots": (INTO_SLOTS, ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
+        "accept": (ACCEPT, (*held, SLOTS, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 1),
+        "settle": (SETTLE, (*held, SLOTS, SLOTS), {}, 1),
+    }
+
+
 CALLS = recurrent(qwen(state="bfloat16")) | recurrent(Model(HV=3, K=64, V=256, kda=True)) | others()
+CALLS |= for_engines()
 
 
 @needs_mosaic
