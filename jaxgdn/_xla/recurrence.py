@@ -31,8 +31,8 @@ def steps(given: Tokens | ReadyTokens, heads: Heads, rule: Rule, places: Any = N
         return x if places is None or x is None else take_tokens(x, places)
 
     if isinstance(given, Tokens):
-        (q, k, v), beta = _unpack(chosen(given.qkv), heads), None
-        g, b = chosen(given.a), chosen(given.b)
+        q, k, v = _unpack(chosen(given.qkv), heads)
+        g, beta, b = map(chosen, (given.a, None, given.b))
     else:
         q, k, v, g, beta, b = map(chosen, given[:6])
     if given.A_log is not None:
