@@ -1,0 +1,131 @@
+"""vLLM's own layers, with the plug-in and without. See tests/support/vllm_life.py."""
+
+import concurrent.futures
+
+import engines
+import pytest
+
+torch = pytest.importorskip("torch")
+
+#: vLLM rounds to bfloat16 between its kernels.
+TOLERANCES = {"worst token": 0.05, "all tokens": 0.02, "worst slot": 0.02}
+TINY = {"K": 32, "V": 32, "layers": 1}
+QWEN = {"key_heads": 16, "value_heads": 32}
+QWEN_SHARD = {"key_heads": 2, "value_heads": 4, "shards": 8}
+KIMI, KIMI_SHARD = ({"model": "kimi", "value_heads": 32 // n, "shards": n} for n in (1, 8))
+
+
+@pytest.fixture(scope="module")
+def on():
+    with engines.Process(engines.VLLM, JAXGDN_PLUGIN="1") as process:
+        process.at_first = process("vllm_cases.started")
+        process.other_models = process("vllm_cases.build_other_models")
+        yield process
+
+
+@pytest.fixture(scope="module")
+def off():
+    with engines.Process(engines.VLLM) as process:
+        yield process
+
+
+def worst_row(got, want, floor=0):
+    """The largest relative error of a row, whose size counts as at least `floor` of the mean."""
+    got, want = (x.double().flatten(1) for x in (got, want))
+    sizes = want.norm(dim=1)
+    errors = (got - want).norm(dim=1) / sizes.clamp(min=sizes.mean() * floor)
+    return max(errors.nan_to_num(1).tolist(), default=0)
+
+
+def compare_lives(on, off, backend, setup):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        runs = [threads.submit(x, "vllm_life.live", backend=backend, **setup) for x in (on, off)]
+    ours, theirs = (run.result() for run in runs)
+
+    operations = {"conv_prefill", "prefill", "fused_decode", "gated_rms_norm"}
+    operations |= {"conv_roll", "verify_into_slots"} if setup.get("drafts") else set()
+    assert ours["ours"] == {(name, backend) for name in operations}
+    assert ours["theirs"] == ({"_plan_replayssm_decode_kernel"} if setup.get("ring") else set())
+    assert not theirs["ours"] and "store_cache_checkpoints_kernel" in theirs["theirs"]
+    assert ours["late compiles"] == 0
+
+    errors, (_, _, first), *_ = {}, *ours["moments"]
+    for (name, *got), (_, *want) in zip(ours["moments"], theirs["moments"], strict=True):
+        errors["worst token", name] = worst_row(got[0].flatten(0, 1), want[0].flatten(0, 1), 1)
+        errors["all tokens", name] = got[0].numel() and worst_row(got[0], want[0])
+        for layer, (pools, expected) in enumerate(zip(got[1], want[1], strict=True)):
+            assert torch.equal(pools[0], expected[0]), f"the conv's state after {name}"
+            errors["worst slot", name, layer] = worst_row(pools[1], expected[1])
+            for pool, before in zip(pools, first[layer], strict=True):
+                assert torch.equal(pool[[0, -1]], before[[0, -1]]), f"an idle slot after {name}"
+    print({kind: max(x for at, x in errors.items() if at[0] == kind) for kind in TOLERANCES})
+    assert not {at: error for at, error in errors.items() if error > TOLERANCES[at[0]]}
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param({"model": "qwen3.5", "drafts": 3, "shards": 2}, id="gdn-drafts"),
+        pytest.param({"model": "qwen3-next", "ring": 2, "layers": 2}, id="gdn-replay"),
+        pytest.param(KIMI | {"value_heads": 1, "drafts": 2, "conv_layout": "DS"}, id="kda-drafts"),
+    ],
+)
+def test_a_life_on_the_references(on, off, setup):
+    if torch.cuda.is_available():
+        pytest.skip("the kernels themselves are tested here, under CUDA graphs")
+    compare_lives(on, off, "xla", TINY | setup)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param(QWEN | {"drafts": 3}, id="gdn-drafts"),
+        pytest.param(QWEN_SHARD | {"ring": 16, "state_dtype": "bfloat16"}, id="gdn-replay"),
+        pytest.param(
+            QWEN_SHARD | {"model": "qwen3-next", "drafts": 2, "conv_layout": "DS"}, id="next-drafts"
+        ),
+        pytest.param(QWEN | {"model": "qwen3-next", "ring": 8}, id="next-replay"),
+        pytest.param(
+            {"model": "olmo", "key_heads": 3, "value_heads": 3, "K": 96, "V": 192}, id="olmo"
+        ),
+        pytest.param(KIMI, id="kda"),
+        pytest.param(
+            KIMI_SHARD | {"drafts": 3, "conv_layout": "DS", "lower_bound": -5.0}, id="kda-drafts"
+        ),
+    ],
+)
+def test_a_life_on_the_kernels(on, off, setup):
+    rounds = 4 if setup.get("drafts") else 20
+    compare_lives(on, off, "mosaic", {"rounds": rounds, "stretch": 64, "max_tokens": 512} | setup)
+
+
+def test_loading_starts_neither_jax_nor_cuda(on):
+    assert on.at_first == {"jax": False, "cuda": False}
+
+
+def test_it_says_when_nothing_is_hooked(on):
+    unchanged, [plain, novel] = on.other_models
+    assert all(unchanged)
+    assert plain.startswith("NOTHING IS HOOKED") and "no GDN or KDA layer" in plain
+    assert novel.startswith("NOTHING IS HOOKED") and "does not know the layer Novel" in novel
+    [line] = on("vllm_cases.register_in", "0.36.0")
+    assert line.startswith("NOTHING IS HOOKED") and "this is 0.36.0" in line
+
+
+def test_what_our_kernels_do_not_serve_stays_with_vllm(on, off):
+    setup = KIMI | TINY | {"value_heads": 1, "layers": 2}
+    (got, ours, lines), (want, _, quiet) = (
+        x("vllm_cases.decode_twice", **setup) for x in (on, off)
+    )
+    assert torch.equal(got, want) and not ours and not quiet
+    assert [line.partition(" stays on vLLM's own kernels")[0] for line in lines] == [
+        f"KimiGatedDeltaNetAttention's {kind}" for kind in ("prefill", "decode")
+    ]
+    assert not off("vllm_cases.started")["jax"]
+
+
+def test_the_compiler_traces_the_same_graph(on, off):
+    """So a graph from vLLM's compile cache is right, whoever made it."""
+    ours, theirs = (x("vllm_cases.traced", model="qwen3-next", **TINY) for x in (on, off))
+    assert ours == theirs and "qwen_gdn_attention_core(" in ours[0]
