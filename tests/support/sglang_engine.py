@@ -38,7 +38,7 @@ class Launch:
     lower_bound: float | None = None
     state_dtype: str = "float32"
     requests: int = 4
-    slots: int = 12
+    slots: int = 20
     drafts: int = 0
     tree: bool = False
     replay: bool = False
@@ -118,6 +118,7 @@ def take_the_cuda_paths():
 
     torch.set_num_threads(1)
     torch.zeros = zeros
+    os.environ |= {f"SGLANG_{x}_PREFILL_GRAPH_MAX_SEQS": "3" for x in ("GDN", "KDA")}
     torch.Tensor.is_cuda = property(asked_by_sglang)
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.cpu.device = contextlib.nullcontext

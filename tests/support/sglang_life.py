@@ -9,7 +9,7 @@ import itertools
 import torch
 from sglang_engine import IS_OLD, TRACK_INTERVAL, Launch
 from sglang_server import CHAIN, Server, ints
-from sglang_watch import watch
+from sglang_watch import held_bytes, watch
 
 TREES = (-1, 0, 0, 1), (-1, 0, 0, 2), (-1, 0, 1, 1), CHAIN, (-1, 0, 0, 0)
 #: The last accepted node of each request in turn, so from none to all of the drafts are rejected.
@@ -69,6 +69,7 @@ class Life:
             self.server.capture(4, packed=not self.launch.drafts)
         if self.launch.prefill_graphs:
             self.server.capture_prefill(192)
+        torch.manual_seed(1)
         for states in (self.pool.mamba_cache.conv[0], self.pool.mamba_cache.temporal):
             states.copy_(torch.randn(states.shape))
 
@@ -117,17 +118,24 @@ class Life:
         for request in (a, b):
             self.running("after scoring", request)
 
+    def greet(self):
+        """The shortest life that uses every kernel."""
+        a = self.server.admit(row=3, slot=5)
+        self.prefill("prompt", {a: 3})
+        self.step(a)
+        self.running("at the end", a)
 
-def live(**flags):
-    with watch() as report, Server.of(Launch(**flags)) as server:
+
+def live(script="serve", cpu_backend="xla", **flags):
+    with watch(cpu_backend) as report, Server.of(Launch(**flags)) as server:
         life, cache = Life(server), server.pool.mamba_cache
         life.start()
         report.started()
         life.slot("unused before", UNUSED)
-        life.score() if server.launch.scoring else life.serve()
+        getattr(life, script)()
         life.slot("unused after", UNUSED)
         report.seen = life.seen
-        report.budget = -server.runner.memory_left * 2**30
+        report.held, report.budget = held_bytes(server.pool), -server.runner.memory_left * 2**30
         scratch = (getattr(cache, x, None) for x in ("intermediate_ssm", "intermediate_ssm_u"))
         report.snapshot_bytes = sum(x.nbytes for x in scratch if x is not None)
         return report.result()

@@ -31,7 +31,9 @@ class Layer(nn.Module):
         self.norm.weight = parameter(1 + torch.randn(self.size) / 4, torch.bfloat16)
 
     def project(self, tokens, device="cpu"):
-        return [torch.randn(tokens, n, device=device).to(DEVICE, torch.bfloat16) for n in self.widths]
+        return [
+            torch.randn(tokens, n, device=device).to(DEVICE, torch.bfloat16) for n in self.widths
+        ]
 
     def forward(self, batch, projections, packed=False):
         """Returns the recurrence's output and the norm's, each [T, HV, V]."""

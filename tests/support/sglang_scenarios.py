@@ -29,7 +29,7 @@ FLAGS = {
     "pages": {"drafts": 4, "page_major": True},
     "shard": {"heads": (16, 32), "shards": 16},
     "graphs": {"prefill_graphs": True},
-    "scoring": {"scoring": True},
+    "scoring": {"scoring": True, "script": "score"},
 }
 SCENARIOS = {
     f"{model}-{name}": MODELS[model] | flags for model in MODELS for name, flags in FLAGS.items()
@@ -51,7 +51,8 @@ def errors(on, off):
     for what, expected in off.seen.items():
         assert on.seen[what].shape == expected.shape, what
         size = np.linalg.norm(expected, axis=-1)
-        error = np.linalg.norm(on.seen[what] - expected, axis=-1) / np.maximum(size, size.mean())
+        error = np.linalg.norm(on.seen[what] - expected, axis=-1)
+        error /= np.maximum(size, size.mean() + 1e-9)
         exact = "conv" in what or "unused" in what
         found[what] = np.inf if exact and error.any() else error.max()
     return found

@@ -43,16 +43,26 @@ def path_to(node, parents):
     return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
+@contextlib.contextmanager
+def in_a_prefill_graph():
+    from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import context
+    from sglang.srt.model_executor.runner_utils.prefill_graph import prefill_graph_scope
+
+    with prefill_graph_scope(full_graph=False), context.enable_breakable_cuda_graph():
+        yield
+
+
 class Graph:
     """The layers on a batch whose buffers never move. `prepare` makes their metadata."""
 
-    def __init__(self, server, batch, prepare, packed=False):
+    def __init__(self, server, batch, prepare, packed=False, scope=contextlib.nullcontext):
         self.batch = batch
         self.inputs = [layer.project(len(batch.input_ids)) for layer in server.model]
 
         def forward():
             server.backend.init_forward_metadata_in_graph(batch)
-            self.outputs = server.layers(batch, self.inputs, packed)
+            with scope():
+                self.outputs = server.layers(batch, self.inputs, packed)
 
         self.metadata, self.replay = prepare(batch), forward
         if ON_GPU:
@@ -64,7 +74,7 @@ class Graph:
 
     def run(self, inputs):
         """Rows after those of `inputs` keep what an earlier batch left there."""
-        for static, x in zip(sum(self.inputs, []), sum(inputs, []), strict=True):
+        for static, x in zip(itertools.chain(*self.inputs), itertools.chain(*inputs), strict=True):
             static[: len(x)] = x
         self.replay()
         return [[x[: len(inputs[0][0])] for x in pair] for pair in self.outputs]
@@ -99,7 +109,8 @@ class Server:
 
     def batch(self, mode, requests, counts, **fields):
         """`counts` are the requests' new tokens. A verify's lengths do not include them."""
-        lengths = [r.length + n * (not mode.is_target_verify()) for r, n in zip(requests, counts)]
+        added = [0] * len(counts) if mode.is_target_verify() else counts
+        lengths = [r.length + n for r, n in zip(requests, added, strict=True)]
         tokens = torch.zeros(sum(counts), dtype=torch.int64, device=DEVICE)
         batch = srt("model_executor.forward_batch_info.ForwardBatch")(
             forward_mode=mode,
@@ -188,8 +199,9 @@ class Server:
 
     def capture_prefill(self, tokens):
         batch = self.prompt_batch({Request(0, 0): tokens})
+        batch.global_num_token_non_padded_cpu = tokens
         prepare = self.backend.init_forward_metadata_for_breakable_cuda_graph_capture
-        self.graphs["prefill"] = Graph(self, batch, prepare)
+        self.graphs["prefill"] = Graph(self, batch, prepare, scope=in_a_prefill_graph)
 
     def prefill(self, counts, track_at=None, mixed=False):
         batch = self.prompt_batch(counts, track_at, mixed)

@@ -6,8 +6,10 @@ import logging
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import sglang_engine
+import torch
 import triton_cpu
 
 LINES, ENGINE_KERNELS, OPERATIONS = [], set(), set()
@@ -35,6 +37,22 @@ def compiled_forms():
     return module.compiled.cache_info().misses if module else 0
 
 
+def held_bytes(pool):
+    """Of all the tensors that can be reached from SGLang's pool, which includes ours."""
+    storages, visited, waiting = {}, set(), [pool]
+    while waiting:
+        if id(x := waiting.pop()) in visited:
+            continue
+        visited.add(id(x))
+        if isinstance(x, torch.Tensor):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        elif isinstance(x, list | tuple):
+            waiting += x
+        elif type(x).__module__.startswith(("sglang", "jaxgdn")):
+            waiting += getattr(x, "__dict__", {}).values()
+    return sum(storages.values())
+
+
 def spy(owner, method, note):
     original = getattr(owner, method)
 
@@ -60,7 +78,6 @@ def listen():
     for kind in (InterpretedFunction, JITFunction):
         spy(kind, "run", lambda kernel: ENGINE_KERNELS.add(kernel.fn.__name__))
     if os.environ.get("JAXGDN_PLUGIN") == "1":
-        from jaxgdn.torch._plugins import serving
         from jaxgdn.torch._runtime import bridge, rehearsal
 
         def note(call):
@@ -68,14 +85,33 @@ def listen():
                 OPERATIONS.add(call.operation.name)
 
         spy(bridge.Bridge, "_run", note)
-        serving.BACKEND = "mosaic" if sglang_engine.ON_GPU else "xla"
 
 
 @contextlib.contextmanager
-def watch():
+def watch(cpu_backend="xla"):
+    """A server has one model, so the plug-in first forgets the last one."""
     listen()
-    try:
-        yield Report()
-    finally:
-        for notes in (LINES, ENGINE_KERNELS, OPERATIONS):
-            notes.clear()
+    for notes in (LINES, ENGINE_KERNELS, OPERATIONS):
+        notes.clear()
+    if os.environ.get("JAXGDN_PLUGIN") == "1":
+        import jaxgdn_plugins.sglang
+        from jaxgdn.torch._plugins import serving
+
+        serving.BACKEND = "mosaic" if sglang_engine.ON_GPU else cpu_backend
+        jaxgdn_plugins.sglang.stand_ins.clear()
+        jaxgdn_plugins.warn_once.cache_clear()
+        jaxgdn_plugins.say_once.cache_clear()
+    yield Report()
+
+
+def load_as(release):
+    """Has SGLang load its plug-ins again, switched on, as if it were another release."""
+    with (
+        watch() as report,
+        mock.patch.dict(os.environ, JAXGDN_PLUGIN="1"),
+        mock.patch("importlib.metadata.version", return_value=release),
+        mock.patch("sglang.srt.plugins._plugins_loaded", False),
+    ):
+        report.started()
+        sglang_engine.srt("plugins.load_plugins")()
+        return report.result()

@@ -1,0 +1,274 @@
+"""Times SGLang's own linear-attention layers with the plug-in on and off, on a GPU.
+
+    make engines && python benchmarks/sglang_speed.py --json results.json
+
+It uses the tests' harness, so the flags, pools and choice of kernels are SGLang's. GDN has 16 key
+and 32 value heads, and KDA 32 heads. A figure is microseconds a layer, in a CUDA graph of so many
+layers that no state stays in the L2 cache. Verify has 4 drafts, and includes the commit of 3.
+SGLang's default GDN prefill needs FlashInfer to be importable, and the results name the kernel.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import fcntl
+import json
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+
+import engines
+
+MODELS = {"GDN": {"heads": (16, 32)}, "KDA": {"kda": True, "heads": (32, 32)}}
+STEPS = {
+    "decode": {},
+    "replay decode": {"replay": True},
+    "verify, chain": {"drafts": 4},
+    "verify, tree": {"drafts": 4, "tree": True},
+    "verify, ReplaySSM-spec": {"drafts": 4, "replay_spec": True},
+}
+#: Batch sizes that share a server, and how many layers it has.
+SERVERS = {(1, 8): 36, (64, 256): 4}
+PROMPTS = (1, 8192, False), (1, 8192, True), (8, 1024, False), (64, 130, False)
+TREE = -1, 0, 0, 2
+#: Both are whole cycles of a ring of 16.
+DECODES, ROUNDS = 16, 20
+
+Work = Callable[[], object]
+
+
+class Bench:
+    """Runs in SGLang's process. The processes compile side by side, and take turns to time."""
+
+    def __init__(self, model: str, lock: str, warm: bool) -> None:
+        self.model, self.lock, self.warm = model, lock, warm
+        self.results: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with open(self.lock, "w") as file:
+            if not self.warm:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    @contextlib.contextmanager
+    def server(self, requests: int, layers: int, **flags: Any) -> Iterator[Any]:
+        import torch
+        from sglang_engine import Launch
+        from sglang_server import Server
+
+        sizes = {"requests": requests, "slots": requests + 1, "layers": 1 if self.warm else layers}
+        with Server.of(Launch(**MODELS[self.model], **sizes, **flags)) as server:
+            slots = (torch.randperm(requests) + 1).tolist()
+            server.requests = [server.admit(row, slot) for row, slot in enumerate(slots, 1)]
+            for request in server.requests:
+                request.length = 65
+            yield server
+        vars(server).clear()
+
+    def on_device(self, name: str, work: Work, calls: int, replays: int = 1) -> None:
+        import torch
+
+        work()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        samples = []
+        with self.turn():
+            for _ in range(1 if self.warm else 7):
+                graph.replay()  # The GPU is then busy when the clock starts.
+                start.record()
+                for _ in range(replays):
+                    graph.replay()
+                end.record()
+                end.synchronize()
+                samples.append(1e3 * start.elapsed_time(end) / replays / calls)
+        self.note(name, statistics.median(samples))
+
+    def on_host(self, name: str, work: Work, calls: int) -> None:
+        import torch
+
+        work()
+        samples = []
+        with self.turn():
+            for _ in range(1 if self.warm else 7):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                work()
+                samples.append(1e6 * (time.perf_counter() - start) / calls)
+        self.note(f"host time, {name}", statistics.median(samples))
+
+    def note(self, name: str, value: float) -> None:
+        self.results[name] = round(value, 2)
+
+    def steps(self, name: str) -> None:
+        from sglang_server import CHAIN, path_to
+        from sglang_watch import held_bytes
+
+        for sizes, layers in SERVERS.items():
+            with self.server(max(sizes), layers, **STEPS[name], prefill_backend="triton") as server:
+                parents = TREE if server.launch.tree else CHAIN
+                accepted = path_to(3 if server.launch.tree else 2, parents)
+                for size in sizes:
+                    drafts = server.launch.drafts
+                    batch = server.step_batch(server.requests[:size], drafts and [parents] * size)
+                    work = attention(server, batch, 1 if drafts else DECODES)
+                    calls = len(server.model) * (1 if drafts else DECODES)
+                    if drafts:
+                        work = both(work, server.committer(batch, [accepted] * size))
+                    self.on_device(f"{name}, batch {size}", work, calls, ROUNDS if drafts else 1)
+                    if size == 1:
+                        self.on_host(name, work, calls)
+                if drafts and max(sizes) == 256:
+                    cache = server.pool.mamba_cache
+                    extra = held_bytes(server.pool) - cache.temporal.nbytes - cache.conv[0].nbytes
+                    self.note(f"KiB a request, {name}", extra / 1024 / 257 / len(server.model))
+
+    def prefills(self) -> None:
+        with self.server(64, 4, prefill_backend=None) as server:
+            kernel = server.backend.linear_attn_backend.kernel_dispatcher.extend_kernel
+            self.results["prefill kernel"] = type(kernel).__name__
+            for rows, count, tracked in (*PROMPTS, (1, 64, False)):
+                requests, first = server.requests[:rows], server.requests[0]
+                first.track, first.length = 65, 0
+                # The state 64 tokens before the end, which is how the scheduler asks for one.
+                track_at = {first: count - 63} if tracked else None
+                batch = server.prompt_batch(dict.fromkeys(requests, count), track_at)
+                work, name = attention(server, batch), f"prefill, {rows} x {count}"
+                with self.turn() if self.model == "KDA" else contextlib.nullcontext():
+                    work()  # Triton times its candidates.
+                if count == 64:
+                    self.on_host(name, work, len(server.model))
+                else:
+                    self.on_device(name + ", tracked" * tracked, work, len(server.model), 2)
+
+    def norms(self) -> None:
+        for tokens, layers in ((1, 36), (64, 36), (8192, 4)):
+            with self.server(1, layers) as server:
+                mode = server.modes.EXTEND if tokens > 64 else server.modes.DECODE
+                work = norm(server, mode, tokens)
+                self.on_device(f"norm, {tokens} tokens", work, len(server.model), 4)
+                if tokens == 1:
+                    self.on_host("norm", work, len(server.model))
+
+
+def both(first: Work, second: Work) -> Work:
+    return lambda: (first(), second())
+
+
+def attention(server: Any, batch: Any, repeats: int = 1) -> Work:
+    """The layers' calls alone. Each repeat has its own metadata, so that cursors advance."""
+    mode, backend = batch.forward_mode, server.backend.linear_attn_backend
+    inputs = [
+        layer.split(mode, *layer.project(len(batch.input_ids), "cuda"), packed=mode.is_decode())[0]
+        for layer in server.model
+    ]
+    metadata = []
+    for _ in range(repeats):
+        server.backend.init_forward_metadata(batch)
+        metadata.append(backend.forward_metadata)
+
+    def work() -> None:
+        for backend.forward_metadata in metadata:
+            for layer, x in zip(server.model, inputs, strict=True):
+                layer.attn(batch, **x)
+
+    return work
+
+
+def norm(server: Any, mode: Any, tokens: int) -> Work:
+    gates = [x.split(mode, *x.project(tokens, "cuda"), packed=False)[1] for x in server.model]
+    calls = [(x, z.contiguous()[None] + 1, z) for x, z in zip(server.model, gates, strict=True)]
+    return lambda: [layer.normalize(mode, out, z) for layer, out, z in calls]
+
+
+def measure(model: str, parts: list[str], lock: str, warm: bool) -> dict[str, Any]:
+    import gc
+
+    import sglang_engine
+    import torch
+
+    sglang_engine.start()
+    bench, others = Bench(model, lock, warm), {"prefill": Bench.prefills, "norm": Bench.norms}
+    for part in parts:
+        try:
+            others[part](bench) if part in others else bench.steps(part)
+        except Exception:  # The other cases are still worth having.
+            traceback.print_exc()
+        print(model, part, bench.results if part == parts[-1] else "done", file=sys.stderr)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return bench.results | {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """By release, model, and the plug-in's being on or off. Prefill compiles longest."""
+    groups = [
+        [part for part in args.parts if (part in STEPS) == stepping] for stepping in (False, True)
+    ]
+    jobs = [
+        (release, model, switch, parts)
+        for release in engines.SGLANG
+        for model in MODELS
+        for switch in ("off", "on")
+        for parts in filter(None, groups)
+    ]
+
+    def job(release: str, model: str, switch: str, parts: list[str]) -> dict[str, Any]:
+        paths = {"PYTHONPATH": ":".join([str(Path(__file__).parent), *sys.path])}
+        with engines.Process(release, JAXGDN_PLUGIN=str(int(switch == "on")), **paths) as process:
+            found = process("sglang_speed.measure", model, parts, lock.name, args.warm)
+        print(json.dumps([release, model, switch, found]), file=sys.stderr, flush=True)
+        return found
+
+    results: dict[str, Any] = {}
+    with (
+        tempfile.NamedTemporaryFile() as lock,
+        concurrent.futures.ThreadPoolExecutor(args.processes) as threads,
+    ):
+        found = threads.map(lambda x: job(*x), jobs)
+        for (release, model, switch, _), figures in zip(jobs, found, strict=True):
+            results.setdefault(f"{release} {model}", {}).setdefault(switch, {}).update(figures)
+    return results
+
+
+def table(results: dict[str, Any]) -> str:
+    """Each cell is SGLang's figure, ours, and their ratio."""
+
+    def cell(name: str, off: dict[str, Any], on: dict[str, Any]) -> str:
+        if name not in off or name not in on:
+            return "not run"
+        digits = int(off[name] < 100)
+        return f"{off[name]:,.{digits}f} / {on[name]:,.{digits}f} ({off[name] / on[name]:.2f}x)"
+
+    names = {k: None for x in results.values() for k, v in x["off"].items() if isinstance(v, float)}
+    lines = [["Off / on", *(x.removeprefix("sglang-") for x in results)], ["---"] * 5]
+    for name in sorted(names, key=lambda x: (x.startswith("KiB"), x.startswith("host"))):
+        lines.append([name, *(cell(name, **x) for x in results.values())])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=["prefill", "norm", *STEPS])
+    parser.add_argument("--processes", type=int, default=16)
+    parser.add_argument("--warm", action="store_true", help="only fill the compilers' caches")
+    parser.add_argument("--json", type=Path, help="where to save the results")
+    parser.add_argument("--show", type=Path, help="print the table of saved results")
+    args = parser.parse_args()
+    results = json.loads(args.show.read_text()) if args.show else run(args)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()

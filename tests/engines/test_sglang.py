@@ -1,0 +1,80 @@
+"""SGLang's own backends, pools and layers live the same life with the plug-in on and off."""
+
+import contextlib
+import functools
+
+import engines
+import pytest
+from engines import NEW_SGLANG, OLD_SGLANG
+from sglang_scenarios import MODELS, ON_GPU, SCENARIOS, mismatches, scenarios_of
+
+pytest.importorskip("torch")
+pytest.importorskip("triton")
+
+#: A life takes many seconds on the CPU, so there the releases and models share out the flags.
+ON_THE_CPU = {
+    OLD_SGLANG: ["gdn-replay", "kda-tree"],
+    NEW_SGLANG: ["gdn-chain", "gdn-scoring", "kda-graphs"],
+}
+#: All that SGLang may still launch copies slots and conv windows, or makes indices.
+BOOKKEEPING = "slot", "track", "scatter", "indices"
+
+
+@pytest.fixture(scope="module")
+def process():
+    """Starting one takes many seconds, so each serves all tests."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda release, **environ: stack.enter_context(engines.Process(release, **environ))
+        )
+
+
+def off_and_on(process, release, flags):
+    both = process(release), process(release, JAXGDN_PLUGIN="1")
+    return [sglang("sglang_life.live", **flags) for sglang in both]
+
+
+def lives():
+    for release in engines.SGLANG:
+        for name in scenarios_of(release):
+            marks = () if name in ON_THE_CPU[release] and not ON_GPU else pytest.mark.gpu
+            yield pytest.param(release, name, marks=marks)
+
+
+@pytest.mark.parametrize(("release", "name"), list(lives()))
+def test_a_life_is_the_same_on_our_kernels(process, release, name):
+    flags = SCENARIOS[name]
+    off, on = off_and_on(process, release, flags)
+    assert mismatches(on, off) == {}
+
+    assert not (off.hooks or off.log or off.imported_jax)
+    assert len(on.log) == 1 and on.log[0].startswith("INFO: took over")
+    computing = {x for x in on.engine_kernels if not any(word in x for word in BOOKKEEPING)}
+    assert not computing
+    assert on.operations
+    assert on.late_compiles == 0
+
+    if flags.get("drafts") and not flags.get("page_major"):
+        assert on.snapshot_bytes == 0
+        assert 0.95 * on.budget < on.held < 1.001 * on.budget
+    if flags.get("tree"):
+        assert off.snapshot_bytes > 0
+        assert on.held < off.held or not ON_GPU  # The CPU's states are no larger than rings.
+
+
+@pytest.mark.parametrize("release", engines.SGLANG)
+def test_a_head_size_that_we_do_not_serve_goes_to_sglang_with_one_warning(process, release):
+    flags = MODELS["gdn"] | {"size": 32, "script": "greet", "cpu_backend": "interpret"}
+    off, on = off_and_on(process, release, flags)
+    assert not mismatches(on, off)
+    assert on.engine_kernels == off.engine_kernels and not on.operations
+    (warning,) = on.log
+    assert warning.startswith("WARNING") and "stays on SGLang's own kernels" in warning
+
+
+@pytest.mark.parametrize("release", engines.SGLANG)
+def test_an_unknown_release_is_left_alone_with_one_warning(process, release):
+    report = process(release)("sglang_watch.load_as", "9.9.9")
+    assert not (report.hooks or report.imported_jax)
+    (warning,) = report.log
+    assert "NOTHING IS HOOKED" in warning and "9.9.9" in warning
