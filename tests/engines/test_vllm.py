@@ -1,6 +1,7 @@
 """vLLM's own layers, with the plug-in and without. See tests/support/vllm_life.py."""
 
 import concurrent.futures
+import re
 
 import engines
 import pytest
@@ -42,6 +43,9 @@ def compare_lives(on, off, backend, setup):
         runs = [threads.submit(x, "vllm_life.live", backend=backend, **setup) for x in (on, off)]
     ours, theirs = (run.result() for run in runs)
 
+    kinds = ["prefill", "replay decode" if setup.get("ring") else "decode"]
+    parts = ", ".join(["conv", *kinds, *["verify"] * ("drafts" in setup), "norm"])
+    assert [re.sub(r"vLLM's \w+", "it", line) for line in ours["log"]] == [f"took over it: {parts}"]
     operations = {"conv_prefill", "prefill", "fused_decode", "gated_rms_norm"}
     operations |= {"conv_roll", "verify_into_slots"} if setup.get("drafts") else set()
     assert ours["ours"] == {(name, backend) for name in operations}

@@ -1,23 +1,11 @@
 """Single situations that the vLLM plug-in must handle. Each runs in vLLM's process."""
 
-import contextlib
-import logging
 import sys
 from unittest import mock
 
 import torch
-from vllm_life import Life, launches, use_backend
+from vllm_life import Life, launches, log, use_backend
 from vllm_model import Model, Row, Setup
-
-
-@contextlib.contextmanager
-def log():
-    """What the plug-in says."""
-    lines, logger, handler = [], logging.getLogger("jaxgdn"), logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    yield lines
-    logger.removeHandler(handler)
 
 
 def started():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -171,17 +172,30 @@ def launches():
         yield ours, theirs
 
 
+@contextlib.contextmanager
+def log():
+    """What the plug-in says."""
+    lines, logger, handler = [], logging.getLogger("jaxgdn"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    if plugins := sys.modules.get("jaxgdn_plugins"):
+        plugins.say_once.cache_clear()
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)
+
+
 @torch.inference_mode()
 def live(rounds=2, stretch=0, backend=None, **setup):
     """Returns the moments, and what ran."""
     life = Life(Setup(**setup))
     use_backend(backend)
-    with launches() as (captured, _):
+    with log() as lines, launches() as (captured, _):
         life.start()
     with launches() as (ours, theirs):
         life.live(rounds, stretch)
     return {
         "moments": [tuple(moment) for moment in life.moments],
+        "log": lines,
         "ours": set(ours | captured),
         "theirs": set(theirs),
         "late compiles": life.warm and compiles() - life.warm,

@@ -1,7 +1,8 @@
 """All that a layer does between its projections, for any batch."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class Gate(NamedTuple):
     def apply(self, x: Tensor) -> Tensor:
         """It overwrites `x`."""
         operands = x, self.z, self.weight.unsqueeze(0), None
-        kind = {"norm": self.norm, "centered": False, "gate_first": False}
+        kind: dict[str, Any] = {"norm": self.norm, "centered": False, "gate_first": False}
         _NORM(*operands, out=x, backend=serving.BACKEND, **kind)
         return x
 
@@ -67,23 +68,28 @@ class Call(NamedTuple):
 
 def run(call: Call, batch: Batch) -> None:
     """Fills `call.out`, and advances the pools."""
-    if batch.prefill or batch.verify:
-        _advance(call, batch, call.out)
-        if call.gate:
-            call.gate.apply(call.out)
+    places = batch.places or (None, None)
+    if batch.prefill:
+        with _only(call, places[0]) as part:
+            _prefill(part, batch.prefill)
+    if batch.verify:
+        with _only(call, places[1]) as part:
+            _verify(part, batch.verify)
+    if call.gate and (batch.prefill or batch.verify):
+        call.gate.apply(call.out)
     if batch.decode:  # This comes last, because prefill has written zeros to its rows.
         _decode(call, batch.decode)
 
 
-def _advance(call: Call, batch: Batch, out: Tensor) -> None:
-    if not batch.places:
-        kind, rows = (_prefill, batch.prefill) if batch.prefill else (_verify, batch.verify)
-        return kind(call, call.tokens, rows, out)
-    parts = zip((_prefill, _verify), (batch.prefill, batch.verify), batch.places, strict=True)
-    for kind, rows, places in parts:
-        part = out.new_empty(len(places), *out.shape[1:])
-        kind(call, _picked(call.tokens, lambda x, at=places: x.index_select(0, at)), rows, part)
-        out.index_copy_(0, places, part)
+@contextlib.contextmanager
+def _only(call: Call, places: Tensor | None) -> Iterator[Call]:
+    """The call for a copy of some of its tokens. Their outputs then go to their places."""
+    if places is None:
+        yield call
+        return
+    out = call.out.new_empty(len(places), *call.out.shape[1:])
+    yield call._replace(tokens=_picked(call.tokens, lambda x: x.index_select(0, places)), out=out)
+    call.out.index_copy_(0, places, out)
 
 
 def _decode(call: Call, steps: Steps) -> None:
@@ -95,16 +101,16 @@ def _decode(call: Call, steps: Steps) -> None:
     _FUSED(*operands, out=call.out.unsqueeze(1), rule=call.rule, norm=norm, backend=serving.BACKEND)
 
 
-def _prefill(call: Call, tokens: Tokens, prompts: Prompts, out: Tensor) -> None:
-    operands = tokens.qkv, call.conv_weight, None, call.window, *prompts
-    [qkv] = _CONV_PREFILL(*operands, activation="silu", backend=serving.BACKEND)
-    operands = Tokens(qkv, *tokens[1:]), call.pool, *prompts
-    _PREFILL(*operands, out=out, rule=call.rule, chunk_states=False, backend=serving.BACKEND)
+def _prefill(call: Call, prompts: Prompts) -> None:
+    conv = call.tokens.qkv, call.conv_weight, None, call.window
+    [qkv] = _CONV_PREFILL(*conv, *prompts, activation="silu", backend=serving.BACKEND)
+    operands = call.tokens._replace(qkv=qkv), call.pool, *prompts
+    _PREFILL(*operands, out=call.out, rule=call.rule, chunk_states=False, backend=serving.BACKEND)
 
 
-def _verify(call: Call, tokens: Tokens, drafts: Drafts, out: Tensor) -> None:
+def _verify(call: Call, drafts: Drafts) -> None:
     qkv = causal_conv1d_update(
-        tokens.qkv,
+        call.tokens.qkv,
         call.conv_state,
         call.conv_weight,
         activation="silu",
@@ -114,11 +120,9 @@ def _verify(call: Call, tokens: Tokens, drafts: Drafts, out: Tensor) -> None:
         num_accepted_tokens=drafts.accepted,
         backend=serving.BACKEND,
     )
-    rows = drafts.slots, drafts.cu_seqlens, drafts.accepted
-    verify_into_slots(
-        qkv, *tokens[1:], call.pool, *rows, out, rule=call.rule, backend=serving.BACKEND
-    )
+    operands = *call.tokens[1:], call.pool, drafts.slots, drafts.cu_seqlens, drafts.accepted
+    verify_into_slots(qkv, *operands, call.out, rule=call.rule, backend=serving.BACKEND)
 
 
 def _picked(tokens: Tokens, pick: Callable[[Tensor], Tensor]) -> Tokens:
-    return Tokens(*map(pick, tokens[:3]), *tokens[3:])
+    return tokens._replace(qkv=pick(tokens.qkv), a=pick(tokens.a), b=pick(tokens.b))

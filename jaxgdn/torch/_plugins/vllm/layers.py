@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 
 from jaxgdn.torch._plugins import serving
 from jaxgdn.torch._plugins.vllm import batch, core, warm_up
-from jaxgdn_plugins import VLLM
+from jaxgdn_plugins import VLLM, say_once
 from pallas_kernels.spec import GatedNorm, Ring, Rule, Tokens
 
 if TYPE_CHECKING:
@@ -29,6 +29,9 @@ else:
 
 class Hooked(Base):
     """Comes before one of vLLM's layers in the bases of its replacement."""
+
+    #: Whether the norm is ours though it is applied after the hook.
+    _norms_apart = False
 
     def __init__(self, config: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, vllm_config, *args, **kwargs)
@@ -63,10 +66,11 @@ class Hooked(Base):
         conv_state, pool, *ring = pools
         conv = self.conv1d.weight.squeeze(1), rule
         states = conv_state if is_conv_state_dim_first() else conv_state.mT, pool
-        call = core.Call(tokens, gate, out, *conv, *states, Ring(*ring, None) if ring else None)
+        call = core.Call(
+            tokens, gate, out, *conv, *states, Ring._make([*ring, None]) if ring else None
+        )
         if (served := self._served.get(bool(gate))) is None:
-            served = warm_up.served(type(self).__name__, call, self._limits)
-            self._served[bool(gate)] = served
+            served = self._served[bool(gate)] = self._warm_up(call)
         every = get_forward_context().attn_metadata
         metadata = every.get(self.prefix) if isinstance(every, dict) else None
         if metadata is None or not batch.kinds(metadata) <= served:
@@ -75,6 +79,14 @@ class Hooked(Base):
             self._move_cursors(metadata)
         core.run(call, batch.shared(metadata, self.prefix))
         return True
+
+    def _warm_up(self, call: core.Call) -> frozenset[str]:
+        name = type(self).__name__
+        if kinds := warm_up.served(name, call, self._limits):
+            parts = ["conv", *(warm_up.label(kind, call) for kind in kinds)]
+            parts += ["norm"] * bool(call.gate or self._norms_apart)
+            say_once(f"took over vLLM's {name}: {', '.join(parts)}")
+        return frozenset(kinds)
 
     def _move_cursors(self, m: Any) -> None:
         """The first layer of a cache group does this for all, with vLLM's own bookkeeping."""
@@ -114,7 +126,8 @@ class Qwen(Hooked):
         self._has_run, norm, (_, HV, V) = True, self.norm, core_attn_out.shape
         qkv, z = mixed_qkvz.split_with_sizes([mixed_qkvz.shape[1] - HV * V, HV * V], 1)
         gate = core.Gate(z.view(-1, HV, V), norm.weight, GatedNorm(norm.eps, norm.activation))
-        if not self._serve_qwen(qkv, *self.split_ba(ba), gate, core_attn_out):
+        b, a = self.split_ba(ba)
+        if not self._serve_qwen(qkv, b, a, gate, core_attn_out):
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
     def _serve_qwen(
@@ -134,7 +147,7 @@ class Qwen(Hooked):
             # This is vLLM's route for drafts, whose op takes the projections whole.
             self.enable_fused_gdn_spec_decode = True
         elif self.norm._forward_method == self.norm.forward_cuda and self._serves_norm(out):
-            self.norm._forward_method = self._norm
+            self.norm._forward_method, self._norms_apart = self._norm, True
 
     def _serves_norm(self, out: Tensor) -> bool:
         what, x = f"{type(self).__name__}'s norm", serving.like(out, 1)

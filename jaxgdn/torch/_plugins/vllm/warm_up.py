@@ -12,7 +12,7 @@ from jaxgdn.torch._plugins.serving import blank
 from jaxgdn.torch._plugins.vllm import core
 from jaxgdn.torch._plugins.vllm.batch import Batch, Drafts, Prompts, Steps
 from jaxgdn.torch._runtime import rehearsal
-from jaxgdn_plugins import VLLM, say_once
+from jaxgdn_plugins import VLLM
 from pallas_kernels.spec import Saves
 
 
@@ -24,28 +24,21 @@ class Limits(NamedTuple):
     checkpoints: bool
 
 
-_known: dict[Hashable, frozenset[str]] = {}
+_known: dict[Hashable, list[str]] = {}
 
 
-def served(name: str, call: core.Call, limits: Limits) -> frozenset[str]:
+def served(name: str, call: core.Call, limits: Limits) -> list[str]:
     """The kinds of batch that our kernels serve for calls like this one. They are compiled now."""
     gate, states = call.gate or (None, None, None), (call.conv_state, call.pool, *(call.ring or ()))
     layout = serving.layout(*call.tokens, *gate[:2], call.out, call.conv_weight, *states)
     key = name, layout, gate[2], call.rule, len(call.pool), call.pool.device, limits
     if key not in _known:
-        kinds = [kind for kind in _kinds(call) if _warm_up(name, kind, call, limits)]
-        _known[key] = frozenset(kinds)
-        if kinds:
-            parts = ["conv", *(_label(kind, call) for kind in kinds), *["norm"] * bool(call.gate)]
-            say_once(f"took over vLLM's {name}: {', '.join(parts)}")
+        kinds = ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
+        _known[key] = [kind for kind in kinds if _warm_up(name, kind, call, limits)]
     return _known[key]
 
 
-def _kinds(call: core.Call) -> list[str]:
-    return ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
-
-
-def _label(kind: str, call: core.Call) -> str:
+def label(kind: str, call: core.Call) -> str:
     return "replay decode" if kind == "decode" and call.ring else kind
 
 
@@ -54,7 +47,7 @@ def _warm_up(name: str, kind: str, call: core.Call, limits: Limits) -> bool:
         for tokens, batch in _batches(kind, call, limits):
             core.run(call.with_rows(functools.partial(serving.like, rows=tokens)), batch)
 
-    return serving.warm_up(VLLM, f"{name}'s {_label(kind, call)}", call.pool.device, calls)
+    return serving.warm_up(VLLM, f"{name}'s {label(kind, call)}", call.pool.device, calls)
 
 
 def _batches(kind: str, call: core.Call, limits: Limits) -> Iterator[tuple[int, Batch]]:
