@@ -11,10 +11,17 @@ from sglang_scenarios import MODELS, ON_GPU, SCENARIOS, mismatches, scenarios_of
 pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-#: A life takes many seconds on the CPU, so there the releases and models share out the flags.
+#: A life takes many seconds on the CPU, so there the releases and models share out the flags,
+#: and some get only the shortest life. A GPU runs them all in full.
 ON_THE_CPU = {
-    OLD_SGLANG: ["gdn-replay", "kda-tree"],
-    NEW_SGLANG: ["gdn-chain", "gdn-scoring", "kda-graphs"],
+    OLD_SGLANG: {"gdn-replay": "serve", "kda-tree": "serve", "gdn-rings": "greet"},
+    NEW_SGLANG: {
+        "gdn-chain": "serve",
+        "gdn-scoring": "score",
+        "kda-graphs": "serve",
+        "kda-rings": "greet",
+        "gdn-pages": "greet",
+    },
 }
 #: All that SGLang may still launch copies slots and conv windows, or makes indices.
 BOOKKEEPING = "slot", "track", "scatter", "indices"
@@ -43,14 +50,14 @@ def lives():
 
 @pytest.mark.parametrize(("release", "name"), list(lives()))
 def test_a_life_is_the_same_on_our_kernels(process, release, name):
-    flags = SCENARIOS[name]
+    flags = SCENARIOS[name] | ({} if ON_GPU else {"script": ON_THE_CPU[release][name]})
     off, on = off_and_on(process, release, flags)
     assert mismatches(on, off) == {}
 
     assert not (off.hooks or off.log or off.imported_jax)
     assert len(on.log) == 1 and on.log[0].startswith("INFO: took over")
     computing = {x for x in on.engine_kernels if not any(word in x for word in BOOKKEEPING)}
-    assert not computing
+    assert computing <= ({"_recon_kernel"} if "pages" in name else set())  # SGLang commits there.
     assert on.operations
     assert on.late_compiles == 0
 

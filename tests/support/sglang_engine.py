@@ -63,7 +63,7 @@ class Launch:
         return {
             "max_running_requests": self.requests,
             "max_mamba_cache_size": self.slots,
-            "chunked_prefill_size": 8192,
+            "chunked_prefill_size": 8192 if ON_GPU else 256,
             "page_size": 1,
             "disable_radix_cache": False,
             "mamba_radix_cache_strategy": "extra_buffer" if self.tracks else "no_buffer",
@@ -176,9 +176,10 @@ def launched(launch, model):
         prefill=graphs.PhaseConfig(backend=prefill),
     )
     flags = launch.flags() | {"cuda_graph_config": graph_config}
+    shards = dict.fromkeys(("tp_size", "attn_tp_size", "moe_tp_size"), launch.shards)
     with contextlib.ExitStack() as stack:
         stack.enter_context(context.get_context().override_server_args(**flags))
-        stack.enter_context(context.get_parallel().override(attn_tp_size=launch.shards))
+        stack.enter_context(context.get_parallel().override(**shards))
         runner = SimpleNamespace(
             model=model,
             model_config=model_config(launch),

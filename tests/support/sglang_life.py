@@ -48,16 +48,16 @@ class Life:
             self.slot(f"{what}, tracked", request.track)
 
     def step(self, *requests):
-        """One decode or one round of speculation. Every third is eager, and the others padded."""
+        """One decode or one round of speculation. Some pairs are eager, and the rest padded."""
         n, before = next(self.rounds), [r.length for r in requests]
-        bucket = None if n % 3 == 2 else 2 if len(requests) == 1 else 4
+        bucket = {1: 2, 2: None if n % 4 < 2 else 4, 3: 4}[len(requests)]
         if self.launch.drafts:
             trees = [TREES[(n + r.row) % 5] if self.launch.tree else CHAIN for r in requests]
             last = [LAST[(n + 3 * r.row) % len(LAST)] for r in requests]
-            direct = n % 2 and not self.launch.replay_spec
+            direct = n % 3 == 0 and not self.launch.replay_spec
             self.outputs(f"verify {n}", self.server.verify(requests, trees, last, bucket, direct))
         else:
-            self.outputs(f"decode {n}", self.server.decode(requests, bucket, packed=n % 2))
+            self.outputs(f"decode {n}", self.server.decode(requests, bucket, packed=n % 8 < 4))
         for request, length in zip(requests, before, strict=True):
             if self.launch.tracks and request.length // TRACK_INTERVAL > length // TRACK_INTERVAL:
                 self.slot(f"step {n}, tracked", request.track)
@@ -79,7 +79,7 @@ class Life:
         self.prefill("first chunk", {a: 64, b: 75}, {a: 64, b: 75})
         cached = (b.track, 64) if tracks else (b.slot, 75)
         c = server.admit(row=2, slot=1, track=4, prefix=cached)
-        self.prefill("second chunk and prefix hit", {c: 2, a: 61})
+        self.prefill("second chunk and prefix hit", {c: 7, a: 61})
 
         # a crosses a length at which the prefix cache takes its state, and fills a ring of 16.
         for batch in itertools.cycle([(a, b, c), (c, a), (a,), (b, a)]):
@@ -120,8 +120,9 @@ class Life:
 
     def greet(self):
         """The shortest life that uses every kernel."""
-        a = self.server.admit(row=3, slot=5)
-        self.prefill("prompt", {a: 3})
+        a, b = self.server.admit(row=3, slot=5), self.server.admit(row=1, slot=9)
+        self.prefill("prompts", {a: 5, b: 1})
+        self.step(b, a)
         self.step(a)
         self.running("at the end", a)
 

@@ -15,11 +15,12 @@ import engines
 import numpy as np
 
 ON_GPU = bool(shutil.which("nvidia-smi"))
-#: Triton's interpreter is slow, so the CPU gets a small model.
+#: Each is one of two shards. Triton's interpreter is slow, so the CPU gets few and small heads.
 MODELS = {
-    "gdn": {"heads": (4, 8)} if ON_GPU else {"heads": (1, 2), "size": 32},
-    "kda": {"kda": True} | ({"heads": (8, 8)} if ON_GPU else {"heads": (2, 2), "size": 32}),
+    "gdn": {"heads": (8, 16)} if ON_GPU else {"heads": (2, 4), "size": 32},
+    "kda": {"heads": (16, 16)} if ON_GPU else {"heads": (4, 4), "size": 32},
 }
+MODELS = {name: sizes | {"kda": name == "kda", "shards": 2} for name, sizes in MODELS.items()}
 FLAGS = {
     "decode": {},
     "replay": {"replay": True},
@@ -27,14 +28,16 @@ FLAGS = {
     "tree": {"drafts": 4, "tree": True},
     "rings": {"drafts": 4, "replay_spec": True},
     "pages": {"drafts": 4, "page_major": True},
-    "shard": {"heads": (16, 32), "shards": 16},
+    "shard": {"heads": (16, 32), "shards": 16, "drafts": 4},
+    "narrow": {"state_dtype": "bfloat16", "drafts": 4, "tree": True},
+    "bounded": {"lower_bound": -5.0, "drafts": 4},
     "graphs": {"prefill_graphs": True},
     "scoring": {"scoring": True, "script": "score"},
 }
 SCENARIOS = {
     f"{model}-{name}": MODELS[model] | flags for model in MODELS for name, flags in FLAGS.items()
 }
-del SCENARIOS["kda-scoring"]
+del SCENARIOS["kda-scoring"], SCENARIOS["gdn-bounded"]
 #: Of a head's output or state, relative to its norm. Both runs round to bfloat16 in many places.
 TOLERANCE = 0.04
 

@@ -78,6 +78,7 @@ def listen():
     for kind in (InterpretedFunction, JITFunction):
         spy(kind, "run", lambda kernel: ENGINE_KERNELS.add(kernel.fn.__name__))
     if os.environ.get("JAXGDN_PLUGIN") == "1":
+        from jaxgdn.torch._plugins.sglang import warm_up
         from jaxgdn.torch._runtime import bridge, rehearsal
 
         def note(call):
@@ -85,6 +86,8 @@ def listen():
                 OPERATIONS.add(call.operation.name)
 
         spy(bridge.Bridge, "_run", note)
+        if not sglang_engine.ON_GPU:  # There is nothing to compile, and rehearsing takes seconds.
+            warm_up.TOKENS = 256
 
 
 @contextlib.contextmanager
