@@ -7,12 +7,13 @@ import jax.numpy as jnp
 
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
+from pallas_kernels.prefill.chain import chain
 from pallas_kernels.prefill.fused import fused, shortest_long
 from pallas_kernels.prefill.jobs import prepare_all
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
-from pallas_kernels.prefill.split import WIDEST_KEYS, chain, resume, summarize, useful_pieces
+from pallas_kernels.prefill.split import WIDEST_KEYS, resume, summarize, useful_pieces
 from pallas_kernels.spec import (
     Array,
     Device,
@@ -78,7 +79,7 @@ def prefill(
         out, *states = scan(problem, batch, pool, results)
     else:
         shortest = shortest_long(problem)
-        written = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
+        written: list[Any] = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
         fused(problem, batch, pool, Results(*written, *results[len(written) :]), shortest - 1)
         out, *states = (x.value for x in written)
     return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None

@@ -33,7 +33,7 @@ class Jobs(NamedTuple):
     def of(cls, problem: Problem, stored: Stored, leaving: int = 0) -> "Jobs":
         count, workers = stored.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
         sms = target.current().device.sms
-        blocks = min(sms, ceil_div(count, workers))
+        blocks = min(sms, count if stored.flags is None else ceil_div(count, workers))
         return cls(Live(count), Live(blocks), Live(min(blocks, sms - leaving)))
 
     def run(
@@ -50,6 +50,8 @@ class Jobs(NamedTuple):
         first_number = functools.partial(stored.first_number, batch)
         warpgroups = max(workers, 2)
         own = block * workers + warpgroup(warpgroups)
+        if stored.flags is None:  # Nothing follows behind, so a last, partial turn is spread out.
+            own = warpgroup(warpgroups) * self.blocks + block
 
         def job(turn: jax.Array) -> jax.Array:
             return own + jnp.where(turn > 0, self.blocks + (turn - 1) * self.staying, 0) * workers

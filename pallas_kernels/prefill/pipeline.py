@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
@@ -94,3 +95,9 @@ class Pipeline:
             return band_after
 
         return lax.fori_loop(0, count, chunk, band)
+
+
+def limit_registers(warpgroups: int, registers: int, action: Any) -> None:
+    """Three warpgroups start with 168 each, which is too few for one that holds a band."""
+    if warpgroups > 2:
+        plgpu.set_max_registers(registers, action=action)

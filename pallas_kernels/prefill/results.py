@@ -58,10 +58,8 @@ class Writer:
     begin: jax.Array | int = 0
 
     def __post_init__(self) -> None:
-        """Loads what every chunk needs, which would otherwise hold each of them up."""
-        r, row = self.results, self.sequence.row
-        self._first_state: Any = None if r.states is None else r.first_states[row]
-        self._tracked_chunk = None if r.tracks is None else r.tracks.track_chunk_idx[row]
+        tracks = self.results.tracks  # Loaded once, or every chunk would wait for it.
+        self._tracked_chunk = tracks.track_chunk_idx[self.sequence.row] if tracks else None
 
     def before(self, i: jax.Array, band: Band, tile: Ref) -> None:
         r, position = self.results, self.sequence.chunk(self.begin + i)[0] - self.sequence.start
@@ -74,7 +72,8 @@ class Writer:
             )
         if r.states is None:
             return
-        windows = self._state(r.states, jnp.minimum(self._first_state + chunk, r.state_count - 1))
+        number = r.first_states[self.sequence.row] + chunk
+        windows = self._state(r.states, jnp.minimum(number, r.state_count - 1))
         for window, value in zip(windows, band.values, strict=True):
             if self.sequence.cut is not None:
                 window = window._replace(rows=whole * window.rows)
@@ -96,15 +95,22 @@ class Writer:
         """Zeros for a padding sequence, and this sequence's share of those past the last one."""
         r, sequence = self.results, self.sequence
 
-        def zero_output(token: jax.Array) -> None:
-            self._output(token, 1).write(full((16, TILE), 0, LINES.layout))
+        def zero_outputs(start: Count, end: Count, part: Count = 0, parts: Count = 1) -> None:
+            def zero(i: jax.Array) -> None:
+                first = start + i * TILE
+                window = self._output(first, jnp.minimum(end - first, TILE))
+                window.write(full(SQUARE, 0, LINES.layout))
+
+            share(0, lax.div(end - start + TILE - 1, TILE), jnp.asarray(part), parts, zero)
 
         def zero_state(number: jax.Array) -> None:
             for window in self._state(r.states, number):
                 window.write(full(SQUARE, 0, LINES.layout))
 
-        pl.loop(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))(zero_output)
-        packing.zero_uncovered(sequence.row, zero_output)
+        zero_outputs(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))
+        zero_outputs(0, packing.start(0), sequence.row, packing.sequences)
+        last = packing.start(packing.sequences)
+        zero_outputs(last, packing.tokens, sequence.row, packing.sequences)
         if r.states is not None:
             first, end = (r.first_states[sequence.row + i] for i in range(2))
             pl.loop(first, jnp.where(sequence.live, first, end))(zero_state)

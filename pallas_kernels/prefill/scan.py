@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
@@ -19,7 +18,7 @@ from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.feeder import Run, feed
 from pallas_kernels.prefill.jobs import Jobs, preparers, slots
-from pallas_kernels.prefill.pipeline import Pipeline, Stages
+from pallas_kernels.prefill.pipeline import Pipeline, Stages, limit_registers
 from pallas_kernels.prefill.prepare import memory
 from pallas_kernels.prefill.problem import Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer
@@ -63,12 +62,12 @@ def scan(
                 writer.finish(pipeline.walk(stages, 0, run.length, first, writer))
 
             def others() -> None:
-                _limit_registers(warpgroups, 120, "decrease")
+                limit_registers(warpgroups, 120, "decrease")
                 fetches = sequence.live & served & (warpgroup(warpgroups) == 1)
                 pl.when(fetches)(lambda: feed(pipeline, batch, stored, stages, run, band))
 
             def worker() -> None:
-                _limit_registers(warpgroups, 256, "increase")
+                limit_registers(warpgroups, 256, "increase")
                 pl.when(sequence.live & served)(work)
                 if alone:
                     writer.zero_unused(batch.packing)
@@ -104,12 +103,6 @@ def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
     chunks, scratch = memory(problem, count)
     stages = pipeline.scratch(chunks)
     return pipeline, (stages._replace(v=None) if problem.heads.kda else stages, scratch)
-
-
-def _limit_registers(warpgroups: int, registers: int, action: Any) -> None:
-    """Three warpgroups start with 168 each, which is too few for the one that scans."""
-    if warpgroups > 2:
-        plgpu.set_max_registers(registers, action=action)
 
 
 def _long_sequence(

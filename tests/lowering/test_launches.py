@@ -103,7 +103,7 @@ def test_every_kernel_compiles_and_gets_its_grid_and_tensors(worker, name):
 def test_a_split_prefill(worker):
     made, _ = worker.run(launches, "prefill", 1, 3100, "auto")
     assert list(grids(made).items()) == [
-        ("prefill_prepare", -(-49 * H // 3)),
+        ("prefill_prepare", 49 * H),
         ("prefill_summarize", 5 * HV * 2),
         ("prefill_chain", HV * 2),
         ("prefill_resume", 6 * HV * 2),
