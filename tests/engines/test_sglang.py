@@ -23,8 +23,8 @@ ON_THE_CPU = {
         "gdn-pages": "greet",
     },
 }
-#: All that SGLang may still launch copies slots and conv windows, or makes indices.
-BOOKKEEPING = "slot", "track", "scatter", "indices"
+#: All that SGLang may still launch copies slots, conv windows or q, k and v, or makes indices.
+BOOKKEEPING = "slot", "track", "scatter", "qkv_split", "indices"
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_a_life_is_the_same_on_our_kernels(process, release, name):
     computing = {x for x in on.engine_kernels if not any(word in x for word in BOOKKEEPING)}
     assert computing <= ({"_recon_kernel"} if "pages" in name else set())  # SGLang commits there.
     assert on.operations
-    assert on.late_compiles == 0
+    assert on.late_compiles == 0 or flags.get("scoring")  # Its forms compile when first met.
 
     if flags.get("drafts") and not flags.get("page_major"):
         assert on.snapshot_bytes == 0

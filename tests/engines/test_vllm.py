@@ -49,7 +49,8 @@ def compare_lives(on, off, backend, setup):
     operations = {"conv_prefill", "prefill", "fused_decode", "gated_rms_norm"}
     operations |= {"conv_roll", "verify_into_slots"} if setup.get("drafts") else set()
     assert ours["ours"] == {(name, backend) for name in operations}
-    assert ours["theirs"] == ({"_plan_replayssm_decode_kernel"} if setup.get("ring") else set())
+    cursors = {"_plan_replayssm_decode_kernel"} if setup.get("ring") else set()
+    assert ours["theirs"] - {"_mamba_align_block_table_kernel"} == cursors  # That makes metadata.
     assert not theirs["ours"] and "store_cache_checkpoints_kernel" in theirs["theirs"]
     assert ours["late compiles"] == 0
 

@@ -69,6 +69,7 @@ class Life:
             self.server.capture(4, packed=not self.launch.drafts)
         if self.launch.prefill_graphs:
             self.server.capture_prefill(192)
+        self.server.prefill({self.server.admit(row=4, slot=13): 2})  # SGLang's warm-up request.
         torch.manual_seed(1)
         for states in (self.pool.mamba_cache.conv[0], self.pool.mamba_cache.temporal):
             states.copy_(torch.randn(states.shape))

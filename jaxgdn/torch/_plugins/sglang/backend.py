@@ -59,6 +59,9 @@ class Backend:
             qkvz, (b, a) = mixed_qkv[0], mixed_qkv[1].chunk(2, 1)
             mixed_qkv, z = qkvz.split_with_sizes([qkvz.shape[1] - layer.v_dim, layer.v_dim], 1)
         cache = self.cache_of(layer.layer_id)
+        if metadata.replayssm_write_pos is not None and metadata.replayssm_force_flush is None:
+            # As in a graph, so that a batch that is too large for one needs no other kernel.
+            metadata.replayssm_force_flush = torch.zeros_like(slots, dtype=torch.int32)
         rows = Rows(slots, metadata.replayssm_force_flush, metadata.replayssm_write_pos)
         out = Step(layer, cache, self.kda, mixed_qkv, a, b).decode(rows, self.deterministic)
         backend._track_mamba_state_decode(

@@ -19,9 +19,11 @@ TOKENS = 32768
 
 
 class WarmUp:
-    """How a model's projections lie in memory shows only in its first call, so these are dense.
+    """How a model's projections lie in memory shows only in its first call.
 
-    Other layouts cost one more compile, in the runs that SGLang makes before it captures or serves.
+    Decode and verify are compiled for dense ones now. Another layout costs one more compile, in
+    the runs that SGLang makes before it captures. Prefill takes too long to compile twice, so it
+    waits for the first prompt: that of a prefill graph, or of the server's own warm-up request.
     """
 
     def __init__(self, owner: Any, caches: dict[Any, Any], dtype: torch.dtype, pool: Any) -> None:
@@ -50,23 +52,31 @@ class WarmUp:
         if step.qkv.shape[0] < 2:  # One row has any stride.
             return True
         if (key := serving.layout(*inputs)) not in self._prefills:
-            self._prefills[key] = self._compile("prefill", functools.partial(self._prefill, inputs))
+            most = max(context.get_schedule().chunked_prefill_size or 0, TOKENS)
+            sizes = list(prompt_sizes(self.owner.backend.req_to_token_pool.size, most))
+            rehearse = functools.partial(self._prefill, inputs, sizes)
+            self._prefills[key] = self._compile("prefill", rehearse)
         return self._prefills[key]
 
     def _serves_prompts(self) -> bool:
         backend, step = self.owner.backend, self._layers[0]
+        step = step._replace(b=step.b.float()) if self.owner.activated_beta else step
+        inputs = step.tokens(step.qkv)[:3]
+        reason = serving.obstacle(
+            self.device, lambda: [self._prefill(inputs, [(1, 2)], x) for x in self._layers]
+        )
         if any(getattr(backend, x, None) is not None for x in ("accept_count", "accept_lens_pool")):
-            serving.decline(SGLANG, self.name, "FlashInfer's verify keeps its states elsewhere")
-            return False
-        return self.prefill(step._replace(b=step.b.float()) if self.owner.activated_beta else step)
+            reason = "FlashInfer's verify keeps its states elsewhere"
+        if reason:
+            serving.decline(SGLANG, self.name, reason)
+        return not reason
 
     def _compile(self, what: str, rehearse: Callable[[Step], None]) -> bool:
-        what = f"{self.name} {what}" if self._prefills else self.name
+        what = f"{self.name} {what}"
         return serving.warm_up(SGLANG, what, self.device, lambda: [*map(rehearse, self._layers)])
 
-    def _prefill(self, inputs: Any, step: Step) -> None:
-        most = max(context.get_schedule().chunked_prefill_size or 0, TOKENS)
-        for rows, count in prompt_sizes(self.owner.backend.req_to_token_pool.size, most):
+    def _prefill(self, inputs: Any, sizes: list[tuple[int, int]], step: Step) -> None:
+        for rows, count in sizes:
             qkv, a, b = (serving.like(x, count) for x in inputs)
             flags = blank(rows, dtype=torch.bool), blank(rows)
             for saves in (Saves(None, None), Saves(blank(rows), blank(rows))):
@@ -74,10 +84,8 @@ class WarmUp:
                 step._replace(qkv=qkv, a=a, b=b).prefill(prompts, self.owner.deterministic)
 
     def _decode(self, step: Step) -> None:
-        rows = blank(2)
-        replays = context.get_exec().mamba.enable_linear_replayssm
-        for cursors in ((None, rows), (rows, rows)) if replays else ((None, None),):
-            step.decode(Rows(rows, *cursors), self.owner.deterministic)
+        cursors = blank(2) if context.get_exec().mamba.enable_linear_replayssm else None
+        step.decode(Rows(blank(2), cursors, cursors), self.owner.deterministic)
 
     def _verify(self, step: Step) -> None:
         records, row = self.owner.records, blank(1)
