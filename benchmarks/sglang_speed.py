@@ -1,6 +1,6 @@
 """Times SGLang's own linear-attention layers with the plug-in on and off, on a GPU.
 
-    make engines && python benchmarks/sglang_speed.py --json results.json
+    make engines && python -m benchmarks.sglang_speed > benchmarks/results/sglang.json
 
 It uses the tests' harness, so the flags, pools and choice of kernels are SGLang's. GDN has 16 key
 and 32 value heads, and KDA 32 heads. A figure is microseconds a layer, in a CUDA graph of so many
@@ -11,20 +11,18 @@ SGLang's default GDN prefill needs FlashInfer to be importable, and the results 
 import argparse
 import concurrent.futures
 import contextlib
-import fcntl
+import functools
+import itertools
 import json
 import statistics
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-
-import engines
+from benchmarks.turns import autotune_in_turns, turn, when_there_is_room
 
 MODELS = {"GDN": {"heads": (16, 32)}, "KDA": {"kda": True, "heads": (32, 32)}}
 STEPS = {
@@ -35,7 +33,7 @@ STEPS = {
     "verify, ReplaySSM-spec": {"drafts": 4, "replay_spec": True},
 }
 #: Batch sizes that share a server, and how many layers it has.
-SERVERS = {(1, 8): 36, (64, 256): 4}
+SERVERS = {(1, 8): 36, (64,): 12, (256,): 3}
 PROMPTS = (1, 8192, False), (1, 8192, True), (8, 1024, False), (64, 130, False)
 TREE = -1, 0, 0, 2
 #: Both are whole cycles of a ring of 16.
@@ -45,18 +43,11 @@ Work = Callable[[], object]
 
 
 class Bench:
-    """Runs in SGLang's process. The processes compile side by side, and take turns to time."""
+    """Runs in SGLang's process."""
 
-    def __init__(self, model: str, lock: str, warm: bool) -> None:
-        self.model, self.lock, self.warm = model, lock, warm
+    def __init__(self, model: str) -> None:
+        self.model = model
         self.results: dict[str, Any] = {}
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        with open(self.lock, "w") as file:
-            if not self.warm:
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
 
     @contextlib.contextmanager
     def server(self, requests: int, layers: int, **flags: Any) -> Iterator[Any]:
@@ -64,7 +55,7 @@ class Bench:
         from sglang_engine import Launch
         from sglang_server import Server
 
-        sizes = {"requests": requests, "slots": requests + 1, "layers": 1 if self.warm else layers}
+        sizes = {"requests": requests, "slots": requests + 1, "layers": layers}
         with Server.of(Launch(**MODELS[self.model], **sizes, **flags)) as server:
             slots = (torch.randperm(requests) + 1).tolist()
             server.requests = [server.admit(row, slot) for row, slot in enumerate(slots, 1)]
@@ -82,8 +73,8 @@ class Bench:
             work()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         samples = []
-        with self.turn():
-            for _ in range(1 if self.warm else 7):
+        with turn():
+            for _ in range(5):
                 graph.replay()  # The GPU is then busy when the clock starts.
                 start.record()
                 for _ in range(replays):
@@ -98,13 +89,13 @@ class Bench:
 
         work()
         samples = []
-        with self.turn():
-            for _ in range(1 if self.warm else 7):
+        with turn():
+            for _ in range(5):
                 torch.cuda.synchronize()
                 start = time.perf_counter()
                 work()
                 samples.append(1e6 * (time.perf_counter() - start) / calls)
-        self.note(f"host time, {name}", statistics.median(samples))
+        self.note(f"host time, {name}", min(samples))
 
     def note(self, name: str, value: float) -> None:
         self.results[name] = round(value, 2)
@@ -125,7 +116,7 @@ class Bench:
                     if drafts:
                         work = both(work, server.committer(batch, [accepted] * size))
                     self.on_device(f"{name}, batch {size}", work, calls, ROUNDS if drafts else 1)
-                    if size == 1:
+                    if size == 1 and name in ("decode", "verify, chain"):
                         self.on_host(name, work, calls)
                 if drafts and max(sizes) == 256:
                     cache = server.pool.mamba_cache
@@ -133,7 +124,7 @@ class Bench:
                     self.note(f"KiB a request, {name}", extra / 1024 / 257 / len(server.model))
 
     def prefills(self) -> None:
-        with self.server(64, 4, prefill_backend=None) as server:
+        with self.server(64, 2, prefill_backend=None) as server:
             kernel = server.backend.linear_attn_backend.kernel_dispatcher.extend_kernel
             self.results["prefill kernel"] = type(kernel).__name__
             for rows, count, tracked in (*PROMPTS, (1, 64, False)):
@@ -143,15 +134,13 @@ class Bench:
                 track_at = {first: count - 63} if tracked else None
                 batch = server.prompt_batch(dict.fromkeys(requests, count), track_at)
                 work, name = attention(server, batch), f"prefill, {rows} x {count}"
-                with self.turn() if self.model == "KDA" else contextlib.nullcontext():
-                    work()  # Triton times its candidates.
                 if count == 64:
                     self.on_host(name, work, len(server.model))
                 else:
                     self.on_device(name + ", tracked" * tracked, work, len(server.model), 2)
 
     def norms(self) -> None:
-        for tokens, layers in ((1, 36), (64, 36), (8192, 4)):
+        for tokens, layers in ((1, 36), (64, 36), (8192, 2)):
             with self.server(1, layers) as server:
                 mode = server.modes.EXTEND if tokens > 64 else server.modes.DECODE
                 work = norm(server, mode, tokens)
@@ -190,84 +179,46 @@ def norm(server: Any, mode: Any, tokens: int) -> Work:
     return lambda: [layer.normalize(mode, out, z) for layer, out, z in calls]
 
 
-def measure(model: str, parts: list[str], lock: str, warm: bool) -> dict[str, Any]:
-    import gc
-
+def measure(model: str, parts: list[str]) -> dict[str, Any]:
     import sglang_engine
     import torch
 
     sglang_engine.start()
-    bench, others = Bench(model, lock, warm), {"prefill": Bench.prefills, "norm": Bench.norms}
+    autotune_in_turns()
+    bench = Bench(model)
+    others = {"prefill": bench.prefills, "norm": bench.norms}
     for part in parts:
         try:
-            others[part](bench) if part in others else bench.steps(part)
+            when_there_is_room(others.get(part) or functools.partial(bench.steps, part))
         except Exception:  # The other cases are still worth having.
             traceback.print_exc()
-        print(model, part, bench.results if part == parts[-1] else "done", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
+        print(
+            json.dumps([model, sys.argv[1], "jax" in sys.modules, bench.results]), file=sys.stderr
+        )
     return bench.results | {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    """By release, model, and the plug-in's being on or off. Prefill compiles longest."""
-    groups = [
-        [part for part in args.parts if (part in STEPS) == stepping] for stepping in (False, True)
-    ]
-    jobs = [
-        (release, model, switch, parts)
-        for release in engines.SGLANG
-        for model in MODELS
-        for switch in ("off", "on")
-        for parts in filter(None, groups)
-    ]
+def main() -> None:
+    """Prints the figures by release, model, and the plug-in's being on or off."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+    import engines
 
-    def job(release: str, model: str, switch: str, parts: list[str]) -> dict[str, Any]:
-        paths = {"PYTHONPATH": ":".join([str(Path(__file__).parent), *sys.path])}
-        with engines.Process(release, JAXGDN_PLUGIN=str(int(switch == "on")), **paths) as process:
-            found = process("sglang_speed.measure", model, parts, lock.name, args.warm)
-        print(json.dumps([release, model, switch, found]), file=sys.stderr, flush=True)
-        return found
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["prefill", "norm", *STEPS])
+    wanted = parser.parse_args().parts
+    groups = [[part for part in wanted if (part in STEPS) == kind] for kind in (False, True)]
+    jobs = list(itertools.product(filter(None, groups), engines.SGLANG, MODELS, ("off", "on")))
+
+    def job(parts: list[str], release: str, model: str, switch: str) -> dict[str, Any]:
+        with engines.Process(release, JAXGDN_PLUGIN=str(int(switch == "on"))) as process:
+            return process("benchmarks.sglang_speed.measure", model, parts)
 
     results: dict[str, Any] = {}
-    with (
-        tempfile.NamedTemporaryFile() as lock,
-        concurrent.futures.ThreadPoolExecutor(args.processes) as threads,
-    ):
+    with concurrent.futures.ThreadPoolExecutor(12) as threads:
         found = threads.map(lambda x: job(*x), jobs)
-        for (release, model, switch, _), figures in zip(jobs, found, strict=True):
+        for (_, release, model, switch), figures in zip(jobs, found, strict=True):
             results.setdefault(f"{release} {model}", {}).setdefault(switch, {}).update(figures)
-    return results
-
-
-def table(results: dict[str, Any]) -> str:
-    """Each cell is SGLang's figure, ours, and their ratio."""
-
-    def cell(name: str, off: dict[str, Any], on: dict[str, Any]) -> str:
-        if name not in off or name not in on:
-            return "not run"
-        digits = int(off[name] < 100)
-        return f"{off[name]:,.{digits}f} / {on[name]:,.{digits}f} ({off[name] / on[name]:.2f}x)"
-
-    names = {k: None for x in results.values() for k, v in x["off"].items() if isinstance(v, float)}
-    lines = [["Off / on", *(x.removeprefix("sglang-") for x in results)], ["---"] * 5]
-    for name in sorted(names, key=lambda x: (x.startswith("KiB"), x.startswith("host"))):
-        lines.append([name, *(cell(name, **x) for x in results.values())])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=["prefill", "norm", *STEPS])
-    parser.add_argument("--processes", type=int, default=16)
-    parser.add_argument("--warm", action="store_true", help="only fill the compilers' caches")
-    parser.add_argument("--json", type=Path, help="where to save the results")
-    parser.add_argument("--show", type=Path, help="print the table of saved results")
-    args = parser.parse_args()
-    results = json.loads(args.show.read_text()) if args.show else run(args)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(table(results))
+    print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

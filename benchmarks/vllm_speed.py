@@ -1,9 +1,9 @@
 """vLLM's own layers between their projections, with the plug-in and without.
 
     make engines
-    python -m benchmarks.vllm_speed > vllm.json    # needs a Hopper GPU
+    python -m benchmarks.vllm_speed > benchmarks/results/vllm.json    # needs a Hopper GPU
 
-A graph runs the conv, the recurrence and the norm of 8 layers that share their metadata, from a
+A graph runs the conv, the recurrence and the norm of 6 layers that share their metadata, from a
 cold L2 cache. The layers have the sizes of Qwen3.5-35B and of Kimi-Linear-48B, and float32 states.
 vLLM gets its defaults, and so FlashInfer's prefill if that can be imported.
 """
@@ -15,13 +15,16 @@ import json
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-LAYERS, DRAFTS = 8, 4
+from benchmarks.turns import autotune_in_turns, turn, when_there_is_room
+
+LAYERS, DRAFTS = 6, 4
 BATCHES, PROMPTS = (1, 8, 64, 256), ((1, 8192), (8, 1024), (64, 130))
 MODELS = {
     "GDN": {"model": "qwen3.5", "key_heads": 16, "value_heads": 32},
@@ -32,12 +35,12 @@ SERVERS = {
     "replay": {"slots": 257, "ring": 16},
     "drafts": {"slots": 256 * DRAFTS + 1, "drafts": DRAFTS - 1},
 }
-#: The model, the server's settings, the kind of batch, its requests, and the tokens of each.
+#: The server's settings, the kind of batch, and each batch's requests and tokens a request.
 CASES = [
-    *((x, "plain", "decode", n, 1) for x in MODELS for n in BATCHES),
-    *(("GDN", "replay", "replay", n, 1) for n in BATCHES),
-    *((x, "drafts", "verify", n, DRAFTS) for x in MODELS for n in BATCHES),
-    *((x, "plain", "prefill", *size) for x in MODELS for size in PROMPTS),
+    ("plain", "prefill", PROMPTS),
+    ("plain", "decode", [(n, 1) for n in BATCHES]),
+    ("replay", "replay decode", [(n, 1) for n in BATCHES]),
+    ("drafts", "verify", [(n, DRAFTS) for n in BATCHES]),
 ]
 
 
@@ -54,7 +57,6 @@ class Remembered(torch.nn.Module):
         return self.results[x.shape]
 
 
-@functools.cache
 def server(model: str, settings: str) -> Any:
     from vllm_model import Model, Setup
 
@@ -74,10 +76,9 @@ def server(model: str, settings: str) -> Any:
 
 
 @torch.inference_mode()
-def prepare(model: str, settings: str, kind: str, requests: int, tokens: int) -> Callable[[], Any]:
+def prepare(built: Any, kind: str, requests: int, tokens: int) -> Callable[[], Any]:
     from vllm_model import Row
 
-    built = server(model, settings)
     width, accepted = built.setup.drafts + 1, 2 if kind == "verify" else None
     blocks = torch.arange(1, 1 + requests * width).view(requests, width).tolist()
     metadata = built.metadata([Row(x, 100, tokens, kind == "prefill", accepted) for x in blocks])
@@ -87,64 +88,78 @@ def prepare(model: str, settings: str, kind: str, requests: int, tokens: int) ->
     return step
 
 
-def compile_case(*case: Any) -> None:
-    prepare(*case)
-
-
 @torch.inference_mode()
-def measure(*case: Any) -> dict[str, float]:
+def timed(step: Callable[[], Any]) -> tuple[float, float]:
     """Microseconds a layer: on the GPU in a graph, and on the host in an eager call."""
-    step, graph, host, device = prepare(*case), torch.cuda.CUDAGraph(), [], []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        host.append(time.perf_counter() - start)
+    graph, host, device = torch.cuda.CUDAGraph(), [], []
+    ballast = torch.zeros(2**26, device="cuda")
     with torch.cuda.graph(graph):
         step()
-    ballast = torch.zeros(2**26, device="cuda")
-    for _ in range(3):
-        turns = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(16)]
-        for before, after in turns:  # A ring of 16 is flushed once in these.
-            ballast.sum()
-            before.record()
-            graph.replay()
-            after.record()
-        torch.cuda.synchronize()
-        device.append(statistics.mean(before.elapsed_time(after) for before, after in turns))
-    times = {"gpu": statistics.median(device) * 1e3, "host": statistics.median(host) * 1e6}
-    return {name: round(value / LAYERS, 1) for name, value in times.items()}
+    with turn():
+        for _ in range(9):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step()
+            host.append(time.perf_counter() - start)
+        for _ in range(5):
+            events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(16)]
+            for before, after in events:  # A ring of 16 is flushed once in these.
+                ballast.sum()
+                before.record()
+                graph.replay()
+                after.record()
+            torch.cuda.synchronize()
+            device.append(statistics.mean(before.elapsed_time(after) for before, after in events))
+    return round(statistics.median(device) * 1e3 / LAYERS, 2), round(min(host) * 1e6 / LAYERS, 2)
 
 
-def conditions() -> dict[str, Any]:
-    import triton
+def measure(model: str) -> dict[str, Any]:
+    importlib.import_module("vllm_engine")
+    autotune_in_turns()
+    results: dict[str, Any] = {}
 
-    return {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "vllm_gdn_prefill": next(iter(server("GDN", "plain").layers.values())).gdn_prefill_backend,
-        "vllm_compiled_ops": hasattr(torch.ops._C, "gdn_prefill_conv"),
+    def case(settings: str, kind: str, sizes: Any) -> None:
+        built = server(model, settings)
+        for requests, tokens in sizes:
+            name = f"{requests} x {tokens}" if kind == "prefill" else f"batch {requests}"
+            on_gpu, on_host = timed(prepare(built, kind, requests, tokens))
+            results[f"{kind}, {name}"] = on_gpu
+            if (requests, tokens) == sizes[0]:
+                results[f"host time, {kind}"] = on_host
+        if kind == "prefill":
+            layer = next(iter(built.layers.values()))
+            results["prefill kernel"] = getattr(layer, "gdn_prefill_backend", "triton")
+        print(json.dumps([model, "jax" in sys.modules, results]), file=sys.stderr)
+
+    for settings, kind, sizes in CASES:
+        try:
+            if (model, settings) != ("KDA", "replay"):  # vLLM has no such kernel.
+                when_there_is_room(functools.partial(case, settings, kind, sizes))
+        except Exception:  # The other cases are still worth having.
+            traceback.print_exc()
+    return results | {
+        "device": torch.cuda.get_device_name(),
+        "torch": str(torch.__version__),
+        "compiled ops": hasattr(torch.ops._C, "gdn_prefill_conv"),
     }
 
 
 def main() -> None:
+    """Prints the figures by model, and the plug-in's being on or off."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     import engines
 
-    here, rows = "benchmarks.vllm_speed", []
-    with (
-        engines.Process(engines.VLLM) as off,
-        engines.Process(engines.VLLM, JAXGDN_PLUGIN="1") as on,
-        concurrent.futures.ThreadPoolExecutor() as threads,
-    ):
-        list(threads.map(lambda x: [x(f"{here}.compile_case", *case) for case in CASES], (off, on)))
-        for case in CASES:
-            row = dict(zip(("model", "server", "kind", "requests", "tokens"), case, strict=True))
-            row |= {"off": off(f"{here}.measure", *case), "on": on(f"{here}.measure", *case)}
-            rows.append(row)
-            print(*row.values(), file=sys.stderr)
-        print(json.dumps(off(f"{here}.conditions") | {"microseconds": rows}, indent=1))
+    def job(model: str, switch: str) -> dict[str, Any]:
+        with engines.Process(engines.VLLM, JAXGDN_PLUGIN=str(int(switch == "on"))) as process:
+            return process("benchmarks.vllm_speed.measure", model)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        jobs = {x: {y: threads.submit(job, x, y) for y in ("off", "on")} for x in MODELS}
+    results = {
+        f"{engines.VLLM} {model}": {switch: job.result() for switch, job in both.items()}
+        for model, both in jobs.items()
+    }
+    print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
