@@ -15,7 +15,8 @@ from jaxgdn._compat.ragged import (
 from jaxgdn._core.backends import FallbackWarning
 from jaxgdn._core.debug import debug
 from jaxgdn._core.dispatcher import Dispatcher
-from jaxgdn._models.layer import Layer, LayerState
+from jaxgdn._models.layer import Layer
+from jaxgdn._models.state import LayerState
 from jaxgdn._ops.conv import conv_commit, conv_decode, conv_prefill, conv_verify
 from jaxgdn._ops.decode import decode
 from jaxgdn._ops.flush import flush

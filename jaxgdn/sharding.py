@@ -13,8 +13,9 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxgdn._core import contracts
-from jaxgdn._models.layer import Layer, LayerState, checked_heads
+from jaxgdn._models.layer import Layer, checked_heads
 from jaxgdn._models.order import Order
+from jaxgdn._models.state import LayerState
 from jaxgdn._state.cache import ReplayCache
 
 __all__ = ["Specs", "channel_order", "reorder_layer"]

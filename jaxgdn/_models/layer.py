@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,41 +13,16 @@ from jax.typing import DTypeLike
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.dispatcher import Dispatcher
+from jaxgdn._core.operands import value_of
 from jaxgdn._models import checkpoints
 from jaxgdn._models.order import AnyOrder, Order
+from jaxgdn._models.projections import project
+from jaxgdn._models.state import LayerState
 from jaxgdn._ops import conv
 from jaxgdn._ops.norm import gated_rms_norm
-from jaxgdn._state.cache import ReplayCache, join, split
-from jaxgdn._state.slots import COPY, RESET
+from jaxgdn._state.cache import ReplayCache
 from jaxgdn._state.stored import Format
-from pallas_kernels.spec import Heads
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LayerState:
-    """What a layer remembers of each slot's sequence. A pytree; donate it under jit.
-
-    Attributes:
-      conv: [slots, C, W - 1].
-      recurrent: A pool or a `ReplayCache`.
-      conv_drafts: [slots, max_draft, C], or None if the state is not for `verify`.
-    """
-
-    conv: jax.Array
-    recurrent: Any
-    conv_drafts: jax.Array | None = None
-
-    def reset(self, slots: jax.Array) -> "LayerState":
-        """Empties `slots` for new sequences."""
-        pool, ring, conv = RESET(*split(self.recurrent), self.conv, slots, backend="xla")
-        return LayerState(conv, join(pool, ring), self.conv_drafts)
-
-    def copy_slots(self, sources: jax.Array, destinations: jax.Array) -> "LayerState":
-        """As `jaxgdn.copy_slots`, for the conv too."""
-        held = *split(self.recurrent), self.conv, self.conv_drafts
-        pool, ring, conv, drafts = COPY(*held, sources, destinations, backend="xla")
-        return LayerState(conv, join(pool, ring), drafts)
+from pallas_kernels.spec import Heads, Saves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,15 +171,10 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed sequences, as for `jaxgdn.prefill`. A save holds the conv's window too."""
-        (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "prefill")
-        rows = slots, cu_seqlens, fresh
-        saves: dict[str, Any] = {"save_at": save_at, "save_slots": save_slots}
-        qkv, conv_state = conv.conv_prefill(
-            qkv, self.conv_weight, state.conv, *rows, **saves, backend=backend
-        )
-        inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, *rows
-        out, recurrent = run.prefill(*inputs, **saves, beta_scale=self.beta_scale)
-        return self._finish(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
+        run, backend = _backends(dispatcher, "prefill")
+        rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
+        out, new = self._prefill(self._project(x, backend), _values(state), rows, saves, run)
+        return self._project_out(out, backend), _update(state, new)
 
     def decode(
         self,
@@ -215,13 +185,39 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
-        run, _ = _backends(dispatcher, "decode")
-        weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
-        inputs = *self._project(x), *weights, state.conv, state.recurrent, slots
-        out, conv_state, recurrent = run.fused_decode(
-            *inputs, eps=self.eps, beta_scale=self.beta_scale
-        )
-        return self._project_out(out), LayerState(conv_state, recurrent, state.conv_drafts)
+        run, backend = _backends(dispatcher, "decode")
+        out, state = self._decode(self._project(x, backend), state, slots, run)
+        return self._project_out(out, backend), state
+
+    def step(
+        self,
+        x: jax.Array,
+        state: LayerState,
+        decode_slots: jax.Array,
+        slots: jax.Array,
+        cu_seqlens: jax.Array,
+        fresh: jax.Array | None = None,
+        *,
+        save_at: jax.Array | None = None,
+        save_slots: jax.Array | None = None,
+        dispatcher: Dispatcher | None = None,
+    ) -> tuple[jax.Array, LayerState]:
+        """`decode` for the first rows of `x` and `prefill` for the rest, projected together.
+
+        `cu_seqlens` counts rows of `x`, so it starts at `len(decode_slots)` or later. Either part
+        may be empty or all padding. No slot may be in both.
+        """
+        count = _rows("decode_slots", decode_slots)
+        prefills = _rows("slots", slots) > 0
+        run, backend = _backends(dispatcher, "prefill" if prefills else "decode")
+        inputs = self._project(x, backend)
+        contracts.require(count <= len(x), f"`decode_slots` has {count} rows, and `x` {len(x)}")
+        rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
+        out, new = self._prefill(inputs, _values(state), rows, saves, run)
+        if count:
+            first, new = self._decode([y[:count] for y in inputs], new, decode_slots, run)
+            out = out.at[:count].set(first[:, 0])
+        return self._project_out(out, backend), _update(state, new)
 
     def verify(
         self,
@@ -234,15 +230,16 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed drafts, as for `jaxgdn.verify`. No sequence advances until `commit`."""
-        (qkv, z, *gates), (run, backend) = self._project(x), _backends(dispatcher, "verify")
-        drafts = _drafts(state)
-        held = self.conv_weight, state.conv, drafts, slots, cu_seqlens
+        (run, backend), old = _backends(dispatcher, "verify"), _values(state)
+        (qkv, z, *gates), drafts = self._project(x, backend), _drafts(old)
+        held = self.conv_weight, old.conv, drafts, slots, cu_seqlens
         qkv, drafts = conv.conv_verify(qkv, *held, parents=parents, backend=backend)
-        inputs = qkv, *gates, self.A_log, self.dt_bias, state.recurrent, slots, cu_seqlens
+        inputs = qkv, *gates, self.A_log, self.dt_bias, old.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(
             *inputs, max_draft=drafts.shape[1], parents=parents, beta_scale=self.beta_scale
         )
-        return self._finish(out, z, backend), LayerState(state.conv, recurrent, drafts)
+        out = self._project_out(self._norm(out, z, backend), backend)
+        return out, _update(state, LayerState(old.conv, recurrent, drafts))
 
     def commit(
         self,
@@ -253,30 +250,49 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> LayerState:
         """Advances the conv and the recurrence by the accepted drafts, as `jaxgdn.commit` does."""
-        (run, backend), drafts = _backends(dispatcher, "verify"), _drafts(state)
-        conv_state = conv.conv_commit(
-            state.conv, drafts, state.recurrent, slots, accepted, backend=backend
-        )
-        recurrent = state.recurrent
-        if not isinstance(conv_state, jax.Ref) and not isinstance(recurrent.cursors, jax.Ref):
-            # Told nothing of their order, XLA would copy the cursors for the conv to read.
-            conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
-            recurrent = dataclasses.replace(recurrent, cursors=cursors)
-        return LayerState(conv_state, run.commit(recurrent, slots, accepted), drafts)
+        (run, backend), old = _backends(dispatcher, "verify"), _values(state)
+        drafts, recurrent = _drafts(old), old.recurrent
+        conv_state = conv.conv_commit(old.conv, drafts, recurrent, slots, accepted, backend=backend)
+        # Told nothing of their order, XLA would copy the cursors for the conv to read.
+        conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
+        recurrent = run.commit(dataclasses.replace(recurrent, cursors=cursors), slots, accepted)
+        return _update(state, LayerState(conv_state, recurrent, drafts))
 
-    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
+    def _project(self, x: jax.Array, backend: str) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
         self._order.check(len(self.A_log))
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
-        qkv, z, a, b = (_dot(x, w) for w in (self.qkv_proj, self.z_proj, self.a_proj, self.b_proj))
+        weights = self.qkv_proj, self.z_proj, self.a_proj, self.b_proj
+        qkv, z, a, b = project(x, *weights, backend=backend)
         return qkv, z.reshape(len(x), self._heads.HV, self._heads.V), a, b
 
-    def _finish(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
-        out = gated_rms_norm(out, z, self.norm_weight, eps=self.eps, backend=backend)
-        return self._project_out(out)
+    def _prefill(
+        self, inputs: Sequence[Any], state: LayerState, rows: Any, saves: Saves, run: Dispatcher
+    ) -> tuple[jax.Array, LayerState]:
+        """The conv, the recurrence and the norm, for `rows` = slots, cu_seqlens and fresh."""
+        (qkv, z, a, b), backend = inputs, run._family("prefill")
+        qkv, conv_state = conv.conv_prefill(
+            qkv, self.conv_weight, state.conv, *rows, **saves._asdict(), backend=backend
+        )
+        operands = qkv, a, b, self.A_log, self.dt_bias, state.recurrent, *rows
+        out, recurrent = run.prefill(*operands, **saves._asdict(), beta_scale=self.beta_scale)
+        return self._norm(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
 
-    def _project_out(self, out: jax.Array) -> jax.Array:
-        return _dot(out.reshape(len(out), len(self.out_proj)), self.out_proj)
+    def _decode(
+        self, inputs: Sequence[Any], state: LayerState, slots: jax.Array, run: Dispatcher
+    ) -> tuple[jax.Array, LayerState]:
+        weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
+        operands = *inputs, *weights, state.conv, state.recurrent, slots
+        out, conv_state, recurrent = run.fused_decode(
+            *operands, eps=self.eps, beta_scale=self.beta_scale
+        )
+        return out, LayerState(conv_state, recurrent, state.conv_drafts)
+
+    def _norm(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
+        return gated_rms_norm(out, z, self.norm_weight, eps=self.eps, backend=backend)
+
+    def _project_out(self, out: jax.Array, backend: str) -> jax.Array:
+        return project(out.reshape(len(out), len(self.out_proj)), self.out_proj, backend=backend)[0]
 
 
 WEIGHTS = [field.name for field in dataclasses.fields(Layer) if not field.metadata]
@@ -301,7 +317,6 @@ def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
 _STATIC = "key_size", "eps", "order", "beta_scale"
 Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, added={"beta_scale": 1.0}).register()
-Format(LayerState, "jaxgdn.LayerState").register()
 
 
 def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
@@ -311,14 +326,29 @@ def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
     return Heads(H, HV, K, V)
 
 
-def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """In the weights' dtype, which if float32 is not cut to TF32."""
-    precision = "highest" if weight.dtype == jnp.float32 else None
-    return jnp.dot(x.astype(weight.dtype), weight, precision=precision)
+def _values(state: LayerState) -> LayerState:
+    """A state without refs. Those change only in `_update`, once every operation has agreed."""
+    return jax.tree.map(value_of, state)
+
+
+def _update(state: LayerState, new: LayerState) -> LayerState:
+    def update(old: Any, value: jax.Array) -> Any:
+        if not isinstance(old, jax.Ref):
+            return value
+        old[...] = value
+        return old
+
+    return jax.tree.map(update, state, new)
+
+
+def _rows(name: str, slots: Any) -> int:
+    if not isinstance(slots, list | tuple):
+        contracts.shape(Arg.of(name, slots), (None,), "[rows]")
+    return len(slots)
 
 
 def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, str]:
-    """The dispatcher, and the backend that goes with its choice for the conv and the norm."""
+    """The dispatcher, and the backend that goes with its choice for the other operations."""
     dispatcher = dispatcher or Dispatcher()
     return dispatcher, dispatcher._family(mode)
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,58 @@ def test_a_sequence_resumed_from_a_save_is_the_whole_sequence(backend, ring_leng
     want, tolerance = run_sequence([layer], x), 1e-4 if backend == "xla" else 2e-2
     assert_close(out, want[rest], tolerance)
     assert_close(step, want[[150] * len(cuts)], tolerance)
+
+
+@compiled_backends
+@pytest.mark.parametrize("ring_length", [None, 4])
+def test_a_mixed_step_is_a_decode_and_a_prefill(backend, ring_length):
+    layer = small_layer() if backend == "xla" else small_layer(128, jnp.bfloat16)
+    use = {"dispatcher": jaxgdn.Dispatcher(backend, backend)}
+    x = np.random.default_rng(0).standard_normal((12, HIDDEN), np.float32)
+    want, tolerance = run_sequence([layer], x), 1e-4 if backend == "xla" else 2e-2
+    step, state = (
+        jax.jit(functools.partial(layer.step, **use)),
+        layer.init_state(4, ring_length=ring_length),
+    )
+
+    def run(state, tokens, decode_slots, slots, cu_seqlens, save_slots=(-1, -1)):
+        """A token of -1 is in no row."""
+        saves = {"save_at": ints(2, 2), "save_slots": ints(*save_slots)}
+        rows = ints(*decode_slots), ints(*slots), ints(*cu_seqlens)
+        out, state = step(x[tokens], state, *rows, **saves)
+        unused = np.array(tokens) < 0
+        assert_close(out[~unused], want[tokens][~unused], tolerance)
+        assert not out[unused].any()
+        return state
+
+    state = run(state, [-1, -1, 0, 1, 2, 0, -1], [-1, -1], [0, 1], [2, 5, 6], [3, -1])
+    state = run(state, [3, -1, -1, 1, 2, 3, 0], [0, -1], [1, 2], [3, 6, 7])
+    state = run(state, [4, 2, 4, 5, 6, 1, 2], [1, 3], [0, 2], [2, 5, 7])
+    run(state, [7, 3, -1, -1, -1, -1, -1], [0, 2], [-1, -1], [2, 2, 2])
+
+
+def test_either_part_of_a_step_may_be_empty():
+    layer, none = small_layer(), np.zeros(0, np.int32)
+    x = np.random.default_rng(0).standard_normal((4, HIDDEN), np.float32)
+    prompt, state = layer.step(x[:3], layer.init_state(1), none, ints(0), ints(0, 3))
+    last, _ = layer.step(x[3:], state, ints(0), none, ints(1))
+    assert_close(jnp.concatenate([prompt, last]), run_sequence([layer], x), 1e-4)
+    with pytest.raises(ValueError, match="`decode_slots` has 2 rows"):
+        layer.step(x[3:], state, ints(0, -1), none, ints(1))
+
+
+def test_refs_change_only_if_the_whole_call_is_valid():
+    layer, x = small_layer(), np.ones((3, HIDDEN), np.float32)
+    refs = jax.tree.map(jax.new_ref, layer.init_state(2, ring_length=2, max_draft=2))
+    wrong = dataclasses.replace(layer, dt_bias=jnp.zeros(5))
+    for call in (wrong.prefill, wrong.verify):
+        with pytest.raises(ValueError, match="`dt_bias`"):
+            call(x, refs, ints(0), offsets(2))
+    with pytest.raises(TypeError, match="slots`"):
+        layer.step(x, refs, np.ones(1, np.float32), ints(0), ints(1, 3))
+    assert not any(ref[...].any() for ref in jax.tree.leaves(refs))
+    _, same = layer.prefill(x, refs, ints(0), offsets(3))
+    assert same.conv is refs.conv and refs.conv[0].any() and refs.recurrent.pool[0].any()
 
 
 def test_errors():
