@@ -24,6 +24,11 @@ def imports(place):
         ("pallas_kernels", ("jaxgdn", "interop", "torch"), ()),
         ("pallas_kernels/spec.py", ("jax.experimental", "pallas_kernels"), ()),
         ("interop", ("jaxgdn", "pallas_kernels"), ()),
+        (
+            "jaxgdn_plugins",
+            ("jax", "torch", "interop", "pallas_kernels"),
+            ("jaxgdn_plugins", "jaxgdn.torch._plugins."),
+        ),
     ],
 )
 def test_what_each_layer_imports(place, forbidden, allowed):

@@ -44,7 +44,7 @@ def _decode(
     *,
     activation: str | None,
 ) -> tuple[Result]:
-    return output(x, activation)
+    return output(x, weight, activation)
 
 
 def _prefill(
@@ -60,7 +60,7 @@ def _prefill(
     activation: str | None,
 ) -> tuple[Result]:
     contracts.saves(saves)
-    return output(x, activation)
+    return output(x, weight, activation)
 
 
 def _verify(
@@ -75,7 +75,7 @@ def _verify(
     *,
     activation: str | None,
 ) -> tuple[Result]:
-    return output(x, activation)
+    return output(x, weight, activation)
 
 
 def _commit(
@@ -88,7 +88,9 @@ def _commit(
     return ()
 
 
-def output(x: Inputs, activation: str | None) -> tuple[Result]:
+def output(x: Inputs, weight: ConvWeight, activation: str | None) -> tuple[Result]:
+    message = f"`{weight.name}` must have W >= 2 taps, got shape {weight.shape}"
+    contracts.require(weight.shape[1] >= 2, message)
     message = f"`activation` must be 'silu' or None, got {activation!r}"
     contracts.require(activation in (None, "silu"), message)
     return (Result(x.shape, x.dtype_name),)

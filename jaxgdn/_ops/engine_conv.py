@@ -42,7 +42,7 @@ def _resume(
 ) -> tuple[Result]:
     """Prefill, with a history only where `resumes` holds. `split` gives [C / split, T, split]."""
     contracts.saves(saves)
-    [result] = output(x, activation)
+    [result] = output(x, weight, activation)
     tokens, channels = x.shape
     return (result._replace(shape=(channels // split, tokens, split)) if split else result,)
 
@@ -65,7 +65,7 @@ def _roll(
     that, and then the row's drafts.
     """
     _has_room(conv_state, 2, weight.shape[1] - 2 + max_draft, max_draft)
-    return output(x, activation)
+    return output(x, weight, activation)
 
 
 def _speculate(
@@ -94,7 +94,7 @@ def _speculate(
         _has_room(kept.trails, 2, columns, drafts)
     elif kept and kept.windows:
         _has_room(kept.windows, 1, drafts, drafts)
-    out = output(x, activation)[0]._replace(shape=(rows, drafts, channels))
+    out = output(x, weight, activation)[0]._replace(shape=(rows, drafts, channels))
     return links and Result((rows, drafts), "int32"), out
 
 

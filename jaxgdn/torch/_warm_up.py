@@ -12,6 +12,7 @@ from jaxgdn._core import contracts
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import conv, moe
 from jaxgdn._ops.decode import DECODE
+from jaxgdn._ops.engine_conv import CONV_RESUME
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.fused import FUSED
 from jaxgdn._ops.norm import NORM
@@ -161,8 +162,9 @@ def warm_up(
                 for fresh in (None, ints(rows)):
                     yield PREFILL, (x, pool, *packed, fresh, saved), options
             if conv_weight is not None:
-                operands = next(tokens(count)).qkv, *filtered, *packed, ints(rows), saved
-                yield conv.CONV_PREFILL, operands, {"activation": "silu"}
+                for resumes in (None, blank(rows, dtype=torch.bool)):
+                    operands = next(tokens(count)).qkv, *filtered, *packed, resumes, saved
+                    yield CONV_RESUME, operands, {"activation": "silu", "split": None}
 
     def routing(count: int, experts: int, top_k: int) -> Iterator[Call]:
         gating = {"gating": Gating(top_k, "softmax", True, 1.0)}

@@ -182,11 +182,10 @@ def test_every_function_takes_beta_scale(backend):
 
 def forms_after_warm_up(driver, kda, K, V, sglang):
     """How many forms the prefills use, and how many were not warmed up. None is compiled."""
-    from jaxgdn.torch import _warm_up
-    from jaxgdn.torch._runtime import direct
+    from jaxgdn.torch._runtime import direct, rehearsal
 
     warmed, used = set(), set()
-    _warm_up.compiled = lambda form, device: warmed.add(form) or types.SimpleNamespace(get=list)
+    rehearsal.compiled = lambda form, device: warmed.add(form) or types.SimpleNamespace(get=list)
 
     def route(plan):
         used.add(direct.sketch(plan)[0])
@@ -224,4 +223,4 @@ def test_warm_up_covers_saves_kda_and_other_head_sizes():
     with mock_driver.Worker() as worker:
         for model in (True, 128, 128, True), (True, 64, 256, False), (False, 96, 192, False):
             used, missed = worker.run(forms_after_warm_up, *model)
-            assert used >= 3 and not missed
+            assert used >= 2 and not missed

@@ -234,3 +234,9 @@ def test_the_program_for_a_tree_grows_no_faster_than_its_drafts(name):
         return str(program).count("\n")
 
     assert size(32) < 4.5 * size(8)
+
+
+def test_one_tap_is_refused_even_with_a_wider_state():
+    x, weight, state, _ = conv_inputs(2)
+    with pytest.raises(ValueError, match="`weight` must have W >= 2 taps"):
+        jaxgdn.conv_prefill(x, weight[:, :1], state, ints(0), ints(0, 2))
