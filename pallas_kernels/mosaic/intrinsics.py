@@ -53,6 +53,23 @@ def agree(count: jax.Array) -> jax.Array:
     return vote(count)
 
 
+def meet(barrier: Ref) -> None:
+    """Passes a cluster's barrier, and then sees what the others wrote to global memory before it.
+
+    The barrier alone orders memory only within a block.
+    """
+
+    def fence() -> None:
+        if not interpreting():
+            plgpu.inline_mgpu()(lambda _: run_ptx("fence.acq_rel.cluster;", [], "~{memory}"))()
+
+    fence()
+    sync()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+    fence()
+
+
 def await_inputs() -> None:
     """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
 

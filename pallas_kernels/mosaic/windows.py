@@ -4,6 +4,7 @@ A window may be cut short, by the end of a sequence or of a head. What lies outs
 zero and is never touched, so neither a neighbour's NaN nor the end of a buffer can matter.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,10 @@ def part(size: Index, start: Index) -> Index:
 
 
 class Window(NamedTuple):
-    """`rows` by `columns` of a matrix, from `row` and `column` on. Columns come in 32s."""
+    """`rows` by `columns` of a matrix, from `row` and `column` on.
+
+    Columns come in 32s, or in as few as 8 where the matrix's width does.
+    """
 
     matrix: Ref
     row: Index
@@ -118,11 +122,13 @@ class Window(NamedTuple):
             whole = (self.rows == TILE) & (self.columns == TILE)
             pl.when(whole)(lambda: store(self._whole, value))
 
-        @pl.loop(0, jnp.where(whole, 0, self.rows * (self.columns // 32)))
+        size = math.gcd(32, self.matrix.shape[1])
+
+        @pl.loop(0, jnp.where(whole, 0, self.rows * (self.columns // size)))
         def _piece(i: jax.Array) -> None:
-            row, half = i % self.rows, i // self.rows
-            piece = value.reshape(-1, 2, 32)[row, half]
-            self.matrix[self.row + row, pl.ds(self.column + 32 * half, 32)] = piece
+            row, nth = i % self.rows, i // self.rows
+            piece = value.reshape(len(value), -1, size)[row, nth]
+            self.matrix[self.row + row, pl.ds(self.column + size * nth, size)] = piece
 
 
 def await_fetches() -> None:
