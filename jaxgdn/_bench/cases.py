@@ -13,6 +13,8 @@ HEADS = Heads(H=16, HV=32, K=128, V=128)
 KDA_HEADS, WIDE_HEADS = Heads(32, 32, 128, 128, kda=True), Heads(H=30, HV=30, K=96, V=192)
 RING, DRAFTS, ACCEPTED, CONV = 16, 4, 3, 4
 HIDDEN = 2048
+#: The suite "model" runs this many layers of Qwen3.5-4B's hidden size in one program.
+MODEL_LAYERS, MODEL_HIDDEN = 12, 2560
 #: Calls rotate over this much state, five times an H100's L2 cache.
 WORKING_SET = 256e6
 
@@ -61,6 +63,8 @@ class Case:
     @property
     def layers(self) -> int:
         """Separate sets of slots to rotate over."""
+        if self.suite == "model":
+            return MODEL_LAYERS
         if self.suite == "projected":
             return 8  # Their weights alone are twice the working set.
         if self.suite in ("prefill", "conv", "moe"):
@@ -68,8 +72,18 @@ class Case:
         return max(2, math.ceil(WORKING_SET / self.state_bytes))
 
     @property
+    def weights(self) -> int:
+        """The elements of a layer's projections, in the suites that run them."""
+        heads, hidden = self.heads, {"projected": HIDDEN, "model": MODEL_HIDDEN}.get(self.suite, 0)
+        return hidden * (heads.width + 2 * heads.HV * (heads.V + 1))
+
+    @property
     def bytes(self) -> float:
         """The least that one call reads and writes, leaving out a decode step's activations."""
+        return 2 * self.weights + self._bytes_between_projections
+
+    @property
+    def _bytes_between_projections(self) -> float:
         heads = self.heads
         if self.suite == "prefill":
             token = 2 * (heads.width + heads.HV * (heads.V + heads.K * heads.kda))
@@ -78,8 +92,6 @@ class Case:
             return self.batch * self.length * token + states * self.state_bytes
         if self.suite == "conv":
             return self.batch * self.length * 4 * heads.width
-        if self.suite == "projected":
-            return 2 * HIDDEN * (heads.width + 2 * heads.HV * (heads.V + 1)) + 2 * self.state_bytes
         if self.suite == "moe":
             experts, top = self.experts
             rows = 2 * HIDDEN * (1 + top)
@@ -119,6 +131,11 @@ SUITES = {
     + [Case("verify", 64, variant="wide")],
     "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"]),
     "projected": _grid("projected", [1, 8, 64], states=["float32"]),
+    "model": [
+        Case("model", 1),
+        *_grid("model", [8, 64, 256], ["replay"], ["float32"]),
+        *_prompts("model", [_LONG], "prefill"),
+    ],
     "conv": _prompts("conv", [_LONG, _SEVERAL, _MANY], "", "save"),
     "prefill": [
         *_prompts("prefill", [_LONG, _SEVERAL, _LONGEST, _MANY], "", "kda"),
@@ -138,6 +155,7 @@ SUITES = {
 FROM_JAX = [
     *_grid("decode", [1, 8, 256], states=["float32"]),
     *(Case(suite, batch) for suite in ("replay", "verify", "layer") for batch in (8, 64)),
+    *SUITES["model"],
     *_prompts("prefill", [_LONG], "", "kda", "wide"),
     *_grid("moe", [1, 64, 1024, 8192, 32768], states=["int32"]),
 ]

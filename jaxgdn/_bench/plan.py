@@ -26,6 +26,7 @@ def from_jax(cases: Sequence[Case], on_gpu: bool) -> Iterator[Task]:
 
 
 def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
+    cases = [c for c in cases if c.suite != "model"]  # Only JAX has a `Layer`.
     usual = [c for c in cases if not c.variant]
     yield from _tasks("auto", "jaxgdn", "kernel", cases)
     served = [c for c in usual if c.suite in ("replay", "prefill")]

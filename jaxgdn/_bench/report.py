@@ -29,8 +29,10 @@ def with_rates(row: Row, limits: dict[str, float]) -> Row:
     if "us" not in row or row["timer"] == "host":
         return row
     case = case_of(row)
+    if case.weights and case.length > 1:  # The tensor cores limit this one, and not the memory.
+        return row | {"tflops": round(2 * case.weights * case.length / row["us"] / 1e6, 1)}
     rate = case.bytes / row["us"] / 1e3
-    reads = {case.suite, case.variant} & {"replay", "verify", "projected"}
+    reads = {case.suite, case.variant} & {"replay", "verify", "projected", "model"}
     limit = limits["read" if reads else "update"]
     return row | {"gbps": round(rate, 1), "share": round(rate / limit, 3)}
 
@@ -48,4 +50,5 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
         for row in group:
             result = f"failed: {row['error']}" if "error" in row else f"{row['us']:11.1f} us"
             rates = f"{row['gbps']:8.1f} GB/s {row['share']:5.0%}" if "gbps" in row else ""
+            rates += f"{row['tflops']:8.1f} TFLOP/s" if "tflops" in row else ""
             yield f"  {row['subject']:28}{row['timer']:7}{result}{rates}"

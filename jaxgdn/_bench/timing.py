@@ -78,7 +78,7 @@ def jitted_calls(work: Workload, samples: int, turn: Turn) -> list[float]:
             work.state = end_round(work.state)
         return out, work.state
 
-    return _wall_clock(run, rounds * len(slots), samples, turn)
+    return _wall_clock(run, rounds * len(slots) * work.depth, samples, turn)
 
 
 def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
@@ -124,7 +124,7 @@ def memory_limits(size: int) -> dict[str, float]:
 
 
 def _rounds(work: Workload) -> int:
-    return work.rounds * math.ceil(CALLS / (work.rounds * len(work.slots)))
+    return work.rounds * math.ceil(CALLS / (work.rounds * len(work.slots) * work.depth))
 
 
 def _wall_clock(run: Callable[[], Any], calls: int, samples: int, turn: Turn) -> list[float]:

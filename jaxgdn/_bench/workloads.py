@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, RING, Case
+from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, MODEL_HIDDEN, RING, Case
 from pallas_kernels.spec import CHUNK
 
 
@@ -24,6 +26,8 @@ class Workload:
     step: Callable[[Any, Any, Any], tuple[Any, Any]]
     rounds: int = 1
     end_round: Callable[[Any], Any] = lambda state: state
+    #: The layers that one `step` runs. Times are for one.
+    depth: int = 1
 
 
 def decode(case: Case, arrays: Arrays, backend: str) -> Workload:
@@ -115,6 +119,29 @@ def projected(case: Case, arrays: Arrays, backend: str) -> Workload:
     return between_projections(case, arrays, layer(case, arrays, backend))
 
 
+def model(case: Case, arrays: Arrays, backend: str) -> Workload:
+    """Whole layers from JAX, each with its own weights and state, and feeding the next."""
+    api, ring = arrays.api, RING if case.has("replay") else None
+    first = api.Layer.random(jax.random.key(0), MODEL_HIDDEN)
+    layers = [jax.tree.map(jnp.copy, first) for _ in range(case.layers)]
+    states = [x.init_state(case.batch, ring_length=ring, dtype=case.state) for x in layers]
+    rows = [arrays.of(arrays.rng.permutation(case.batch))]
+    if case.has("prefill"):
+        rows.append(arrays.of(np.arange(case.batch + 1) * case.length))
+    run = api.Layer.prefill if case.has("prefill") else api.Layer.decode
+    dispatcher = api.Dispatcher(backend, backend)
+
+    def step(states: Any, inputs: Any, rows: Any) -> Any:
+        (x, layers), new = inputs, []
+        for layer, state in zip(layers, states, strict=True):
+            x, state = run(layer, x, state, *rows, dispatcher=dispatcher)
+            new.append(state)
+        return x, new
+
+    hidden = arrays.normal(case.batch * case.length, MODEL_HIDDEN)
+    return Workload(states, (hidden, layers), [rows], step, ring or 1, depth=case.layers)
+
+
 def prompt_conv(case: Case, arrays: Arrays, causal_conv1d_fn: Callable[..., Any]) -> Workload:
     """The conv of a prefill, which jaxgdn.torch and SGLang offer under one signature."""
     width, lengths = case.heads.width, [case.length] * case.batch
@@ -197,4 +224,6 @@ def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
     return arrays.api.ReplayCache.create(pool, **options), slots
 
 
-BUILDERS = {f.__name__: f for f in (decode, replay, verify, layer, projected, conv, prefill, moe)}
+BUILDERS = {
+    f.__name__: f for f in (decode, replay, verify, layer, projected, model, conv, prefill, moe)
+}
