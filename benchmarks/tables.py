@@ -1,14 +1,15 @@
-"""Rewrites the tables of docs/performance.md from benchmarks/results/kernels.json.
+"""Rewrites the manual's tables of timings from benchmarks/results.
 
     python -m benchmarks.tables [RUN.json ...]
 
-Each file of `jaxgdn bench` that is named is first merged into those results: its rows replace the
+Each file of `jaxgdn bench` that is named is first merged into kernels.json: its rows replace the
 ones of the same subject and case.
 
 A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
 usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
 is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
-eager call, and `<!-- limits -->` the memory limits.
+eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
+`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
 """
 
 import itertools
@@ -23,6 +24,9 @@ from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
+PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md"
+#: The bfloat16 rate that an H100 sustains.
+TENSOR_TFLOPS = 790
 LIBRARIES = {
     "sglang": "SGLang",
     "flashinfer": "FlashInfer",
@@ -56,7 +60,10 @@ def time_of(row: Row) -> float:
 
 
 def ratio(theirs: Row, ours: Row) -> str:
-    value = theirs["us"] / ours["us"]
+    return speed_up(theirs["us"] / ours["us"])
+
+
+def speed_up(value: float) -> str:
     return f"{value:.2f}" if value >= 1 else f"**{value:.2f}**"
 
 
@@ -107,6 +114,38 @@ def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
     return markdown(header, lines)
 
 
+def model_table(rows: Sequence[Row]) -> str:
+    found = {(label(row), row["subject"]): row for row in rows if row["suite"] == "model"}
+    lines = []
+    for name in dict.fromkeys(name for name, _ in found):
+        ours, xla = found[name, "jaxgdn"], found[name, "jaxgdn xla"]
+        share = ours.get("share") or ours["tflops"] / TENSOR_TFLOPS
+        times = (f"{x:,.1f}" for x in (share * ours["us"], ours["us"]))
+        lines.append([name, *times, f"{share:.0%}", f"{xla['us']:,.1f}", ratio(xla, ours)])
+    return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio"], lines)
+
+
+def engine_table(kind: str, engine: str, model: str = "") -> str:
+    """Three columns for each release and model: off, on, and their ratio."""
+    runs = json.loads(RESULTS.with_name(f"{engine}.json").read_text())
+    runs = {key.partition("-")[2]: run for key, run in runs.items() if key.endswith(model)}
+    header, lines = ["Case"], []
+    for key in runs:
+        header += [f"{key.removesuffix(model).strip()}: off", "on", "Ratio"][
+            : 2 + (kind == "engine")
+        ]
+    figures = {k: x for run in runs.values() for k, x in run["off"].items() if type(x) is float}
+    for name in (name for name in figures if name.startswith("KiB") == (kind == "memory")):
+        lines.append([name.removeprefix("KiB a request, ")])
+        for run in runs.values():
+            off, on = run["off"].get(name), run["on"].get(name)
+            if kind == "memory":
+                lines[-1] += [f"{off:,.0f}", f"{on:,.0f}"]
+            else:
+                lines[-1] += [f"{off:,.1f}", f"{on:,.1f}", speed_up(off / on)] if off else [""] * 3
+    return markdown(header, lines)
+
+
 def host_table(rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row["timer"] == "host"]
     lines = [[row["subject"], f"{row['us']:.1f}"] for row in timed]
@@ -129,7 +168,7 @@ def merge(run: pathlib.Path) -> None:
     report.write(RESULTS, header, list(latest.values()))
 
 
-def updated_page() -> str:
+def updated_page(page: pathlib.Path = PAGE) -> str:
     results = json.loads(RESULTS.read_text())
     rows = results["rows"]
     if failed := [row for row in rows if "error" in row]:  # Leaving a peer out would flatter us.
@@ -141,6 +180,10 @@ def updated_page() -> str:
         if kind == "prepared":
             ours = [row for row in rows if row["subject"] == "jaxgdn"]
             return kernel_table([*ours, *prepared], "prefill", names)
+        if kind in ("engine", "memory"):
+            return engine_table(kind, *names)
+        if kind == "model":
+            return model_table(rows)
         if kind == "host":
             return host_table(rows)
         if kind == "limits":
@@ -148,10 +191,11 @@ def updated_page() -> str:
         return jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
 
     pattern = r"(<!-- (.*) -->\n)(?:\|.*\n)*"
-    return re.sub(pattern, lambda match: match[1] + table(*match[2].split()), PAGE.read_text())
+    return re.sub(pattern, lambda match: match[1] + table(*match[2].split()), page.read_text())
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         merge(pathlib.Path(name))
-    PAGE.write_text(updated_page())
+    for page in PAGES:
+        page.write_text(updated_page(page))

@@ -102,5 +102,6 @@ def test_the_listed_errors_exist():
     assert len(phrases) > 30 and [phrase for phrase in phrases if phrase not in source] == []
 
 
-def test_the_timings_are_those_of_the_committed_results():
-    assert tables.PAGE.read_text() == tables.updated_page()
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.stem)
+def test_the_timings_are_those_of_the_committed_results(page):
+    assert page.read_text() == tables.updated_page(page)
