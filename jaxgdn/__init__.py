@@ -27,6 +27,7 @@ from jaxgdn._ops.prefill import prefill
 from jaxgdn._ops.replay import replay_decode
 from jaxgdn._ops.verify import commit, verify
 from jaxgdn._state.cache import ReplayCache
+from jaxgdn._state.reading import read_states
 from jaxgdn._state.slots import copy_slots, reset
 
 __version__ = "0.1.0"
@@ -60,6 +61,7 @@ __all__ = [
     "plan_verify",
     "prefill",
     "read_ragged_verify_mode",
+    "read_states",
     "replay_decode",
     "reset",
     "round_up_grid",

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxgdn._state.cache import join, split
-from jaxgdn._state.slots import COPY, RESET
+from jaxgdn._core.dispatcher import Dispatcher
+from jaxgdn._state.cache import ReplayCache, join, split
+from jaxgdn._state.reading import checked_slots, read_states, rows_of
+from jaxgdn._state.slots import COPY, PUT, RESET
 from jaxgdn._state.stored import Format
 
 
@@ -35,6 +37,36 @@ class LayerState:
         held = *split(self.recurrent), self.conv, self.conv_drafts
         pool, ring, conv, drafts = COPY(*held, sources, destinations, backend="xla")
         return LayerState(conv, join(pool, ring), drafts)
+
+    def take(self, slots: jax.Array) -> "LayerState":
+        """A copy of the sequences in `slots`, as plain arrays with one slot for each row.
+
+        Its `recurrent` is what `jaxgdn.read_states` gives. Drafts are left out, a padding row is
+        zero, and the conv's channels stay in the order of the layer that wrote them.
+        """
+        slots = checked_slots(self.recurrent, self.conv, slots)
+        states = read_states(self.recurrent, slots, backend="xla")
+        return LayerState(rows_of(self.conv, slots), states)
+
+    def put(self, slots: jax.Array, taken: "LayerState") -> "LayerState":
+        """Makes `slots` continue the sequences that `take` gave, from the device or the host.
+
+        They may come from a state of any size, ring or dtype. Whatever `slots` held is dropped.
+        """
+        if not isinstance(taken, LayerState) or isinstance(taken.recurrent, ReplayCache):
+            given = "one with a ring" if isinstance(taken, LayerState) else type(taken).__name__
+            raise TypeError(f"`taken` must be a LayerState from `take`, got {given}")
+        held = *split(self.recurrent), self.conv
+        pool, ring, conv = PUT(*held, slots, taken.recurrent, taken.conv, backend="xla")
+        return LayerState(conv, join(pool, ring), self.conv_drafts)
+
+    def flush(self, slots: jax.Array, *, dispatcher: Dispatcher | None = None) -> "LayerState":
+        """As `jaxgdn.flush`. A state without a ring has nothing to fold."""
+        slots = checked_slots(self.recurrent, self.conv, slots)
+        if not isinstance(self.recurrent, ReplayCache):
+            return self
+        cache = (dispatcher or Dispatcher()).flush(self.recurrent, slots)
+        return LayerState(self.conv, cache, self.conv_drafts)
 
 
 Format(LayerState, "jaxgdn.LayerState").register()

@@ -1,4 +1,6 @@
-"""Empties and copies whole slots, of a pool, of a cache and of a layer's conv."""
+"""Empties, fills and copies whole slots, of a pool, of a cache and of a layer's conv."""
+
+from typing import Annotated
 
 import jax
 
@@ -6,7 +8,7 @@ from jaxgdn._core import backends, debug
 from jaxgdn._core.operation import Operation
 from jaxgdn._state.cache import ReplayCache, check_ring, join, parts
 from jaxgdn._xla import slots as xla
-from pallas_kernels.spec import ConvDrafts, ConvState, Pool, Ring, Slots, Updated
+from pallas_kernels.spec import Array, ConvDrafts, ConvState, Operand, Pool, Ring, Slots, Updated
 
 
 def _reset(
@@ -15,6 +17,17 @@ def _reset(
     if ring:
         check_ring(ring)
     return ()
+
+
+def _put(
+    pool: Updated[Pool],
+    ring: Updated[Ring] | None,
+    conv: Updated[ConvState],
+    slots: Slots,
+    taken_recurrent: Annotated[Array, Operand("rows HV V K")],
+    taken_conv: Annotated[Array, Operand("rows C W-1")],
+) -> tuple[()]:
+    return _reset(pool, ring, conv, slots)
 
 
 def _copy(
@@ -29,6 +42,7 @@ def _copy(
 
 
 RESET = Operation("reset", _reset, backends.xla(xla.reset))
+PUT = Operation("put", _put, backends.xla(xla.fill), faults=debug.no_more_checks)
 COPY = Operation("copy_slots", _copy, backends.xla(xla.copy), faults=debug.no_more_checks)
 
 

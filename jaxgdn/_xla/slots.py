@@ -1,4 +1,4 @@
-"""Empties and copies whole slots."""
+"""Empties, fills and copies whole slots."""
 
 from typing import Any
 
@@ -11,6 +11,21 @@ from pallas_kernels.spec import InPlace, Ring, is_live
 def reset(pool: InPlace, ring: Ring | None, conv: InPlace | None, slots: jax.Array) -> tuple[()]:
     for held in filter(None, (pool, ring and ring.cursors, conv)):
         clear(held, slots)
+    return ()
+
+
+def fill(
+    pool: InPlace,
+    ring: Ring | None,
+    conv: InPlace,
+    slots: jax.Array,
+    states: jax.Array,
+    windows: jax.Array,
+) -> tuple[()]:
+    write(pool, slots, states)
+    write(conv, slots, windows)
+    if ring:
+        clear(ring.cursors, slots)
     return ()
 
 

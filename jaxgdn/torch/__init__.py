@@ -28,7 +28,7 @@ from jaxgdn.torch._compat.prefill import (
 from jaxgdn.torch._compat.topk import biased_grouped_topk, fused_topk
 from jaxgdn.torch._compat.transformers import patch_transformers
 from jaxgdn.torch._compat.verify import fused_sigmoid_gating_delta_rule_update
-from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, reset
+from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, read_states, reset
 from jaxgdn.torch._ops.dispatcher import Dispatcher, RaggedVerifyLayout
 from jaxgdn.torch._ops.layer import conv_commit, conv_verify, fused_decode
 from jaxgdn.torch._ops.moe import (
@@ -78,6 +78,7 @@ __all__ = [
     "plan_verify",
     "prefill",
     "read_ragged_verify_mode",
+    "read_states",
     "replay_decode",
     "reset",
     "rms_norm_gated",

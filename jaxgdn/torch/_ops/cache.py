@@ -1,4 +1,4 @@
-"""The replay cache on tensors, and the operations on whole slots of it. All work in place."""
+"""The replay cache on tensors, and the operations on whole slots of it. Changes are in place."""
 
 import dataclasses
 import importlib.util
@@ -66,6 +66,20 @@ def flush(
         *parts(cache), slots, drop_drafts=False, backend=backend, deterministic=deterministic
     )
     return cache
+
+
+def read_states(cache: ReplayCache | Tensor, slots: Tensor, *, backend: str = "auto") -> Tensor:
+    """`jaxgdn.read_states`."""
+    pool, ring = split(cache)
+    _check(RESET, pool, ring, None, slots)
+    FLUSH.family(backend)
+    inside = slots.long().clamp(0, len(pool) - 1)
+    live = inside == slots.long()
+    states = pool.detach()[inside].float().masked_fill_(~live[:, None, None, None], 0)
+    if ring and len(slots):
+        rows = torch.where(live, torch.arange(len(slots), device=slots.device), -1).int()
+        flush(ReplayCache(states, *(x[inside] for x in ring)), rows, backend=backend)
+    return states
 
 
 def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
