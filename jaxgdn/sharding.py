@@ -62,7 +62,10 @@ class Specs:
             return LayerState(spec, self.of(tree.recurrent), drafts)
         if isinstance(tree, Layer):
             specs: dict[str, Any] = {"norm_weight": P()}
-            specs |= dict.fromkeys(("qkv_proj", "z_proj", "a_proj", "b_proj"), P(None, self.heads))
+            for name in ("qkv_proj", "z_proj", "a_proj", "b_proj"):
+                # Every shard needs the whole first factor of a projection of low rank.
+                low_rank, outputs = isinstance(getattr(tree, name), tuple), P(None, self.heads)
+                specs[name] = (P(), outputs) if low_rank else outputs
             specs |= dict.fromkeys(("conv_weight", "A_log", "dt_bias", "out_proj"), self.by_head)
             return dataclasses.replace(tree, **specs)
         return spec

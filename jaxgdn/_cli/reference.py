@@ -8,8 +8,12 @@ import numpy as np
 from jaxgdn._models.layer import Layer
 
 
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
 def _silu(x: np.ndarray) -> np.ndarray:
-    return x / (1 + np.exp(-x))
+    return x * _sigmoid(x)
 
 
 def _unit(x: np.ndarray) -> np.ndarray:
@@ -32,12 +36,19 @@ def _run_layer(layer: Layer, x: np.ndarray) -> np.ndarray:
     q, k, v = np.split(qkv, [heads.H * heads.K, 2 * heads.H * heads.K], axis=1)
     q, k = (_unit(y.reshape(tokens, heads.H, 1, -1)).repeat(heads.group, 1) for y in (q, k))
     v = v.reshape(tokens, heads.HV, -1, 1)
-    decay = np.exp(-np.exp(layer.A_log) * np.logaddexp(0, x @ layer.a_proj + layer.dt_bias))
-    beta = layer.beta_scale / (1 + np.exp(-x @ layer.b_proj))
+    z, a = (np.linalg.multi_dot([x, *jax.tree.leaves(w)]) for w in (layer.z_proj, layer.a_proj))
+    a, rate = (
+        (a + layer.dt_bias.ravel()).reshape(tokens, heads.HV, -1),
+        np.exp(layer.A_log)[:, None],
+    )
+    bound = layer.lower_bound
+    decay = np.exp(-rate * np.logaddexp(0, a) if bound is None else bound * _sigmoid(rate * a))
+    beta = layer.beta_scale * _sigmoid(x @ np.asarray(layer.b_proj))
     state, out = np.zeros((heads.HV, heads.V, heads.K)), np.empty(v.shape[:3])
     for t in range(tokens):
-        state *= decay[t, :, None, None]
+        state *= decay[t, :, None]
         state += beta[t, :, None, None] * (v[t] - state @ k[t].swapaxes(1, 2)) * k[t]
         out[t] = (state @ q[t].swapaxes(1, 2))[..., 0] * heads.K**-0.5
     out *= layer.norm_weight / np.sqrt(np.square(out).mean(-1, keepdims=True) + layer.eps)
-    return (out.reshape(tokens, -1) * _silu(x @ layer.z_proj)) @ layer.out_proj
+    gate = _sigmoid(z) if layer.activation == "sigmoid" else _silu(z)
+    return (out.reshape(tokens, -1) * gate) @ layer.out_proj

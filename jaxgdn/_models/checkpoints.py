@@ -1,112 +1,137 @@
-"""Reads one linear-attention layer from a Hugging Face safetensors folder."""
+"""Reads one linear-attention layer from a model's folder."""
 
-import json
 import os
-import pathlib
+import re
 from typing import Any
 
 import numpy as np
-import safetensors
+from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts
-from jaxgdn._core.contracts import Arg
-from pallas_kernels.spec import Heads
+from jaxgdn._core.contracts import Arg, require
+from jaxgdn._models.configs import Settings, read_settings
+from jaxgdn._models.folder import SCALES, Folder
 
-SIZES = (
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-    "linear_key_head_dim",
-    "linear_value_head_dim",
-)
+#: What the names of a model's own layers start with, unlike those of a drafter beside it.
+ROOTS = "", "model.", "model.language_model.", "language_model.", "language_model.model."
+#: FP8 releases also have scales for activations, which we do not quantise.
+BESIDE_A_WEIGHT = *SCALES, "activation_scale", "input_scale"
+CONVS = "q_conv1d", "k_conv1d", "v_conv1d"
+
+Shape = tuple[int, ...]
 
 
-def read_layer(
-    folder: str | os.PathLike[str], index: int
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays of a `Layer` by field, and its static fields."""
-    folder = pathlib.Path(folder)
-    config = _config(folder)
-    heads, hidden = Heads(*(config[name] for name in SIZES)), config["hidden_size"]
-    files, prefix = _locate(folder, index)
+def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None) -> dict[str, Any]:
+    """The fields of a `Layer`, with NumPy arrays."""
+    folder = Folder(path)
+    model_type = folder.config.get("model_type", "qwen3_5")
+    try:
+        settings = read_settings({"model_type": model_type} | folder.text_config)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder.config_file}: {error}") from None
+    family, heads = settings.family, settings.heads
+    tensors = _read_tensors(folder, _prefix(folder, family.attribute, index), settings, dtype)
 
-    def read(name: str, *shape: int) -> np.ndarray:
-        key = prefix + name
-        contracts.require(key in files, f"the tensor `{key}` is missing from {folder}")
-        if not files[key].exists():
-            raise FileNotFoundError(
-                f"the tensor `{key}` should be in {files[key]}, which is missing"
-            )
-        with safetensors.safe_open(files[key], "numpy") as file:
-            stored = file.get_slice(key)
-            contracts.shape(Arg(key, tuple(stored.get_shape()), "float32"), shape)
-            message = (
-                f"the tensor `{key}` is {stored.get_dtype()}: quantised layers are not supported"
-            )
-            contracts.require(stored.get_dtype() in ("BF16", "F16", "F32"), message)
-            return file.get_tensor(key)
+    def joined(modules: tuple[str, ...]) -> np.ndarray:
+        return np.concatenate([tensors[f"{module}.weight"] for module in modules])
 
-    values, taps = heads.HV * heads.V, config["linear_conv_kernel_dim"]
-    if prefix + "in_proj_qkvz.weight" in files or config.get("model_type") == "qwen3_next":
-        # Qwen3-Next stores its projections key head by key head.
-        group = heads.group * heads.V
-        qkvz = read("in_proj_qkvz.weight", heads.width + values, hidden)
-        *parts, z = _by_kind(qkvz, heads.K, heads.K, group, group)
-        qkv = np.concatenate(parts)
-        b, a = _by_kind(read("in_proj_ba.weight", 2 * heads.HV, hidden), heads.group, heads.group)
+    def stages(modules: tuple[str, ...]) -> Any:
+        weights = tuple(tensors[f"{module}.weight"].T for module in modules)
+        return weights if len(weights) > 1 else weights[0]
+
+    qkv, b = joined(family.qkv), joined((family.b,))
+    if family.interleaved:
+        values = heads.group * heads.V
+        *parts, z = _by_kind(qkv, heads.K, heads.K, values, values)
+        qkv, (b, a) = np.concatenate(parts), _by_kind(b, heads.group, heads.group)
+        z, a = z.T, a.T
     else:
-        rows = {"qkv": heads.width, "z": values, "a": heads.HV, "b": heads.HV}
-        qkv, z, a, b = (read(f"in_proj_{name}.weight", n, hidden) for name, n in rows.items())
-    arrays = {
+        z, a = stages(family.z), stages(family.a)
+    return family.options | {
         "qkv_proj": qkv.T,
-        "z_proj": z.T,
-        "a_proj": a.T,
+        "z_proj": z,
+        "a_proj": a,
         "b_proj": b.T,
-        "conv_weight": read("conv1d.weight", heads.width, 1, taps)[:, 0],
-        "A_log": read("A_log", heads.HV),
-        "dt_bias": read("dt_bias", heads.HV),
-        "norm_weight": read("norm.weight", heads.V),
-        "out_proj": read("out_proj.weight", hidden, values).T,
+        "conv_weight": joined(("conv1d",) if "conv1d.weight" in tensors else CONVS)[:, 0],
+        "A_log": tensors["A_log"].ravel()[: heads.HV],
+        "dt_bias": tensors["dt_bias"].reshape((heads.HV, heads.K) if heads.kda else heads.HV),
+        "norm_weight": tensors[f"{family.norm}.weight"],
+        "out_proj": stages((family.out,)),
+        "key_size": heads.K,
     }
-    return arrays, {"key_size": heads.K, "eps": config.get("rms_norm_eps", 1e-6)}
 
 
-def _config(folder: pathlib.Path) -> dict[str, Any]:
-    config = json.loads((folder / "config.json").read_text())
-    config = config.get("text_config", config)
-    for name in (*SIZES, "hidden_size", "linear_conv_kernel_dim"):
-        message = (
-            f"{folder / 'config.json'} has no `{name}`: it is not a Qwen3-Next or Qwen3.5 config"
-        )
-        contracts.require(name in config, message)
-    activation = config.get("hidden_act", "silu")
-    contracts.require(
-        activation in ("silu", "swish"), f"`hidden_act` must be silu, got {activation!r}"
+def _prefix(folder: Folder, attribute: str, index: int) -> str:
+    """What the names of this layer's tensors start with."""
+    found = filter(None, (re.match(r"(|.*?\.)layers\.\d+\.(\w+)", name) for name in folder.files))
+    pairs = {match.groups() for match in found}
+    roots = {root for root, _ in pairs if root in ROOTS}
+    roots = roots or {root for root, part in pairs if part == attribute and "mtp" not in root}
+    require(len(roots) < 2, f"{folder.path} has layers under each of {sorted(roots)}: keep one")
+    prefix = f"{min(roots, default='')}layers.{index}.{attribute}."
+    # Full attention may have the same attribute and projections, but has none of these.
+    linear = re.compile(rf"{re.escape(prefix)}.*(conv1d|A_log|dt_bias)")
+    require(
+        any(map(linear.match, folder.files)),
+        f"{folder.path} has no linear-attention tensors named `{prefix}*`: "
+        f"`index` = {index} is past the end, or a full-attention layer",
     )
-    return config
+    return prefix
 
 
-def _locate(folder: pathlib.Path, index: int) -> tuple[dict[str, pathlib.Path], str]:
-    """Each tensor's file, and what the names of this layer's tensors start with."""
-    listing, files = folder / "model.safetensors.index.json", {}
-    if listing.exists():
-        files = {
-            k: folder / name for k, name in json.loads(listing.read_text())["weight_map"].items()
-        }
+def _read_tensors(
+    folder: Folder, prefix: str, settings: Settings, dtype: DTypeLike | None
+) -> dict[str, np.ndarray]:
+    """All that lie under `prefix`, by their names within the layer."""
+    stored = {
+        key.removeprefix(prefix).removeprefix(f"{settings.family.gates}."): key
+        for key in folder.files
+        if key.startswith(prefix)
+    }
+    shapes = _shapes(settings, joined_conv=f"{CONVS[0]}.weight" not in stored)
+    keys = {name: stored.get(name, prefix + name) for name in shapes}
+    for key in keys.values():
+        folder.refuse_quantised(key)
+    known = {key.removesuffix("weight") + x for key in keys.values() for x in BESIDE_A_WEIGHT}
+    known.update(keys.values())
+    unknown = [f"`{key}`" for key in folder.files if key.startswith(prefix) and key not in known]
+    message = f"{folder.path} has tensors that are unknown in this family: {', '.join(unknown)}"
+    require(not unknown, message)
+
+    tensors = {}
+    for name, key in keys.items():
+        tensor = tensors[name] = folder.tensor(key, dtype if "." in name else np.float32)
+        if tensor.shape not in shapes[name]:
+            hint = f", in {folder.files[key][0]}"
+            contracts.shape(Arg.of(key, tensor), shapes[name][0], hint=hint)
+    return tensors
+
+
+def _shapes(settings: Settings, joined_conv: bool) -> dict[str, list[Shape]]:
+    """The layer's tensors, each with the shapes that it is stored in."""
+    family, heads, hidden, taps = settings
+    HV, values = heads.HV, heads.HV * heads.V
+    gates, parts = HV * heads.K if heads.kda else HV, (heads.H * heads.K,) * 2 + (values,)
+
+    def side_by_side(modules: tuple[str, ...], *rest: int) -> dict[str, Shape]:
+        rows = parts if len(modules) > 1 else [heads.width]
+        return {module: (n, *rest) for module, n in zip(modules, rows, strict=True)}
+
+    def stages(modules: tuple[str, ...], outputs: int) -> dict[str, Shape]:
+        sizes = hidden, *[heads.K] * (len(modules) - 1), outputs
+        return {module: (sizes[i + 1], sizes[i]) for i, module in enumerate(modules)}
+
+    weights = side_by_side(("conv1d",) if joined_conv else CONVS, 1, taps)
+    weights |= {family.norm: (heads.V,), family.out: (hidden, values)}
+    if family.interleaved:
+        weights |= stages(family.qkv, heads.width + values) | stages((family.b,), 2 * HV)
     else:
-        for path in sorted(folder.glob("*.safetensors")):
-            with safetensors.safe_open(path, "numpy") as file:
-                files |= dict.fromkeys(file.keys(), path)
-    if not files:
-        raise FileNotFoundError(f"`folder` has no .safetensors file: {folder}")
-    marker = f".layers.{index}.linear_attn."
-    for key in sorted(files, key=lambda key: key.startswith("mtp.")):
-        before, found, _ = f".{key}".partition(marker)
-        if found:
-            return files, (before + found)[1:]
-    raise ValueError(
-        f"{folder} has no tensors named `layers.{index}.linear_attn.*`: "
-        f"`index` = {index} is past the end, or a full-attention layer"
-    )
+        weights |= side_by_side(family.qkv, hidden) | stages((family.b,), HV)
+        weights |= stages(family.z, values) | stages(family.a, gates)
+    # Kimi-K3 pads `A_log` to the size of a head.
+    rates = [(HV,), (1, 1, HV, 1), (max(HV, heads.K),)] if heads.kda else [(HV,)]
+    shapes = {f"{module}.weight": [shape] for module, shape in weights.items()}
+    return shapes | {"A_log": rates, "dt_bias": [(gates,)]}  # type: ignore[dict-item]
 
 
 def _by_kind(weight: np.ndarray, *sizes: int) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""A whole Gated DeltaNet layer, as Qwen3-Next and Qwen3.5 have it, with no framework."""
+"""A whole Gated DeltaNet or KDA layer, with no framework."""
 
 import dataclasses
 import math
@@ -15,14 +15,18 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._core.operands import value_of
 from jaxgdn._models import checkpoints
+from jaxgdn._models.families import family_named
 from jaxgdn._models.order import AnyOrder, Order
 from jaxgdn._models.projections import project
 from jaxgdn._models.state import LayerState
 from jaxgdn._ops import conv
-from jaxgdn._ops.norm import gated_rms_norm
+from jaxgdn._ops.norm import check_norm, gated_rms_norm
 from jaxgdn._state.cache import ReplayCache
 from jaxgdn._state.stored import Format
-from pallas_kernels.spec import Heads, Saves
+from pallas_kernels.spec import GatedNorm, Heads, Rule, Saves
+
+#: A matrix, or the two factors [inputs, rank] and [rank, outputs] of one of low rank.
+Projection = jax.Array | tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +36,14 @@ class Layer:
     The methods take hidden states [tokens, hidden] and return the same, with the new state. Their
     `dispatcher` chooses the backends. Under `jax.shard_map` by heads, their result is a partial
     sum: see `jaxgdn.sharding`.
+
+    The layer is KDA if `dt_bias` is [HV, K], and `a_proj` then has HV K outputs. `activation` is
+    that of the norm's gate, and `beta_scale` and `lower_bound` are those of `jaxgdn.decode`.
     """
 
     qkv_proj: jax.Array
-    z_proj: jax.Array
-    a_proj: jax.Array
+    z_proj: Projection
+    a_proj: Projection
     b_proj: jax.Array
     conv_weight: jax.Array
     A_log: jax.Array
@@ -46,6 +53,8 @@ class Layer:
     key_size: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
     beta_scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    activation: str = dataclasses.field(default="silu", metadata={"static": True})
+    lower_bound: float | None = dataclasses.field(default=None, metadata={"static": True})
     _: dataclasses.KW_ONLY
     # Not a field, but `dataclasses.replace` carries it over: an `Order`, or that with the conv's
     # weight that it is true of. A caller who replaces that weight may have reordered it.
@@ -53,6 +62,11 @@ class Layer:
 
     def __post_init__(self, _mark: Any) -> None:
         object.__setattr__(self, "beta_scale", contracts.beta_scale(self.beta_scale))
+        if self.lower_bound is not None:
+            bound = contracts.number("lower_bound", self.lower_bound)
+            contracts.rule(Rule(lower_bound=bound))
+            object.__setattr__(self, "lower_bound", bound)
+        check_norm(GatedNorm(self.eps, self.activation))
         order, weight = _mark if type(_mark) is tuple else (_mark, self.conv_weight)
         if order and weight is not self.conv_weight:
             order = Order(None, order.value_heads)
@@ -64,13 +78,12 @@ class Layer:
     ) -> "Layer":
         """Reads layer `index` of a Hugging Face safetensors folder, sharded or not.
 
-        Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`.
+        Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`. FP8
+        weights are widened, by default to the model's dtype.
         """
-        arrays, options = checkpoints.read_layer(folder, index)
-        for name, array in arrays.items():
-            is_gate = name in ("A_log", "dt_bias")
-            options[name] = jnp.asarray(array, jnp.float32 if is_gate else dtype)
-        return cls(**options, _mark=Order(1, len(options["A_log"])))
+        fields = checkpoints.read_layer(folder, index, dtype)
+        fields |= jax.tree.map(jnp.asarray, {name: fields[name] for name in WEIGHTS})
+        return cls(**fields, _mark=Order(1, len(fields["A_log"])))
 
     @classmethod
     def random(
@@ -78,15 +91,20 @@ class Layer:
         key: jax.Array,
         hidden_size: int,
         *,
+        family: str = "qwen3_next",
         num_key_heads: int = 16,
         num_value_heads: int = 32,
         key_size: int = 128,
         value_size: int = 128,
         conv_width: int = 4,
-        beta_scale: float = 1.0,
+        beta_scale: float | None = None,
         dtype: DTypeLike = jnp.bfloat16,
     ) -> "Layer":
-        """A newly initialised layer, by default with the heads of Qwen3-Next."""
+        """A newly initialised layer, by default with the heads of Qwen3-Next.
+
+        `family`, a `model_type`, gives it that family's gates and options, but not its sizes.
+        """
+        kind = family_named("family", family)
         contracts.count("hidden_size", hidden_size)
         contracts.count("conv_width", conv_width)
         heads = checked_heads(num_key_heads, num_value_heads, key_size, value_size)
@@ -95,23 +113,30 @@ class Layer:
         def matrix(inputs: int, outputs: int) -> jax.Array:
             return (jax.random.normal(keys.pop(), (inputs, outputs)) * inputs**-0.5).astype(dtype)
 
-        def log_uniform(low: float, high: float) -> jax.Array:
-            bounds = math.log(low), math.log(high)
-            return jax.random.uniform(keys.pop(), (heads.HV,), jnp.float32, *bounds)
+        def projection(stages: Sequence[str], outputs: int) -> Projection:
+            if len(stages) == 1:
+                return matrix(hidden_size, outputs)
+            keys.extend(jax.random.split(keys.pop()))
+            return matrix(hidden_size, heads.K), matrix(heads.K, outputs)
 
-        values = heads.HV * heads.V
+        def log_uniform(shape: tuple[int, ...], low: float, high: float) -> jax.Array:
+            bounds = math.log(low), math.log(high)
+            return jax.random.uniform(keys.pop(), shape, jnp.float32, *bounds)
+
+        values, gates = heads.HV * heads.V, (heads.HV, heads.K) if kind.kda else (heads.HV,)
+        options = kind.options | ({} if beta_scale is None else {"beta_scale": beta_scale})
         return cls(
             qkv_proj=matrix(hidden_size, heads.width),
-            z_proj=matrix(hidden_size, values),
-            a_proj=matrix(hidden_size, heads.HV),
+            z_proj=projection(kind.z, values),
+            a_proj=projection(kind.a, math.prod(gates)),
             b_proj=matrix(hidden_size, heads.HV),
             conv_weight=matrix(conv_width, heads.width).T,
-            A_log=log_uniform(1, 16),
-            dt_bias=log_uniform(1e-3, 1e-1),
+            A_log=log_uniform(gates[:1], 1, 16),
+            dt_bias=log_uniform(gates, 1e-3, 1e-1),
             norm_weight=jnp.ones(heads.V, dtype),
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
-            beta_scale=beta_scale,
+            **options,
             _mark=Order(1, heads.HV),
         )
 
@@ -127,8 +152,13 @@ class Layer:
 
     @property
     def _heads(self) -> Heads:
-        HV, V = len(self.A_log), len(self.norm_weight)
-        return Heads((len(self.conv_weight) - HV * V) // (2 * self.key_size), HV, self.key_size, V)
+        HV, K, V = len(self.A_log), self.key_size, len(self.norm_weight)
+        return Heads((len(self.conv_weight) - HV * V) // (2 * K), HV, K, V, self.dt_bias.ndim == 2)
+
+    @property
+    def _rule(self) -> dict[str, Any]:
+        """The options of the recurrence."""
+        return {"beta_scale": self.beta_scale, "lower_bound": self.lower_bound}
 
     def init_state(
         self,
@@ -147,7 +177,7 @@ class Layer:
         recurrent: Any = jnp.zeros((num_slots, heads.HV, heads.V, heads.K), dtype)
         if ring_length is not None:
             recurrent = ReplayCache.create(
-                recurrent, num_key_heads=heads.H, ring_length=ring_length
+                recurrent, num_key_heads=heads.H, ring_length=ring_length, kda=heads.kda
             )
         drafts = None
         if max_draft is not None:
@@ -208,15 +238,19 @@ class Layer:
         may be empty or all padding. No slot may be in both.
         """
         count = _rows("decode_slots", decode_slots)
-        prefills = _rows("slots", slots) > 0
+        prefills = _rows("slots", slots) > 0 or not count
         run, backend = _backends(dispatcher, "prefill" if prefills else "decode")
-        inputs = self._project(x, backend)
+        inputs, new = self._project(x, backend), _values(state)
         contracts.require(count <= len(x), f"`decode_slots` has {count} rows, and `x` {len(x)}")
-        rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
-        out, new = self._prefill(inputs, _values(state), rows, saves, run)
+        if prefills:
+            # Prefill gets every row, since cutting the first ones off would copy the rest.
+            rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
+            out, new = self._prefill(inputs, new, rows, saves, run)
+        else:
+            out = jnp.zeros_like(inputs[1], inputs[0].dtype)
         if count:
             first, new = self._decode([y[:count] for y in inputs], new, decode_slots, run)
-            out = out.at[:count].set(first[:, 0])
+            out = jax.lax.dynamic_update_slice_in_dim(out, first[:, 0], 0, axis=0)
         return self._project_out(out, backend), _update(state, new)
 
     def verify(
@@ -236,7 +270,7 @@ class Layer:
         qkv, drafts = conv.conv_verify(qkv, *held, parents=parents, backend=backend)
         inputs = qkv, *gates, self.A_log, self.dt_bias, old.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(
-            *inputs, max_draft=drafts.shape[1], parents=parents, beta_scale=self.beta_scale
+            *inputs, max_draft=drafts.shape[1], parents=parents, **self._rule
         )
         out = self._project_out(self._norm(out, z, backend), backend)
         return out, _update(state, LayerState(old.conv, recurrent, drafts))
@@ -262,9 +296,13 @@ class Layer:
         """qkv, z, a and b."""
         self._order.check(len(self.A_log))
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
-        weights = self.qkv_proj, self.z_proj, self.a_proj, self.b_proj
-        qkv, z, a, b = project(x, *weights, backend=backend)
-        return qkv, z.reshape(len(x), self._heads.HV, self._heads.V), a, b
+        (z_first, *z_rest), (a_first, *a_rest) = map(jax.tree.leaves, (self.z_proj, self.a_proj))
+        qkv, z, a, b = project(x, self.qkv_proj, z_first, a_first, self.b_proj, backend=backend)
+        [z] = project(z, *z_rest, backend=backend) if z_rest else [z]
+        [a] = project(a, *a_rest, backend=backend) if a_rest else [a]
+        heads = self._heads
+        a = a.reshape(len(x), heads.HV, heads.K) if heads.kda else a
+        return qkv, z.reshape(len(x), heads.HV, heads.V), a, b
 
     def _prefill(
         self, inputs: Sequence[Any], state: LayerState, rows: Any, saves: Saves, run: Dispatcher
@@ -275,7 +313,7 @@ class Layer:
             qkv, self.conv_weight, state.conv, *rows, **saves._asdict(), backend=backend
         )
         operands = qkv, a, b, self.A_log, self.dt_bias, state.recurrent, *rows
-        out, recurrent = run.prefill(*operands, **saves._asdict(), beta_scale=self.beta_scale)
+        out, recurrent = run.prefill(*operands, **saves._asdict(), **self._rule)
         return self._norm(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
 
     def _decode(
@@ -284,22 +322,25 @@ class Layer:
         weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
         operands = *inputs, *weights, state.conv, state.recurrent, slots
         out, conv_state, recurrent = run.fused_decode(
-            *operands, eps=self.eps, beta_scale=self.beta_scale
+            *operands, eps=self.eps, activation=self.activation, **self._rule
         )
         return out, LayerState(conv_state, recurrent, state.conv_drafts)
 
     def _norm(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
-        return gated_rms_norm(out, z, self.norm_weight, eps=self.eps, backend=backend)
+        options: dict[str, Any] = {"eps": self.eps, "activation": self.activation}
+        return gated_rms_norm(out, z, self.norm_weight, **options, backend=backend)
 
     def _project_out(self, out: jax.Array, backend: str) -> jax.Array:
         return project(out.reshape(len(out), len(self.out_proj)), self.out_proj, backend=backend)[0]
 
 
 WEIGHTS = [field.name for field in dataclasses.fields(Layer) if not field.metadata]
+#: The options that came after the first release, with their defaults.
+_ADDED = {"beta_scale": 1.0, "activation": "silu", "lower_bound": None}
 
 
 def _flatten(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
-    static = layer.key_size, layer.eps, layer._order, layer.beta_scale
+    static = layer.key_size, layer.eps, layer._order, *(getattr(layer, name) for name in _ADDED)
     return [getattr(layer, name) for name in WEIGHTS], static
 
 
@@ -309,14 +350,14 @@ def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
 
 
 def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
-    *options, order, beta_scale = static
+    key_size, eps, order, *added = static
     mark = None if isinstance(order, AnyOrder) else Order(*order)
-    return Layer(*weights, *options, beta_scale, _mark=mark)  # type: ignore[misc]
+    return Layer(*weights, key_size, eps, *added, _mark=mark)  # type: ignore[misc]
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
-_STATIC = "key_size", "eps", "order", "beta_scale"
-Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, added={"beta_scale": 1.0}).register()
+_STATIC = "key_size", "eps", "order", *_ADDED
+Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, added=_ADDED).register()
 
 
 def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
