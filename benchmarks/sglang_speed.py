@@ -34,7 +34,8 @@ STEPS = {
 }
 #: Batch sizes that share a server, and how many layers it has.
 SERVERS = {(1, 8): 36, (64,): 12, (256,): 3}
-PROMPTS = (1, 8192, False), (1, 8192, True), (8, 1024, False), (64, 130, False)
+#: Sequences, their tokens, and whether a state is tracked. The shortest is for the host's time.
+PROMPTS = (1, 8192, False), (8, 1024, False), (64, 130, False), (1, 64, False), (1, 8192, True)
 TREE = -1, 0, 0, 2
 #: Both are whole cycles of a ring of 16.
 DECODES, ROUNDS = 16, 20
@@ -127,7 +128,7 @@ class Bench:
         with self.server(64, 2, prefill_backend=None) as server:
             kernel = server.backend.linear_attn_backend.kernel_dispatcher.extend_kernel
             self.results["prefill kernel"] = type(kernel).__name__
-            for rows, count, tracked in (*PROMPTS, (1, 64, False)):
+            for rows, count, tracked in PROMPTS:
                 requests, first = server.requests[:rows], server.requests[0]
                 first.track, first.length = 65, 0
                 # The state 64 tokens before the end, which is how the scheduler asks for one.
@@ -204,7 +205,7 @@ def main() -> None:
     import engines
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["prefill", "norm", *STEPS])
+    parser.add_argument("parts", nargs="*", default=["norm", "prefill", *STEPS])
     wanted = parser.parse_args().parts
     groups = [[part for part in wanted if (part in STEPS) == kind] for kind in (False, True)]
     jobs = list(itertools.product(filter(None, groups), engines.SGLANG, MODELS, ("off", "on")))
@@ -214,7 +215,7 @@ def main() -> None:
             return process("benchmarks.sglang_speed.measure", model, parts)
 
     results: dict[str, Any] = {}
-    with concurrent.futures.ThreadPoolExecutor(12) as threads:
+    with concurrent.futures.ThreadPoolExecutor() as threads:
         found = threads.map(lambda x: job(*x), jobs)
         for (_, release, model, switch), figures in zip(jobs, found, strict=True):
             results.setdefault(f"{release} {model}", {}).setdefault(switch, {}).update(figures)

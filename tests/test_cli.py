@@ -9,7 +9,7 @@ from helpers import needs_mosaic
 from oracle import f64
 
 from benchmarks import tables
-from jaxgdn._bench import peers, plan, runner, timing, workloads
+from jaxgdn._bench import cases, peers, plan, runner, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import HIDDEN, SUITES, Case
 from jaxgdn._cli import bench, info, reference
@@ -196,6 +196,18 @@ def test_the_projected_step_reads_its_projection_and_counts_its_weights(monkeypa
     out, _ = step(work.state, work.inputs, (slots, w_in, w_out))
     assert out.shape == (1, HIDDEN) and np.isfinite(out).all() and out.any()
     assert not step(work.state, work.inputs, (slots, 0 * w_in, w_out))[0].any()
+
+
+def test_the_model_runs_every_layer_and_counts_the_bytes_of_one(monkeypatch):
+    monkeypatch.setattr(Case, "layers", 2)
+    for module in (cases, workloads):
+        monkeypatch.setattr(module, "MODEL_HIDDEN", 8)
+    case = Case("model", 1)
+    work = workloads.model(case, Arrays(torch=False), "xla")
+    _, states = jax.jit(work.step)(work.state, work.inputs, *work.slots)
+    assert work.depth == len(states) == 2 and all(x.recurrent.any() for x in states)
+    weights = sum(x.nbytes for name, x in vars(work.inputs[1][0]).items() if name.endswith("proj"))
+    assert case.bytes == weights + 2 * states[0].recurrent.nbytes
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ SUITES = {
     + _grid("moe", [1, 8, 1024], ["route"], ["int32"])
     + _grid("moe", [8192], ["permute", "unpermute"], ["int32"]),
 }
-#: The cases that are also timed from JAX, and the only ones timed on a CPU.
+#: The cases that are timed from JAX. A CPU times only these, and not the whole layers.
 FROM_JAX = [
     *_grid("decode", [1, 8, 256], states=["float32"]),
     *(Case(suite, batch) for suite in ("replay", "verify", "layer") for batch in (8, 64)),

@@ -16,7 +16,7 @@ COMPILERS = 4
 
 def from_jax(cases: Sequence[Case], on_gpu: bool) -> Iterator[Task]:
     """JAX's own cost is the same at any size, so a few cases of each suite are enough."""
-    few = [case for case in cases if case in FROM_JAX]
+    few = [case for case in cases if case in FROM_JAX and (on_gpu or case.suite != "model")]
     yield from _tasks("auto", "jaxgdn" if on_gpu else "jaxgdn xla", "call", few)
     if on_gpu:
         yield from _tasks("xla", "jaxgdn xla", "call", few)
