@@ -1,0 +1,215 @@
+"""One step of Qwen3.5, dense or MoE, as one device of a tensor-parallel mesh computes it.
+
+A step has one token for each decode row, and then any chunks of prompts. Row n uses slot n.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxgdn
+
+#: The mesh axis that divides the heads, and the inner width of each MLP.
+AXIS = "tp"
+#: A slot that is outside every pool. Unlike -1, it does not wrap around in a scatter.
+PADDING = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is compiled in besides shapes."""
+
+    eps: float
+    rope_theta: float
+    rotary_size: int
+    top_k: int
+    backend: str
+    attention: Any
+    temperature: float
+
+
+class Chunks(NamedTuple):
+    """Parts of prompts, packed. All but `tokens` and `cu_seqlens` have an entry for each chunk."""
+
+    tokens: Any
+    #: It counts the step's tokens, so it starts after the decode rows.
+    cu_seqlens: Any
+    slots: Any
+    #: How many tokens the slot has seen.
+    starts: Any
+    save_at: Any
+    save_slots: Any
+
+
+class Batch(NamedTuple):
+    """Each token's slot and its position in its sequence."""
+
+    slots: jax.Array
+    positions: jax.Array
+    chunks: Chunks | None
+
+    @property
+    def rows(self) -> int:
+        return len(self.slots) - (len(self.chunks.tokens) if self.chunks else 0)
+
+
+def empty_states(weights: Any, slots: int, length: int, ring_length: int | None) -> list[Any]:
+    def empty(mixer: Any) -> Any:
+        if isinstance(mixer, jaxgdn.Layer):
+            return mixer.init_state(slots, ring_length=ring_length)
+        shape = slots, len(mixer["qkv"]), length, len(mixer["k_norm"])
+        return (jnp.zeros(shape, mixer["qkv"].dtype),) * 2
+
+    return [empty(block["mixer"]) for block in weights["blocks"]]
+
+
+def step(
+    options: Options, weights: Any, states: Any, tokens: Any, key: Any, positions: Any, chunks: Any
+) -> Any:
+    """The new states, each slot's next token, and the next random key."""
+    with jax.default_matmul_precision("highest" if weights["norm"].dtype == "float32" else None):
+        logits, states = forward(options, weights, states, tokens, positions, chunks)
+    if options.temperature:
+        key, used = jax.random.split(key)
+        logits = logits / options.temperature + jax.random.gumbel(used, logits.shape)
+    tokens, firsts = jnp.split(logits.argmax(axis=1).astype(jnp.int32), [len(tokens)])
+    if chunks:
+        tokens = tokens.at[chunks.slots].set(firsts, mode="drop")
+    return states, tokens, key
+
+
+def copy(states: Any, source: Any, destination: Any, recurrent: Any) -> Any:
+    """Copies a slot's keys and values, and if `recurrent` is true its other states too."""
+    pair = jnp.where(recurrent, source, PADDING)[None], destination[None]
+    return [
+        state.copy_slots(*pair)
+        if isinstance(state, jaxgdn.LayerState)
+        else tuple(x.at[destination].set(x[source]) for x in state)
+        for state in states
+    ]
+
+
+def forward(
+    options: Options, weights: Any, states: Any, tokens: Any, positions: Any, chunks: Chunks | None
+) -> tuple[jax.Array, list[Any]]:
+    """The logits of each decode row and then of each chunk's last token, and the new states.
+
+    A decode row whose position is negative is idle.
+    """
+    wanted = jnp.arange(len(tokens))
+    slots = jnp.where(positions < 0, PADDING, wanted)
+    if chunks:
+        place, ends = len(tokens) + jnp.arange(len(chunks.tokens)), chunks.cu_seqlens[1:]
+        owner = (place[:, None] >= ends).sum(axis=1)
+        own = place - chunks.cu_seqlens[owner] + jnp.append(chunks.starts, 0)[owner]
+        slots = jnp.append(slots, jnp.append(chunks.slots, PADDING)[owner])
+        tokens, positions = jnp.append(tokens, chunks.tokens), jnp.append(positions, own)
+        wanted = jnp.append(wanted, ends - 1)
+    x, batch, new = weights["embedding"][tokens], Batch(slots, positions, chunks), []
+    for own, state in zip(weights["blocks"], states, strict=True):
+        x, state = block(options, own, x, state, batch)
+        new.append(state)
+    x = norm(x[wanted], weights["norm"], options)
+    head = weights.get("head", weights["embedding"])
+    return jnp.dot(x, head.T, preferred_element_type=jnp.float32), new
+
+
+@jax.jit(static_argnums=0)  # Blocks of one kind are then traced once.
+def block(options: Options, weights: Any, x: jax.Array, state: Any, batch: Batch) -> Any:
+    mixer = delta_net if isinstance(state, jaxgdn.LayerState) else attention
+    y, state = mixer(options, weights["mixer"], norm(x, weights["before"], options), state, batch)
+    x += jax.lax.psum(y, AXIS)
+    h = norm(x, weights["between"], options)
+    y = mlp(weights["mlp"], h)
+    if "experts" in weights:
+        y = y * jax.nn.sigmoid(h @ weights["shared_gate"].T) + moe(options, weights, h, batch)
+    return x + jax.lax.psum(y, AXIS), state
+
+
+def delta_net(options: Options, layer: jaxgdn.Layer, x: jax.Array, state: Any, batch: Batch) -> Any:
+    dispatcher = jaxgdn.Dispatcher(decode=options.backend, prefill=options.backend)
+    decoding, chunks = batch.slots[: batch.rows], batch.chunks
+    if not chunks:
+        return layer.decode(x, state, decoding, dispatcher=dispatcher)
+    rows = chunks.slots, chunks.cu_seqlens, chunks.starts == 0
+    saves = {"save_at": chunks.save_at, "save_slots": chunks.save_slots}
+    return layer.step(x, state, decoding, *rows, **saves, dispatcher=dispatcher)
+
+
+def attention(options: Options, weights: Any, x: jax.Array, cache: Any, batch: Batch) -> Any:
+    """`cache` is the keys and the values, each [slots, key heads, length, head size]."""
+    slots, heads, length, size = cache[0].shape
+    # Each key head has its queries, each followed by its gate, and then its key and its value.
+    y = (x @ weights["qkv"].reshape(-1, x.shape[1]).T).reshape(len(x), heads, -1, size)
+    q = rotate(norm(y[:, :, :-2:2], weights["q_norm"], options), batch.positions, options)
+    k = rotate(norm(y[:, :, -2:-1], weights["k_norm"], options), batch.positions, options)
+    places = batch.slots[:, None], jnp.arange(heads), batch.positions[:, None]
+    keys = cache[0].at[places].set(k[:, :, 0], mode="drop")
+    values = cache[1].at[places].set(y[:, :, -1], mode="drop")
+
+    # Every slot's key heads form the batch, and a head's queries take the place of tokens. So the
+    # cache is read once, where it lies.
+    spare = slots - batch.rows
+    seen = jnp.pad(batch.positions[: batch.rows].clip(0), (0, spare)) + 1
+    queries = jnp.pad(q[: batch.rows], [(0, spare), (0, 0), (0, 0), (0, 0)])
+    out = jax.nn.dot_product_attention(
+        *(z.reshape(slots * heads, -1, 1, size) for z in (queries, keys, values)),
+        key_value_seq_lengths=seen.repeat(heads),
+        implementation=options.attention,
+    ).reshape(queries.shape)[: batch.rows]
+
+    if chunks := batch.chunks:
+        offsets, counts = jnp.arange(len(chunks.tokens)), jnp.diff(chunks.cu_seqlens)
+        packed = chunks.cu_seqlens[:-1, None] + offsets
+        more = jax.nn.dot_product_attention(
+            q.reshape(len(x), -1, size)[packed],
+            *(z[chunks.slots].swapaxes(1, 2) for z in (keys, values)),
+            mask=(jnp.arange(length) <= (chunks.starts[:, None] + offsets)[..., None])[:, None],
+            query_seq_lengths=counts.clip(1),
+            key_value_seq_lengths=(chunks.starts + counts).clip(1),
+            implementation=options.attention,
+        ).reshape(*packed.shape, *q.shape[1:])
+        packed = jnp.where(offsets < counts[:, None], packed, PADDING)
+        out = jnp.zeros_like(q).at[: batch.rows].set(out).at[packed].set(more, mode="drop")
+    out *= jax.nn.sigmoid(y[:, :, 1:-2:2])
+    return out.reshape(len(x), -1) @ weights["out"].T, (keys, values)
+
+
+def moe(options: Options, weights: Any, x: jax.Array, batch: Batch) -> jax.Array:
+    count, backend = len(weights["router"]), options.backend
+    shares, ids = jaxgdn.topk_gating(x @ weights["router"].T, options.top_k, backend=backend)
+    ids = jnp.where(batch.slots[:, None] == PADDING, count, ids)  # Such a route is dropped.
+    rows, src2dst, offsets = jaxgdn.moe_permute(x, ids, count, backend=backend)
+
+    # On a GPU, `lax.ragged_dot` runs every expert on every row. Here each expert's rows are cut
+    # into tiles of one size, and a tile meets only its own expert.
+    size = min(max(4 * len(rows) // count, 1), len(x))
+    tiles, most = -(-jnp.diff(offsets) // size), min(len(rows), len(rows) // size + count)
+    expert = jnp.repeat(jnp.arange(count), tiles, total_repeat_length=most)
+    nth = jnp.arange(most) - (tiles.cumsum() - tiles)[expert]
+    places = (offsets[expert] + nth * size)[:, None] + jnp.arange(size)
+    out = jax.vmap(mlp)(jax.tree.map(lambda w: w[expert], weights["experts"]), rows[places])
+    places = jnp.where(places < offsets[expert + 1, None], places, PADDING)
+    rows = rows.at[places].set(out, mode="drop")
+    return jaxgdn.moe_unpermute(rows, src2dst, ids, shares, backend=backend)
+
+
+def mlp(weights: Any, x: jax.Array) -> jax.Array:
+    gate, up = jnp.split(x @ weights["gate_up"].reshape(-1, x.shape[1]).T, 2, axis=1)
+    return (jax.nn.silu(gate) * up) @ weights["down"].T
+
+
+def norm(x: jax.Array, weight: jax.Array, options: Options) -> jax.Array:
+    y = x.astype(jnp.float32)
+    y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + options.eps)
+    return (y * (1 + weight.astype(jnp.float32))).astype(x.dtype)
+
+
+def rotate(x: jax.Array, positions: jax.Array, options: Options) -> jax.Array:
+    """The rotary embedding of [tokens, key heads, heads of each, head size]."""
+    half = options.rotary_size // 2
+    angles = positions[:, None, None, None] * options.rope_theta ** (-jnp.arange(half) / half)
+    (a, b, rest), cos, sin = jnp.split(x, [half, 2 * half], -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1, x.dtype)
