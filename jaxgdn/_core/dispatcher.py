@@ -87,12 +87,14 @@ class Dispatcher:
         )
 
     def _family(self, mode: str) -> str:
-        """The backend that goes with a mode's for the conv and the norm."""
-        return METHODS[mode][1].family(self.backends[mode])
+        """The backend that goes with a mode's for the projections, the conv and the norm."""
+        family = METHODS[mode][1].family(self.backends[mode])
+        return "xla" if family == backends.TRITON.name else family
 
     def _backend(self, method: str) -> str:
         mode, operation = METHODS[method]
-        return self.backends[mode] if self.backends[mode] in operation.backends else "auto"
+        named = operation.backends.get(self.backends[mode])
+        return named.name if named and not named.family.missing(self._on_torch) else "auto"
 
     def _bind(self, method: str) -> Callable[..., Any]:
         # Commit only moves bits, so it is always deterministic.

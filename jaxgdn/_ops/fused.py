@@ -1,5 +1,7 @@
 """A layer's decode step between its projections, in one launch."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
 from jaxgdn._xla import layer as xla
 from pallas_kernels.decode import fused
 from pallas_kernels.spec import (
+    Device,
     Ends,
     GatedNorm,
     Pool,
@@ -24,6 +27,7 @@ from pallas_kernels.spec import (
     Updated,
     WritePos,
 )
+from pallas_kernels.triton import launch as triton
 
 
 def _contract(
@@ -56,10 +60,29 @@ def _faults(ring: Ring | None, **arguments: Any) -> None:
         ring_faults(ring, **arguments)
 
 
+def _triton_missing(from_torch: bool) -> str | None:
+    if from_torch:
+        return "the Triton kernels have no conv or norm, and torch callers cannot add XLA's"
+    return backends.TRITON.software_obstacle()
+
+
+def _triton_obstacle(device: Device, **_: Any) -> str | None:
+    return backends.TRITON.hardware_obstacle(device)
+
+
+#: Triton's recurrence, between XLA's conv and norm.
+_TRITON = backends.Backend(
+    "triton",
+    dataclasses.replace(backends.TRITON, missing=_triton_missing),
+    functools.partial(xla.fused_decode, kernel=triton.decode),
+    obstacle=_triton_obstacle,
+    rowwise=True,
+)
 FUSED = Operation(
     "fused_decode",
     _contract,
     *backends.mosaic(fused.fused_decode, obstacle=fused.obstacle),
+    _TRITON,
     backends.xla(xla.fused_decode, rowwise=True),
     faults=_faults,
 )

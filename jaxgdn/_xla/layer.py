@@ -1,5 +1,7 @@
 """The gated norm, and the decode step that ends with it."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -41,8 +43,9 @@ def fused_decode(
     *,
     rule: Rule,
     norm: GatedNorm | None,
+    kernel: Callable[..., tuple[jax.Array, ...]] | None = None,
 ) -> tuple[jax.Array]:
-    """Nothing is rounded between the three stages."""
+    """Nothing is rounded between the three stages. A `kernel` runs the recurrence, if given."""
     if ring and write_pos is not None:
         slots = jnp.where((write_pos >= 0) & (write_pos < ring.length), slots, -1)
     filtered = ends.conv_weight, ends.conv_bias, ends.conv_state, slots
@@ -50,9 +53,9 @@ def fused_decode(
     wide = tokens._replace(qkv=qkv)
     if ring:
         rows = slots, force_flush, write_pos
-        [out] = replay_decode(wide, pool, ring, *rows, rule=rule, out_dtype=None)
+        [out] = (kernel or replay_decode)(wide, pool, ring, *rows, rule=rule, out_dtype=None)
     else:
-        [out] = recurrence.decode(wide, pool, slots, rule=rule, out_dtype=None)
+        [out] = (kernel or recurrence.decode)(wide, pool, slots, rule=rule, out_dtype=None)
     if norm:
         [out] = gated_norm(out, ends.z[:, None], ends.norm_weight, None, norm=norm)
     return (where_rows(is_live(slots, pool), out).astype(tokens.qkv.dtype),)

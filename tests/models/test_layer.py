@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import importlib
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from helpers import assert_close, assert_same_bits, backends, compiled_backends,
 
 import jaxgdn
 from jaxgdn._cli.reference import run_sequence
+from jaxgdn._ops.fused import FUSED
+from pallas_kernels.spec import Device
 
 HIDDEN = 24
 
 
-def small_layer(size=8, dtype=jnp.float32):
+def small_layer(size=8, dtype=jnp.float32, **options):
     sizes = {"num_key_heads": 1, "num_value_heads": 2, "key_size": size, "value_size": size}
-    return jaxgdn.Layer.random(jax.random.key(0), HIDDEN, dtype=dtype, **sizes)
+    return jaxgdn.Layer.random(jax.random.key(0), HIDDEN, dtype=dtype, **sizes, **options)
 
 
 @compiled_backends
@@ -90,6 +93,40 @@ def test_a_mixed_step_is_a_decode_and_a_prefill(backend, ring_length):
     run(state, [7, 3, -1, -1, -1, -1, -1], [0, 2], [-1, -1], [2, 2, 2])
 
 
+@backends("triton")
+@pytest.mark.parametrize(
+    ("family", "ring_length", "named", "deterministic"),
+    [
+        ("qwen3_5", None, "triton", False),
+        ("glm5_next", 2, "auto", False),
+        ("qwen3_5", 2, "triton", True),
+    ],
+)
+@pytest.mark.filterwarnings("error::jaxgdn.FallbackWarning")
+def test_decode_reaches_triton(backend, family, ring_length, named, deterministic, monkeypatch):
+    """Heads of 8 are too small for Mosaic, so "auto" comes to Triton on Hopper too."""
+    jax_triton, calls = importlib.import_module("jax_triton"), []
+    launch = jax_triton.triton_call
+    monkeypatch.setattr(
+        jax_triton, "triton_call", lambda *x, **y: calls.append(y) or launch(*x, **y)
+    )
+    layer = small_layer(family=family)
+    dispatcher = jaxgdn.Dispatcher(named, deterministic=deterministic)
+    decode = jax.jit(functools.partial(layer.decode, dispatcher=dispatcher))
+    x = np.random.default_rng(0).standard_normal((4, HIDDEN), np.float32)
+    want, state = run_sequence([layer], x), layer.init_state(2, ring_length=ring_length)
+    for t in range(len(x)):
+        out, state = decode(x[[0, t]], state, ints(-1, 1))
+        assert_close(out, [0 * want[t], want[t]], 1e-4)
+    assert len(calls) == 1 and not state.conv[0].any()
+
+
+def test_torch_callers_have_no_fused_triton_step():
+    pytest.importorskip("torch")
+    choice = FUSED.choose("auto", Device("A100", (8, 0)), False, from_torch=True)
+    assert choice.backend == "xla" and "no conv or norm" in choice.reason
+
+
 def test_either_part_of_a_step_may_be_empty():
     layer, none = small_layer(), np.zeros(0, np.int32)
     x = np.random.default_rng(0).standard_normal((4, HIDDEN), np.float32)
@@ -122,6 +159,11 @@ def test_errors():
         layer.commit(layer.init_state(1), ints(0), ints(0))
     with pytest.raises(ValueError, match="`ring_length`"):
         layer.init_state(1, max_draft=2)
+    with pytest.raises(ValueError, match="`family` is 'mamba', an unknown family"):
+        small_layer(family="mamba")
+    for option in ({"activation": "gelu"}, {"lower_bound": 5}):
+        with pytest.raises(ValueError, match=f"`{next(iter(option))}`"):
+            dataclasses.replace(layer, **option)
 
 
 HEADS = {"num_key_heads": 1, "num_value_heads": 2, "key_size": 4, "value_size": 4}
