@@ -2,25 +2,23 @@
 
 import copy
 import inspect
-import json
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from helpers import assert_close, backends, compiled_backends, ints, offsets, relative_error
+from helpers import assert_close, backends, compiled_backends, ints, relative_error
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from safetensors.torch import load_file, save_file  # noqa: E402
+from hub_models import CONFIGS, HIDDEN, REAL_HEADS, build, linear_layers  # noqa: E402
 from torch_helpers import on_backend  # noqa: E402
 
 import jaxgdn  # noqa: E402
 import jaxgdn.torch as gdn  # noqa: E402
 
 pytestmark = pytest.mark.portability
-HIDDEN = 32
 
 
 @pytest.fixture(autouse=True)
@@ -29,47 +27,9 @@ def no_grad():
         yield
 
 
-def build(family, size=16, H=2):
-    options = {
-        "vocab_size": 50,
-        "hidden_size": HIDDEN,
-        "intermediate_size": 32,
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "linear_num_key_heads": H,
-        "linear_num_value_heads": 2 * H,
-        "linear_key_head_dim": size,
-        "linear_value_head_dim": size,
-        "initializer_range": 0.2,
-    }
-    torch.manual_seed(0)
-    if family == "qwen3_5":
-        model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**options))
-    else:
-        experts = {
-            "num_experts": 6,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 8,
-            "shared_expert_intermediate_size": 8,
-        }
-        config = transformers.Qwen3NextConfig(
-            **options, **experts, mlp_only_layers=[0, 1, 2] if family == "qwen3_next" else []
-        )
-        model = transformers.Qwen3NextForCausalLM(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith(
-            ("A_log", "linear_attn.norm.weight")
-        ):  # A long memory, and a weight that matters.
-            parameter.normal_(-3 if name.endswith("A_log") else 1, 0.5)
-    return model.eval()
-
-
 @backends("xla", "interpret", "mosaic")
 def test_64_decode_steps_on_a_qwen35_layers_activations(backend):
-    layer, steps = build("qwen3_5", size=64, H=1).model.layers[0].linear_attn, 64
+    layer, steps = build("qwen3_5", (1, 2, 64, 64)).model.layers[0].linear_attn, 64
     hidden = torch.randn(1, steps, HIDDEN)
     qkv = torch.nn.functional.silu(layer.conv1d(layer.in_proj_qkv(hidden).mT)[..., :steps]).mT
     a, b = layer.in_proj_a(hidden), layer.in_proj_b(hidden)
@@ -94,7 +54,10 @@ def test_64_decode_steps_on_a_qwen35_layers_activations(backend):
 
 @compiled_backends
 def test_a_whole_moe_block(backend):
-    block, hidden = build("qwen3_next_moe").model.layers[0].mlp, torch.randn(1, 19, HIDDEN)
+    block, hidden = (
+        build("qwen3_next", num_experts=6, mlp_only_layers=[]).model.layers[0].mlp,
+        torch.randn(1, 19, HIDDEN),
+    )
     shared = torch.sigmoid(block.shared_expert_gate(hidden)) * block.shared_expert(hidden)
     x, router = hidden[0].numpy(), block.gate.weight.numpy()
     gate_up, down = (w.mT.numpy() for w in (block.experts.gate_up_proj, block.experts.down_proj))
@@ -123,12 +86,23 @@ def logits_of(model, ids, mask, between=lambda: None):
     return torch.cat(parts, dim=1)[mask.bool()]
 
 
-@backends("xla", "mosaic")
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def usual_dtypes(backend, dtype, other, marks=()):
+    """Every family in one dtype, and one family in the other."""
+    cases = [*((dtype, family) for family in CONFIGS), (other, "qwen3_5")]
+    return [pytest.param(*x, backend, marks=marks, id=f"{x[0]}-{x[1]}-{backend}") for x in cases]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "family", "backend"),
+    usual_dtypes("xla", torch.float32, torch.bfloat16)
+    + usual_dtypes("mosaic", torch.bfloat16, torch.float32, pytest.mark.gpu),
+)
+@pytest.mark.filterwarnings("error::jaxgdn.FallbackWarning", "ignore:.*not float32")
 def test_patched_logits(dtype, family, backend):
     device = on_backend(backend)
-    exact = build(family, size=16 if backend == "xla" else 128).to(device, dtype).float()
+    exact = (
+        build(family, None if backend == "xla" else REAL_HEADS[family]).to(device, dtype).float()
+    )
     model, ids = copy.deepcopy(exact).to(dtype), torch.randint(50, (2, 76), device=device)
     mask = (torch.arange(76) >= torch.tensor([[0], [9]])).to(device, torch.int64)
     with torch.backends.cudnn.flags(allow_tf32=False):
@@ -163,49 +137,75 @@ def test_patching_names_what_stops_it():
             gdn.patch_transformers(model)
         with torch.enable_grad(), pytest.raises(RuntimeError, match="no gradients"):
             model.train()(torch.tensor([[1]]))
+    model.model.layers[2].linear_attn.norm.bias = torch.nn.Parameter(torch.ones(16))
+    with pytest.raises(ValueError, match=r"unknown tensor 'norm\.bias'"):
+        gdn.patch_transformers(model)
     del model.model.layers[2].linear_attn.in_proj_z
     with pytest.raises(ValueError, match=r"layers\.2\.linear_attn' has no 'in_proj_z'"):
         gdn.patch_transformers(model)
     assert "forward" not in vars(model.model.layers[0].linear_attn)
 
 
-@pytest.mark.parametrize(("family", "shard"), [("qwen3_5", "1GB"), ("qwen3_next", "20KB")])
-def test_a_loaded_layer_matches_the_original(family, shard, tmp_path):
-    model, hidden = build(family), torch.randn(1, 12, HIDDEN)
-    model.save_pretrained(tmp_path, max_shard_size=shard)
-    assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "20KB")
-    layer, x = jaxgdn.Layer.load(tmp_path, 2), hidden[0].numpy()
-    prompt, state = layer.prefill(x[:11], layer.init_state(1), ints(0), offsets(11))
-    step, _ = layer.decode(x[11:], state, ints(0))
-    assert_close(np.concatenate([prompt, step]), model.model.layers[2].linear_attn(hidden)[0], 1e-4)
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+@pytest.mark.parametrize("cuts", [[0, 5, 12], [0, 5, 5, 10, 12, 12]], ids=str)
+def test_packed_sequences_are_as_if_alone(family, cuts):
+    model, x = build(family), torch.randn(1, 13, HIDDEN)
+    layer, cu = linear_layers(model)[0], {"cu_seq_lens_q": torch.tensor(cuts, dtype=torch.int32)}
+    pieces = [x[:, start : 13 if end == 12 else end] for start, end in pairwise(sorted({*cuts}))]
+    want = torch.cat([layer(piece) for piece in pieces], dim=1)
+    cache = transformers.DynamicCache(config=model.config)
+    with gdn.patch_transformers(model):
+        assert_close(layer(x[:, :12], **cu), want[:, :12], 1e-4)
+        assert_close(layer(x[:, :12], cache, **cu), want[:, :12], 1e-4)
+        with pytest.raises(ValueError, match="`cu_seq_lens_q` can pack"):
+            layer(x[:, :12], cache, **cu)
+        assert_close(layer(x[:, 12:], cache), want[:, 12:], 1e-4)  # The last sequence goes on.
 
 
-def test_loading_names_the_faulty_tensor(tmp_path):
-    build("qwen3_5").bfloat16().save_pretrained(tmp_path)
-    assert jaxgdn.Layer.load(tmp_path, 0).qkv_proj.dtype == jnp.bfloat16
-    with pytest.raises(ValueError, match="full-attention"):
-        jaxgdn.Layer.load(tmp_path, 1)
-    file, config = tmp_path / "model.safetensors", tmp_path / "config.json"
-    config.write_text(json.dumps({"text_config": json.loads(config.read_text())}))
-    tensors = {
-        k: v.clone() for k, v in load_file(file).items() if not k.endswith("0.linear_attn.A_log")
-    }
-    save_file(
-        {k: v[1:] if k.endswith("2.linear_attn.dt_bias") else v for k, v in tensors.items()}, file
+def test_a_packed_model_keeps_its_cache_on():
+    model = build("qwen3_5", layer_types=["linear_attention"] * 2 + ["full_attention"])
+    ids, cu = torch.randint(50, (1, 12)), torch.tensor([0, 5, 12], dtype=torch.int32)
+    want = model(ids[:, 5:], output_hidden_states=True).hidden_states[2]
+    with gdn.patch_transformers(model):
+        got = model(ids, cu_seq_lens_q=cu, output_hidden_states=True)
+    assert got.past_key_values is not None
+    assert_close(got.hidden_states[2][:, 5:], want, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+def test_a_model_placed_with_a_device_map(family, tmp_path):
+    pytest.importorskip("accelerate")
+    model, ids = build(family), torch.randint(50, (1, 6))
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(
+        ["lm_head", *(f"model.{x}" for x, _ in model.model.named_children())], "cpu"
     )
-    with pytest.raises(ValueError, match=r"layers\.0\.linear_attn\.A_log` is missing"):
-        jaxgdn.Layer.load(tmp_path, 0)
-    with pytest.raises(
-        ValueError, match=r"layers\.2\.linear_attn\.dt_bias` must have shape \(4,\), got \(3,\)"
-    ):
-        jaxgdn.Layer.load(tmp_path, 2)
+    del places["model.layers"]
+    places |= {"model.layers.0": "disk", "model.layers.1": "cpu", "model.layers.2": "cpu"}
+    placed = type(model).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "off"
+    )
+
+    def logits(model):
+        first = model(ids[:, :5])
+        last = model(ids[:, 5:], past_key_values=first.past_key_values)
+        return torch.cat([first.logits, last.logits], dim=1)
+
+    want = logits(placed)
+    with gdn.patch_transformers(placed):
+        got = logits(placed)
+        with pytest.raises(ValueError, match="already patched"):
+            gdn.patch_transformers(placed)
+    assert_close(got, logits(model), 1e-4)
+    assert not torch.equal(got, want) and torch.equal(logits(placed), want)
+    assert all(x.is_meta for x in linear_layers(placed)[0].parameters())
 
 
 def frozen_layer(family="qwen3_5"):
-    return build(family).model.layers[0].linear_attn.requires_grad_(False)
+    return linear_layers(build(family))[0].requires_grad_(False)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
 def test_each_gradient_is_right_or_raises(family):
     layer, hidden = frozen_layer(family), torch.randn(1, 3, HIDDEN)
     for name, source in [("hidden", hidden), *layer.named_parameters()]:
@@ -215,7 +215,7 @@ def test_each_gradient_is_right_or_raises(family):
             with gdn.patch_transformers(layer):
                 got = layer(hidden)
             assert_close(got.detach(), want.detach(), 1e-4)
-            if name == "out_proj.weight":
+            if name in ("out_proj.weight", "o_proj.weight"):
                 assert_close(*(torch.autograd.grad(y.sum(), source)[0] for y in (got, want)), 1e-4)
             else:
                 with pytest.raises(RuntimeError, match="no gradients: undo the patch"):
