@@ -18,7 +18,8 @@ ROOTS = "", "model.", "model.language_model.", "language_model.", "language_mode
 BESIDE_A_WEIGHT = *SCALES, "activation_scale", "input_scale"
 CONVS = "q_conv1d", "k_conv1d", "v_conv1d"
 
-Shape = tuple[int, ...]
+#: None stands for any size.
+Shape = tuple[int | None, ...]
 
 
 def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None) -> dict[str, Any]:
@@ -30,7 +31,8 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{folder.config_file}: {error}") from None
     family, heads = settings.family, settings.heads
-    tensors = _read_tensors(folder, _prefix(folder, family.attribute, index), settings, dtype)
+    prefix = _prefix(folder, family.attribute, index)
+    tensors = _read_tensors(folder, prefix, settings, dtype)
 
     def joined(modules: tuple[str, ...]) -> np.ndarray:
         return np.concatenate([tensors[f"{module}.weight"] for module in modules])
@@ -39,6 +41,9 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
         weights = tuple(tensors[f"{module}.weight"].T for module in modules)
         return weights if len(weights) > 1 else weights[0]
 
+    conv = joined(("conv1d",) if "conv1d.weight" in tensors else CONVS)[:, 0]
+    needs = f"the tensors `{prefix}*conv1d.weight` in {folder.path} must have {heads.width} rows"
+    require(len(conv) == heads.width, f"{needs} in all, got {len(conv)}")
     qkv, b = joined(family.qkv), joined((family.b,))
     if family.interleaved:
         values = heads.group * heads.V
@@ -52,7 +57,7 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
         "z_proj": z,
         "a_proj": a,
         "b_proj": b.T,
-        "conv_weight": joined(("conv1d",) if "conv1d.weight" in tensors else CONVS)[:, 0],
+        "conv_weight": conv,
         "A_log": tensors["A_log"].ravel()[: heads.HV],
         "dt_bias": tensors["dt_bias"].reshape((heads.HV, heads.K) if heads.kda else heads.HV),
         "norm_weight": tensors[f"{family.norm}.weight"],
@@ -113,21 +118,21 @@ def _shapes(settings: Settings, joined_conv: bool) -> dict[str, list[Shape]]:
     HV, values = heads.HV, heads.HV * heads.V
     gates, parts = HV * heads.K if heads.kda else HV, (heads.H * heads.K,) * 2 + (values,)
 
-    def side_by_side(modules: tuple[str, ...], *rest: int) -> dict[str, Shape]:
-        rows = parts if len(modules) > 1 else [heads.width]
-        return {module: (n, *rest) for module, n in zip(modules, rows, strict=True)}
-
     def stages(modules: tuple[str, ...], outputs: int) -> dict[str, Shape]:
         sizes = hidden, *[heads.K] * (len(modules) - 1), outputs
         return {module: (sizes[i + 1], sizes[i]) for i, module in enumerate(modules)}
 
-    weights = side_by_side(("conv1d",) if joined_conv else CONVS, 1, taps)
+    # `save_pretrained` cuts a conv into equal thirds, even if v is wider than q and k.
+    weights: dict[str, Shape] = dict.fromkeys(
+        ("conv1d",) if joined_conv else CONVS, (None, 1, taps)
+    )
     weights |= {family.norm: (heads.V,), family.out: (hidden, values)}
     if family.interleaved:
         weights |= stages(family.qkv, heads.width + values) | stages((family.b,), 2 * HV)
     else:
-        weights |= side_by_side(family.qkv, hidden) | stages((family.b,), HV)
-        weights |= stages(family.z, values) | stages(family.a, gates)
+        rows = parts if len(family.qkv) > 1 else [heads.width]
+        weights |= {module: (n, hidden) for module, n in zip(family.qkv, rows, strict=True)}
+        weights |= stages(family.z, values) | stages(family.a, gates) | stages((family.b,), HV)
     # Kimi-K3 pads `A_log` to the size of a head.
     rates = [(HV,), (1, 1, HV, 1), (max(HV, heads.K),)] if heads.kda else [(HV,)]
     shapes = {f"{module}.weight": [shape] for module, shape in weights.items()}

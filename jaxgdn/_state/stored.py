@@ -64,6 +64,8 @@ class Format:
         keys = [*children, "static"] if self.static else [*children]
         wrong = f"the saved data at {flax.current_path()!r} does not fit the target's {self.name}"
         require(isinstance(saved, dict) and set(saved) == set(keys), f"{wrong}, which has {keys}")
+        for key in (key for key, x in children.items() if isinstance(x, tuple)):
+            require(isinstance(saved[key], dict), f"{wrong}, whose `{key}` is a tuple")
         found = {key: flax.from_state_dict(x, saved[key], key) for key, x in children.items()}
         for key, child in found.items():
             require(not isinstance(child, dict), f"{wrong}, whose `{key}` is an array")

@@ -31,9 +31,9 @@ def export():
     return jax.export
 
 
-def small_layer():
+def small_layer(**options):
     sizes = {"num_key_heads": 2, "num_value_heads": 2, "key_size": 2, "value_size": 2}
-    return jaxgdn.Layer.random(jax.random.key(0), 2, dtype=jnp.float32, **sizes)
+    return jaxgdn.Layer.random(jax.random.key(0), 2, dtype=jnp.float32, **sizes, **options)
 
 
 def numbered(tree):
@@ -109,6 +109,17 @@ def test_beta_scale_is_stored_where_it_is_not_one(flax, export):
     assert flax.from_bytes(scaled, flax.to_bytes(plain)).beta_scale == 1
     loaded = export.deserialize(export.export(jax.jit(lambda x: x))(scaled).serialize())
     assert loaded.call(scaled).beta_scale == reorder_layer(scaled, 2).beta_scale == 2
+
+
+def test_a_kda_layer_is_stored_with_its_options_and_factors(flax, export):
+    layer, target = small_layer(family="glm5_next"), small_layer(family="kimi_linear")
+    assert_same_tree(flax.from_bytes(numbered(target), flax.to_bytes(layer)), layer)
+    loaded = export.deserialize(export.export(jax.jit(lambda x: x))(layer).serialize())
+    assert_same_tree(loaded.call(layer), layer)
+    with pytest.raises(ValueError, match="whose `z_proj` is an array"):
+        flax.from_bytes(small_layer(), flax.to_bytes(layer))
+    with pytest.raises(ValueError, match="does not fit the target's"):
+        flax.from_bytes(layer, flax.to_bytes(small_layer()))
 
 
 def test_flax_refuses_a_target_of_another_kind(flax):
