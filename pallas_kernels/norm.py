@@ -32,9 +32,11 @@ def gated_norm(
     bias: Array | None,
     *,
     norm: GatedNorm,
-    centered: bool,
-    gate_first: bool,
+    centered: bool = False,
+    gate_first: bool = False,
+    keep_zeros: bool = False,
 ) -> tuple[Array, ...]:
+    """With `keep_zeros`, a zero stays one whatever its gate holds, as that of padding must."""
     (tokens, groups, size), given = x.shape, (x, z, weight, bias)
     vector = math.gcd(size, 16 // max(y.dtype.itemsize for y in given if y is not None))
     tile, shape = Tile.by_rows(lanes=16, vector=vector), (ROWS, round_up(size, 16 * vector))
@@ -63,8 +65,10 @@ def gated_norm(
         gate = gate if z is None else gates.activate(gate, norm.activation)
         y = y * gate if gate_first else y
         y = jnp.where(inside, y - mean(y), 0.0) if centered else y
-        y = y * lax.rsqrt(mean(y * y) + norm.eps) * scale + shift
-        scatter(out, place, y if gate_first else y * gate, inside & (token < tokens), tile.layout)
+        normed = y * lax.rsqrt(mean(y * y) + norm.eps) * scale + shift
+        normed = normed if gate_first else normed * gate
+        normed = jnp.where(y == 0, 0.0, normed) if keep_zeros else normed
+        scatter(out, place, normed, inside & (token < tokens), tile.layout)
 
     out, blocks = Output(x.shape, x.dtype), ceil_div(tokens * groups, ROWS)
     return launch(body, *given, out, Live(tokens), name="gated_norm", blocks=blocks)

@@ -195,6 +195,13 @@ class Ends(NamedTuple):
     conv_state: Updated[ConvState]
 
 
+class Gate(NamedTuple):
+    """What the gated norm after a prefill works with."""
+
+    z: Annotated[Array, Operand("tokens HV V", memory="spaced vectors")]
+    norm_weight: Annotated[Array, Operand("1 V", memory="vectors")]
+
+
 class Windows(NamedTuple):
     """Where each row's last W - 1 conv inputs up to each of its drafts go, in one of two forms."""
 

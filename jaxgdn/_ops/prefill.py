@@ -1,20 +1,25 @@
-"""Prefill, from packed tokens or from ready-made ones."""
+"""Prefill, from packed tokens or from ready-made ones, and with the gated norm after it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core.backends import Backend
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
+from jaxgdn._ops.norm import check_norm
 from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._xla import prefill as xla
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
     Cursors,
     Flags,
+    Gate,
+    GatedNorm,
     Offsets,
     Pool,
     ReadyTokens,
@@ -43,6 +48,22 @@ def _packed(
     contracts.rule(rule)
     contracts.saves(saves)
     return _results(tokens.qkv, pool, slots, chunk_states)
+
+
+def _normed(
+    tokens: Tokens,
+    gate: Gate,
+    pool: Updated[Pool],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    fresh: Flags | None,
+    saves: Saves | None,
+    *,
+    rule: Rule,
+    norm: GatedNorm,
+) -> tuple[Result]:
+    check_norm(norm)
+    return _packed(tokens, pool, slots, cu_seqlens, fresh, saves, rule=rule, chunk_states=False)[:1]
 
 
 def _ready(
@@ -83,24 +104,34 @@ def _saved(cursors: Updated[Cursors], slots: Slots, saves: Saves) -> tuple[()]:
     return ()
 
 
-_BACKENDS = (
-    *backends.mosaic(
-        functools.partial(chunked.prefill, form="split"),
-        ("mosaic-split", "interpret-split"),
-        obstacle=chunked.split_obstacle,
-        suits=chunked.prefers_split,
-        varies_because="where it cuts a sequence depends on the batch",
-    ),
-    *backends.mosaic(chunked.prefill, obstacle=chunked.obstacle),
-    *backends.mosaic(
-        functools.partial(chunked.prefill, form="fused"),
-        ("mosaic-fused", "interpret-fused"),
-        obstacle=chunked.obstacle,
-    ),
-    backends.xla(xla.prefill),
-)
+def _backends(kernel: Callable[..., Any], reference: Callable[..., Any]) -> tuple[Backend, ...]:
+    return (
+        *backends.mosaic(
+            functools.partial(kernel, form="split"),
+            ("mosaic-split", "interpret-split"),
+            obstacle=chunked.split_obstacle,
+            suits=chunked.prefers_split,
+            varies_because="where it cuts a sequence depends on the batch",
+        ),
+        *backends.mosaic(kernel, obstacle=chunked.obstacle),
+        *backends.mosaic(
+            functools.partial(kernel, form="fused"),
+            ("mosaic-fused", "interpret-fused"),
+            obstacle=chunked.obstacle,
+        ),
+        backends.xla(reference),
+    )
+
+
+_BACKENDS = _backends(chunked.prefill, xla.prefill)
 PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)
 READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=debug.no_more_checks)
+NORMED_PREFILL = Operation(
+    "prefill",
+    _normed,
+    *_backends(chunked.normed_prefill, xla.normed_prefill),
+    faults=debug.no_more_checks,
+)
 _EMPTY_SAVED_RINGS = Operation("prefill", _saved, backends.xla(xla.empty_saved_rings))
 
 
@@ -145,18 +176,50 @@ def prefill(
       [(tokens + 63 N) // 64, HV, V, K] in the dtype of `qkv`: ceil(length / 64) states for each
       sequence in turn, then zeros.
     """
-    (pool, ring), tokens = split(pool), Tokens(qkv, a, b, A_log, dt_bias)
-    rows = slots, cu_seqlens, fresh, Saves(save_at, save_slots)
+    tokens, rows = Tokens(qkv, a, b, A_log, dt_bias), (slots, cu_seqlens, fresh)
     options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
     options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
+    out, states, pool = _run(PREFILL, [tokens], pool, rows, Saves(save_at, save_slots), options)
+    return (out, pool, states) if chunk_states else (out, pool)
+
+
+def normed_prefill(
+    tokens: Tokens,
+    gate: Gate,
+    pool: jax.Array | ReplayCache,
+    slots: jax.Array,
+    cu_seqlens: jax.Array,
+    fresh: jax.Array | None,
+    saves: Saves,
+    *,
+    rule: Rule,
+    norm: GatedNorm,
+    backend: str = "auto",
+    deterministic: bool = False,
+) -> tuple[Any, ...]:
+    """`prefill` and then `gated_rms_norm`, with fewer trips to memory. Padding gives zeros."""
+    options = {"rule": rule, "norm": norm, "backend": backend, "deterministic": deterministic}
+    return _run(NORMED_PREFILL, [tokens, gate], pool, (slots, cu_seqlens, fresh), saves, options)
+
+
+def _run(
+    operation: Operation,
+    inputs: list[Any],
+    states: jax.Array | ReplayCache,
+    rows: tuple[Any, ...],
+    saves: Saves,
+    options: dict[str, Any],
+) -> tuple[Any, ...]:
+    """The outputs, and then the new pool or cache."""
+    (pool, ring), slots = split(states), rows[0]
     if ring:
-        PREFILL.validate(tokens, pool, *rows, **options)  # A cache of refs changes at once.
-        family = PREFILL.family(backend)
+        operation.validate(*inputs, pool, *rows, saves, **options)  # Refs change at once.
+        family, deterministic = operation.family(options["backend"]), options["deterministic"]
         pool, ring = FLUSH(
             pool, ring, slots, drop_drafts=True, backend=family, deterministic=deterministic
         )
-    out, states, pool = PREFILL(tokens, pool, *rows, **options)
-    if ring and save_slots is not None:
-        [cursors] = _EMPTY_SAVED_RINGS(ring.cursors, slots, rows[-1], backend="xla")
+    *outputs, pool = operation(*inputs, pool, *rows, saves, **options)
+    if ring and saves.save_slots is not None:
+        [cursors] = _EMPTY_SAVED_RINGS(ring.cursors, slots, saves, backend="xla")
         ring = ring._replace(cursors=cursors)
-    return (out, join(pool, ring), states) if chunk_states else (out, join(pool, ring))
+    return *outputs, join(pool, ring)

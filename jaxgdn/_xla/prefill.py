@@ -12,10 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._xla.indexing import clear, put, take, where_rows
+from jaxgdn._xla.layer import gated_norm
 from jaxgdn._xla.recurrence import F32, Steps, steps
 from pallas_kernels.spec import (
     CHUNK,
     NEGLIGIBLE,
+    Gate,
+    GatedNorm,
     Heads,
     InPlace,
     ReadyTokens,
@@ -113,6 +116,15 @@ def prefill(
     start = pool.value, out, states, tracked.value, state
     pool.value, out, states, tracked.value, _ = lax.fori_loop(0, groups, group, start)
     return out, states
+
+
+def normed_prefill(
+    tokens: Tokens, gate: Gate, pool: InPlace, *rows: Any, rule: Rule, norm: GatedNorm
+) -> tuple[jax.Array]:
+    """The zeros of padding stay, whatever their gates hold."""
+    out, _ = prefill(tokens, pool, *rows, rule=rule, chunk_states=False)
+    [normed] = gated_norm(out, *gate, None, norm=norm)
+    return (jnp.where(out == 0, out, normed),)
 
 
 def empty_saved_rings(cursors: InPlace, slots: jax.Array, saves: Saves) -> tuple[()]:

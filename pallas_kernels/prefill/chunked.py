@@ -1,5 +1,6 @@
 """Prefill from end to end: its forms, and when each applies."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,8 +8,10 @@ import jax.numpy as jnp
 
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.tiles import TILE
+from pallas_kernels.norm import gated_norm
 from pallas_kernels.prefill.chain import chain
-from pallas_kernels.prefill.fused import fused, shortest_long
+from pallas_kernels.prefill.fused import fused, owns_heads, shortest_long
 from pallas_kernels.prefill.jobs import prepare_all
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
@@ -17,6 +20,8 @@ from pallas_kernels.prefill.split import WIDEST_KEYS, resume, summarize, useful_
 from pallas_kernels.spec import (
     Array,
     Device,
+    Gate,
+    GatedNorm,
     InPlace,
     ReadyTokens,
     Rule,
@@ -64,10 +69,41 @@ def prefill(
     form: str | None = None,
 ) -> tuple[Array, ...]:
     """`form` is "fused" or "split". By default each sequence gets "fused" or "scan"."""
-    problem, device = Problem.of(tokens, pool, slots, rule, inplace_update), target.current().device
-    heads, packing = problem.heads, Packing.of(cu_seqlens, problem.tokens)
-    batch = Batch(_as_matrices(tokens), slots, packing, fresh, saves)
-    results = Results.of(problem, packing, chunk_states, tracks)
+    problem = Problem.of(tokens, pool, slots, rule, inplace_update)
+    batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
+    return _run(
+        problem, batch, pool, Results.of(problem, batch.packing, chunk_states, tracks), form
+    )
+
+
+def normed_prefill(
+    tokens: Tokens,
+    gate: Gate,
+    pool: InPlace,
+    slots: Array,
+    cu_seqlens: Array,
+    fresh: Array | None,
+    saves: Saves | None,
+    *,
+    rule: Rule,
+    norm: GatedNorm,
+    form: str | None = None,
+) -> tuple[Array, ...]:
+    """`prefill` and the gated norm, which has a launch of its own only where it must."""
+    problem = Problem.of(tokens, pool, slots, rule)
+    batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
+    results, V = Results.of(problem, batch.packing, False, None), problem.heads.V
+    if form != "split" and V % TILE == 0 and gate.z.dtype.itemsize == 2 and owns_heads(problem):
+        problem, batch = dataclasses.replace(problem, norm=norm), batch._replace(gate=gate)
+        return _run(problem, batch, pool, results, form)[:1]
+    out, _ = _run(problem, batch, pool, results, form)
+    return gated_norm(out, gate.z, gate.norm_weight, None, norm=norm, keep_zeros=True)
+
+
+def _run(
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, form: str | None
+) -> tuple[Array, ...]:
+    heads, device = problem.heads, target.current().device
     if form == "split":
         pieces, stored = max(2, useful_pieces(problem, device)), prepare_all(problem, batch, pool)
         maps = summarize(problem, batch, stored, pool, pieces)

@@ -1,5 +1,6 @@
 """Runs of stored chunks, and the warpgroup that fetches them into a pipeline."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -31,8 +32,15 @@ class Run(NamedTuple):
 
 
 def feed(
-    pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
+    pipeline: Pipeline,
+    batch: Batch,
+    stored: Stored,
+    smem: Stages,
+    run: Run,
+    first_band: jax.Array,
+    on_done: Callable[[jax.Array], None] = lambda _: None,
 ) -> None:
+    """`on_done` learns how many chunks the workers have finished, short of the last few."""
     first, heads = (
         stored.first_number(batch, run.sequence.row) + run.begin,
         pipeline.problem.heads,
@@ -46,6 +54,7 @@ def feed(
         if stored.flags is not None:
             arrived = lax.cond(i < arrived, lambda: arrived, lambda: look(i))
         stage = pipeline.claim(smem, i)
+        on_done(i + 1 - pipeline.stages)
         span = Span(pipeline.problem, batch.tokens, run.head, *run.sequence.chunk(run.begin + i))
         stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         for worker in range(pipeline.workers):

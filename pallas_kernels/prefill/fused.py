@@ -1,9 +1,11 @@
 """Prefill for many sequences, with no temporaries. A block owns a head, or some bands of one.
 
 Its warpgroups each prepare one of the next chunks, and then each takes its band through them all.
+With a norm, each finishes the output of the chunk that it last prepared while it awaits the next.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,9 +15,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
+from pallas_kernels.mosaic.layouts import load
 from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.windows import LINES
 from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.epilogue import Epilogue
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory, prepare
 from pallas_kernels.prefill.problem import Batch, Problem, Span
@@ -26,20 +32,27 @@ from pallas_kernels.spec import CHUNK, Array, InPlace
 LONG_SHARE = 1.05
 #: Up to this many tokens, one block is as quick as many.
 NEVER_LONG = 4 * CHUNK
+MEANWHILE = True
 
 
 def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
     for workers in (1,) if problem.bands % 2 else (2, 1):
-        pipeline, (chunks, scratch) = Pipeline(problem, workers, workers), memory(problem, workers)
+        pipeline = Pipeline(problem, workers, workers, keeps_output=problem.norm is not None)
+        chunks, scratch = memory(problem, workers)
         smem = pipeline.scratch(chunks), scratch
         if shared_bytes(smem) <= target.current().device.smem_bytes:
             break
     return pipeline, smem
 
 
+def owns_heads(problem: Problem) -> bool:
+    """Whether a block has all the bands of its head."""
+    return _plan(problem)[0].workers == problem.bands
+
+
 def shortest_long(problem: Problem) -> int:
     """The length from which a sequence is better left to `scan`, which shares it among SMs."""
-    if _plan(problem)[0].workers < problem.bands:  # Each block of a head would prepare them again.
+    if not owns_heads(problem):  # Each block of a head would prepare them again.
         return CHUNK
     tokens_per_sm = problem.tokens * problem.heads.HV / target.current().device.sms
     return 1 + min(max(int(LONG_SHARE * tokens_per_sm), NEVER_LONG), problem.tokens)
@@ -58,7 +71,16 @@ def fused(
         (index, head, part), worker = unravel(block, grid), warpgroup(workers)
         pipeline.start(stages)
         sequence, bands = batch.sequence(index, pool), [part * workers + w for w in range(workers)]
-        writer = Writer(problem, results, pool, sequence, head, part * workers + worker)
+        writer = Writer(
+            problem,
+            results,
+            pool,
+            sequence,
+            head,
+            part * workers + worker,
+            keeps_output=pipeline.keeps_output,
+        )
+        epilogue = batch.gate and Epilogue(problem, batch.gate, results.out, sequence, head)
 
         def span(i: jax.Array) -> Span:
             return Span(problem, batch.tokens, head, *sequence.chunk(i))
@@ -75,17 +97,33 @@ def fused(
                 for window in problem.band(pool.at[other.slot, head], part * workers + worker):
                     window.prefetch()
 
+        def claim(i: jax.Array) -> Callable[[], None]:
+            """Frees the stage of chunk `i`. Returns what finishes the output that it held."""
+            if not epilogue:
+                pipeline.claim(stages, i)
+                return lambda: None
+            write = epilogue.start(jnp.where(i < workers, i, i - workers))
+            pl.when(i < sequence.chunks)(lambda: epilogue.prefetch(i))
+            pipeline.claim(stages, i)
+            held = stages.v.at[warpgroup(workers)]
+            tiles = [load(held.at[w], LINES.layout, problem.dtype) for w in range(workers)]
+            sync()
+            return lambda: pl.when(i >= workers)(lambda: write(tiles))
+
         def fill(first: jax.Array) -> None:
             i = first + worker
 
             @pl.when((lax.rem(first, workers) == 0) & (i < sequence.chunks))
             def _own_chunk() -> None:
-                pipeline.claim(stages, i)
+                finish = claim(i)
+                if not MEANWHILE:
+                    finish()
+                    finish = type(None)
                 # Asked for anew, or the address of every tile would stay in a register.
                 own = warpgroup(workers)
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(stages.v.at[own, w])
-                prepare(span(i), stages.chunks.at(own), scratch.at[own])
+                prepare(span(i), stages.chunks.at(own), scratch.at[own], meanwhile=finish)
                 copies.arrive(stages.filled.at[own])
 
         @pl.when(sequence.live & (sequence.length <= longest))
@@ -95,6 +133,9 @@ def fused(
             band = pipeline.walk(stages, worker, sequence.chunks, band, writer, fill)
             prefetch_successor()
             writer.finish(band)
+            if epilogue:
+                turns = lax.div(sequence.chunks + workers - 1 - worker, workers)
+                pl.when(turns > 0)(lambda: claim(turns * workers + worker)())
 
         writer.zero_unused(batch.packing)
 

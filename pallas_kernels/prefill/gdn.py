@@ -8,14 +8,21 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
+from pallas_kernels.mosaic.intrinsics import scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
+from pallas_kernels.prefill.pairs import (
+    LOG2_E,
+    Pairs,
+    read_beta,
+    read_gate,
+    restore_queries,
+    unit_scale,
+)
 from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE
 
@@ -23,7 +30,13 @@ from pallas_kernels.spec import CHUNK, NEGLIGIBLE
 VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 
 
-def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -> Pairs:
+def pairs(
+    span: Span,
+    chunk: Chunk,
+    scratch: Ref,
+    same_keys: jax.Array | bool,
+    meanwhile: Callable[[], None],
+) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
 
@@ -34,6 +47,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -
 
     share_gates = _read_gates(span)
     now(())  # Or the gates' loads would start only after the wait.
+    meanwhile()
     await_fetches()
 
     squares = now([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
@@ -79,10 +93,7 @@ def _read_gates(span: Span) -> Callable[[Ref], None]:
     layout, tokens = per_thread(), span.tokens
     places = [(iota(THREADS) & 31) + first for first in (0, WARP)]
     inside = [token < span.length for token in places]
-    raw = [
-        gather(span.gates[0], [span.first + token, span.head], mask, layout)
-        for token, mask in zip(places, inside, strict=True)
-    ]
+    raw = [read_gate(span, span.gates[0], token, layout) for token in places]
     betas = [read_beta(span, token, layout) for token in places]
     if tokens.A_log is not None:
         A_log, dt_bias = load(tokens.A_log.at[span.head]), load(tokens.dt_bias.at[span.head])

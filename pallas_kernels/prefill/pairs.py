@@ -43,11 +43,17 @@ def restore_queries(problem: Problem, scales: Ref, unit: jax.Array) -> None:
         store(scales.at[OUTPUT], 1.0 / unit)
 
 
+def read_gate(span: Span, gate: Ref, token: jax.Array, layout: Layout) -> jax.Array:
+    """Padding reads the last token's. Under a mask, the load would be awaited where it starts."""
+    row = span.first + jnp.minimum(token, span.length - 1)
+    return gather(gate, [row, span.head], token >= 0, layout)
+
+
 def read_beta(span: Span, token: jax.Array, layout: Layout) -> Callable[[], jax.Array]:
     """Starts the load. Padding has beta = 0."""
     inside = token < span.length
-    b = gather(span.gates[1], [span.first + token, span.head], inside, layout)
+    b = read_gate(span, span.gates[1], token, layout)
     if span.tokens.b is None:
-        return lambda: b.astype(F32)
+        return lambda: jnp.where(inside, b.astype(F32), 0.0)
     scale = span.problem.rule.beta_scale
     return lambda: jnp.where(inside, scale * gates.sigmoid(b.astype(F32)), 0.0)

@@ -43,6 +43,8 @@ class Pipeline:
     stages: int
     #: One warpgroup fills a stage, with the help of this many copies by the copy engine.
     engine_copies: int = 0
+    #: Whether the output stays in a stage's `v`, for whoever claims it next, even after the end.
+    keeps_output: bool = False
 
     @property
     def _barriers(self) -> tuple[copies.Barriers, copies.Barriers]:
@@ -91,7 +93,9 @@ class Pipeline:
                 on_free=lambda: listener.before(i, band, v) if listener else None,
                 on_output=lambda output: listener.after(i, output, v) if listener else None,
             )
-            pl.when(i + self.stages < count)(lambda: copies.arrive(smem.drained.at[stage]))
+            pl.when(self.keeps_output or i + self.stages < count)(
+                lambda: copies.arrive(smem.drained.at[stage])
+            )
             return band_after
 
         return lax.fori_loop(0, count, chunk, band)

@@ -1,5 +1,6 @@
 """What a chunk needs that does not depend on the state."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -26,16 +27,23 @@ def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
     return chunk, floats(*copies, len(gdn.VECTORS), CHUNK)
 
 
-def prepare(span: Span, chunk: Chunk, scratch: Ref, same_keys: Any = False) -> None:
+def prepare(
+    span: Span,
+    chunk: Chunk,
+    scratch: Ref,
+    same_keys: Any = False,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`.
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
+    `meanwhile` runs while the fetches are on their way.
     """
     problem = span.problem
     if problem.heads.kda:
-        pairs = kda.pairs(span, chunk, scratch)
+        pairs = kda.pairs(span, chunk, scratch, meanwhile)
     else:
-        pairs = gdn.pairs(span, chunk, scratch, same_keys)
+        pairs = gdn.pairs(span, chunk, scratch, same_keys, meanwhile)
     head, tail = inverse.invert(pairs.keys, pairs.spare, span.length, problem.terms)
     queries = chunk.mixers.at[problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))

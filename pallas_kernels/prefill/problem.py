@@ -15,7 +15,18 @@ from pallas_kernels.mosaic.launch import ceil_div
 from pallas_kernels.mosaic.layouts import F32, MMA, full
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, part
-from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_live
+from pallas_kernels.spec import (
+    CHUNK,
+    Array,
+    Gate,
+    GatedNorm,
+    Heads,
+    ReadyTokens,
+    Rule,
+    Saves,
+    Tokens,
+    is_live,
+)
 
 F16 = jnp.float16
 #: The rows of a chunk's `scales`. For each token: the factors of V and of K S^T in R, of Q S^T in
@@ -46,6 +57,8 @@ class Problem:
     rule: Rule
     #: Whether the final states go to the pool.
     updates: bool = True
+    #: The norm of the output, if these kernels apply it. The batch then has a `gate`.
+    norm: GatedNorm | None = None
 
     @classmethod
     def of(
@@ -203,6 +216,7 @@ class Batch(NamedTuple):
     packing: Packing
     fresh: Array | None
     saves: Saves | None
+    gate: Gate | None = None
 
     def sequence(self, index: jax.Array, pool: Array) -> Sequence:
         (start, end), slot = self.packing.span(index), self.slots[index]

@@ -110,6 +110,27 @@ def test_a_split_prefill(worker):
     ]
 
 
+def normed_launches(driver):
+    """Its gates are columns of a wider projection."""
+    api()
+    from jaxgdn._ops.prefill import NORMED_PREFILL
+    from jaxgdn.torch._runtime.bridge import Bridge
+    from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
+
+    x, projection = tensors(20, 2000), empty(2000, C + HV * SIZE)
+    gate = Gate(projection[:, C:].view(-1, HV, SIZE), empty(1, SIZE))
+    operands = Tokens(*(x[name] for name in Tokens._fields)), gate, x["pool"], x["slots"]
+    options = {"rule": Rule(), "norm": GatedNorm(1e-6, "silu"), "backend": "mosaic"}
+    Bridge(NORMED_PREFILL, "normed_prefill")(*operands, x["cu_seqlens"], None, None, **options)
+    return driver.take(), projection.data_ptr() + 2 * C
+
+
+def test_a_normed_prefill_needs_no_copy_no_launch_and_no_stack(worker):
+    made, gates = worker.run(normed_launches)
+    assert list(grids(made)) == ["flags", "prefill_scan", "prefill_fused"]
+    assert all(gates in x.parameters and not x.stack_bytes for x in made[1:])
+
+
 def buffers_by_type(driver):
     """For each buffer of a fused replay step: the caller's tensor there, and the kernel's type."""
     import re

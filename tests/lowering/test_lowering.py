@@ -13,8 +13,9 @@ from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_m
 import jaxgdn
 from jaxgdn._ops.engine_drafts import INTO_SLOTS, RECORD
 from jaxgdn._ops.gates import GDN_GATING
+from jaxgdn._ops.prefill import NORMED_PREFILL
 from jaxgdn._ops.requests import ACCEPT, SETTLE
-from pallas_kernels.spec import Rule
+from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
@@ -44,10 +45,13 @@ def others():
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
+    gate = Gate(model.normal(3, 2, 128, dtype="bfloat16"), model.normal(1, 128))
+    gated = Tokens(*prompt[:5]), gate, *prompt[5:], None, None
     grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
+        "normed": (NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}, 2),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
         "gdn-gating": (GDN_GATING, prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
         "route-few": (
