@@ -73,7 +73,8 @@ def step(
         logits, states = forward(options, weights, states, tokens, positions, chunks)
     if options.temperature:
         key, used = jax.random.split(key)
-        logits = logits / options.temperature + jax.random.gumbel(used, logits.shape)
+        noise = jax.random.gumbel(used, logits.shape)
+        logits = logits + options.temperature * noise
     tokens, firsts = jnp.split(logits.argmax(axis=1).astype(jnp.int32), [len(tokens)])
     if chunks:
         tokens = tokens.at[chunks.slots].set(firsts, mode="drop")
@@ -112,8 +113,7 @@ def forward(
         x, state = block(options, own, x, state, batch)
         new.append(state)
     x = norm(x[wanted], weights["norm"], options)
-    head = weights.get("head", weights["embedding"])
-    return jnp.dot(x, head.T, preferred_element_type=jnp.float32), new
+    return x @ weights.get("head", weights["embedding"]).T, new
 
 
 @jax.jit(static_argnums=0)  # Blocks of one kind are then traced once.

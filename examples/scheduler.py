@@ -1,6 +1,7 @@
 """Continuous batching, chunked prefill and a prefix cache, around two compiled steps."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -74,7 +75,7 @@ class Server:
         A sequence ends after `new_tokens`, or with a token in `stop`.
         """
         waiting, running = self._queue(prompts, new_tokens), dict[int, Request]()
-        self.states = self.states or self.allocate()
+        self.states = self.states or self.allocate(self.model.weights)
         tokens: Any = np.zeros(self.batch, np.int32)
         speakers: list[Request] = []
         while waiting or running or speakers:
@@ -171,33 +172,26 @@ class Server:
         return Chunks(tokens, np.insert(ends, 0, self.batch), *rest)
 
     def _compile(self, options: qwen.Options) -> None:
-        """Makes the programs. No memory is taken for the states until `allocate` is called."""
+        """Makes the programs. The states take no memory until `allocate` runs."""
         weights, mesh = self.model.weights, self.model.mesh
         own = jax.tree.map(lambda x: x.sharding.spec, weights)
         heads = P(None, AXIS)  # Every array of a state has its slots first, and then its heads.
 
-        def compiled(function: Any, ins: Any, outs: Any, donated: Any, *args: Any) -> Any:
-            local = jax.shard_map(
-                function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False
-            )
+        def jit(function: Any, ins: Any, outs: Any, **more: Any) -> Any:
+            each = jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
             ins, outs = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), (ins, outs))
-            whole = jax.jit(
-                local,
-                in_shardings=ins,
-                out_shardings=outs,
-                donate_argnums=donated,
-                keep_unused=True,
-            )
-            return whole.lower(*args).compile(COMPILER_OPTIONS)
+            return jax.jit(each, in_shardings=ins, out_shardings=outs, **more)
 
         sizes = self.batch + self.prefixes, -(-self.length // 64) * 64, 16 if self.replay else None
-        empty = compiled(lambda x: qwen.empty_states(x, *sizes), (own,), heads, (), weights)
-        self.allocate, states = functools.partial(empty, weights), empty.out_info
-        self.copy = compiled(qwen.copy, (heads, P(), P(), P()), heads, 0, states, 0, 0, True)
-        step, rows = functools.partial(qwen.step, options), np.zeros(self.batch, np.int32)
-        specs, args = (
-            ((own, heads, *[P()] * 4), (heads, P(), P())),
-            (weights, states, rows, self.key, rows),
-        )
-        self.decode = compiled(step, *specs, 1, *args, None)
-        self.mixed = compiled(step, *specs, 1, *args, self._pack([], []))
+        empty = jit(lambda x: qwen.empty_states(x, *sizes), (own,), heads).lower(weights)
+        copy = jit(qwen.copy, (heads, P(), P(), P()), heads, donate_argnums=0)
+        specs = (own, heads, P(), P(), P(), P()), (heads, P(), P())
+        step = jit(functools.partial(qwen.step, options), *specs, donate_argnums=1)
+        states, rows = empty.out_info, np.zeros(self.batch, np.int32)
+        steps = [
+            step.lower(weights, states, rows, self.key, rows, x) for x in (None, self._pack([], []))
+        ]
+        programs = empty, copy.lower(states, 0, 0, True), *steps
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            compiled = threads.map(lambda x: x.compile(COMPILER_OPTIONS), programs)
+        self.allocate, self.copy, self.decode, self.mixed = compiled

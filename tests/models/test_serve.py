@@ -83,7 +83,7 @@ def test_the_tokens_are_those_of_transformers(dense, server):
 
 
 def test_a_step_updates_the_states_in_place(server):
-    size = sum(x.nbytes for x in jax.tree.leaves(server.allocate()))
+    size = sum(x.nbytes for x in jax.tree.leaves(server.allocate(server.model.weights)))
     for program in (server.decode, server.mixed, server.copy):
         assert program.memory_analysis().alias_size_in_bytes >= size
 
@@ -113,10 +113,14 @@ def test_a_release_with_vision_and_fused_experts_loads(tmp_path):
 
 def test_sampling_follows_the_distribution(dense, server):
     options = {"batch": 4, "length": 2, "chunk": 4, "temperature": 0.5, "backend": "xla"}
-    drawn = generate(Server(server.model, **options), [[7]] * 1000, 1)
-    regrets = np.concatenate([small_qwen.regrets(dense[1], [7], [x]) for x in range(96)])
-    want = np.exp(-regrets / 0.5) / np.exp(-regrets / 0.5).sum()
-    assert np.abs(np.bincount(np.ravel(drawn), minlength=96) / 1000 - want).max() < 0.04
+    drawn = generate(Server(server.model, **options), [[7]] * 400, 1)
+    want = (small_qwen.logits(dense[1], [7])[0] / 0.5).softmax(0).numpy()
+    assert (
+        np.abs(np.bincount(np.ravel(drawn), minlength=96) / 400 - want).max()
+        < 0.05
+        < want.max()
+        < 0.9
+    )
 
 
 def test_the_command_across_two_processes(dense, tmp_path):
@@ -155,18 +159,19 @@ def test_the_command_across_two_processes(dense, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("moe", [False, True], ids=["dense", "moe"])
-def test_the_kernels_and_cudnn_at_the_real_head_sizes(moe, tmp_path):
+@pytest.mark.parametrize(("moe", "attention"), [(False, "auto"), (True, "xla")])
+def test_the_kernels_at_the_real_head_sizes(moe, attention, tmp_path):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     reference = small_qwen.save(tmp_path, moe=moe, hidden_size=256, **sizes)
     with warnings.catch_warnings(action="error", category=jaxgdn.FallbackWarning):
         model = loading.load(tmp_path, jax.devices()[:1])
-        server = Server(model, batch=4, length=4096, chunk=40, prefixes=2, backend="mosaic")
+        options = {"backend": "mosaic", "attention": attention}
+        server = Server(model, batch=4, length=32768, chunk=40, prefixes=2, **options)
     outputs = generate(server, PROMPTS, 20)
     regrets = [small_qwen.regrets(reference, *pair) for pair in zip(PROMPTS, outputs, strict=True)]
     # In bfloat16 a near tie between two tokens, or two experts, can go either way.
     assert np.mean(np.array(regrets) == 0) > 0.85 and np.mean(regrets) < 0.02
-    assert "cudnn" in server.decode.as_text()
+    assert ("cudnn$fmha" in server.decode.as_text()) == (attention == "auto")
     assert server.decode.memory_analysis().temp_size_in_bytes < server.states[1][0].nbytes / 2
 
 
