@@ -134,9 +134,9 @@ def _shapes(settings: Settings, joined_conv: bool) -> dict[str, list[Shape]]:
         weights |= {module: (n, hidden) for module, n in zip(family.qkv, rows, strict=True)}
         weights |= stages(family.z, values) | stages(family.a, gates) | stages((family.b,), HV)
     # Kimi-K3 pads `A_log` to the size of a head.
-    rates = [(HV,), (1, 1, HV, 1), (max(HV, heads.K),)] if heads.kda else [(HV,)]
+    rates: list[Shape] = [(HV,), (1, 1, HV, 1), (max(HV, heads.K),)] if heads.kda else [(HV,)]
     shapes = {f"{module}.weight": [shape] for module, shape in weights.items()}
-    return shapes | {"A_log": rates, "dt_bias": [(gates,)]}  # type: ignore[dict-item]
+    return {**shapes, "A_log": rates, "dt_bias": [(gates,)]}
 
 
 def _by_kind(weight: np.ndarray, *sizes: int) -> list[np.ndarray]:

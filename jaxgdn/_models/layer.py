@@ -124,7 +124,7 @@ class Layer:
             return jax.random.uniform(keys.pop(), shape, jnp.float32, *bounds)
 
         values, gates = heads.HV * heads.V, (heads.HV, heads.K) if kind.kda else (heads.HV,)
-        options = kind.options | ({} if beta_scale is None else {"beta_scale": beta_scale})
+        kind = kind if beta_scale is None else dataclasses.replace(kind, beta_scale=beta_scale)
         return cls(
             qkv_proj=matrix(hidden_size, heads.width),
             z_proj=projection(kind.z, values),
@@ -136,7 +136,7 @@ class Layer:
             norm_weight=jnp.ones(heads.V, dtype),
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
-            **options,
+            **kind.options,
             _mark=Order(1, heads.HV),
         )
 
@@ -352,7 +352,7 @@ def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
 def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
     key_size, eps, order, *added = static
     mark = None if isinstance(order, AnyOrder) else Order(*order)
-    return Layer(*weights, key_size, eps, *added, _mark=mark)  # type: ignore[misc]
+    return Layer(*weights, key_size, eps, *added, _mark=mark)  # type: ignore[misc, call-arg]
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)

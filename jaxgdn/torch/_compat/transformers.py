@@ -145,7 +145,10 @@ def _mix(
     qkv, z, a, b = _project(layer, family, x)
     gates = holder.A_log.flatten(), holder.dt_bias.view(a.shape[1:])
     weight, bias = layer.conv1d.weight[:, 0], layer.conv1d.bias
-    options = {"eps": norm.variance_epsilon, "activation": getattr(norm, "activation", "silu")}
+    options: dict[str, Any] = {
+        "eps": norm.variance_epsilon,
+        "activation": getattr(norm, "activation", "silu"),
+    }
     rule: dict[str, Any] = {
         "beta_scale": 2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0,
         "lower_bound": getattr(holder, "safe_gate_lower_bound", None),
@@ -178,7 +181,7 @@ def _mix(
     with torch.no_grad():
         if continues and T == 1:
             tensors = qkv, z, a, b, weight, *gates, norm.weight, conv_state, pool, slots, bias
-            out, _, _ = fused_decode(*tensors, **options, **rule)
+            out, _, _ = fused_decode(*tensors, **options | rule)
         else:
             if cu_seqlens is None:
                 cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=x.device) * T
