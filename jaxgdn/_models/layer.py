@@ -21,9 +21,10 @@ from jaxgdn._models.projections import project
 from jaxgdn._models.state import LayerState
 from jaxgdn._ops import conv
 from jaxgdn._ops.norm import check_norm, gated_rms_norm
+from jaxgdn._ops.prefill import normed_prefill
 from jaxgdn._state.cache import ReplayCache
 from jaxgdn._state.stored import Format
-from pallas_kernels.spec import GatedNorm, Heads, Rule, Saves
+from pallas_kernels.spec import Gate, GatedNorm, Heads, Rule, Saves, Tokens
 
 #: A matrix, or the two factors [inputs, rank] and [rank, outputs] of one of low rank.
 Projection = jax.Array | tuple[jax.Array, jax.Array]
@@ -312,9 +313,15 @@ class Layer:
         qkv, conv_state = conv.conv_prefill(
             qkv, self.conv_weight, state.conv, *rows, **saves._asdict(), backend=backend
         )
-        operands = qkv, a, b, self.A_log, self.dt_bias, state.recurrent, *rows
-        out, recurrent = run.prefill(*operands, **saves._asdict(), **self._rule)
-        return self._norm(out, z, backend), LayerState(conv_state, recurrent, state.conv_drafts)
+        operands = Tokens(qkv, a, b, self.A_log, self.dt_bias), Gate(z, self.norm_weight[None])
+        out, recurrent = normed_prefill(
+            *(*operands, state.recurrent, *rows, saves),
+            rule=Rule(**self._rule),
+            norm=GatedNorm(self.eps, self.activation),
+            backend=run._backend("prefill"),
+            deterministic=run.deterministic,
+        )
+        return out, LayerState(conv_state, recurrent, state.conv_drafts)
 
     def _decode(
         self, inputs: Sequence[Any], state: LayerState, slots: jax.Array, run: Dispatcher
