@@ -198,7 +198,7 @@ class Ends(NamedTuple):
 class Gate(NamedTuple):
     """What the gated norm after a prefill works with."""
 
-    z: Annotated[Array, Operand("tokens HV V", memory="spaced vectors")]
+    z: Annotated[Array, Operand("tokens HV V", memory="vectors")]
     norm_weight: Annotated[Array, Operand("1 V", memory="vectors")]
 
 

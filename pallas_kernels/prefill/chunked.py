@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
@@ -33,6 +33,7 @@ from pallas_kernels.spec import (
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 6
+Bundle = TypeVar("Bundle", bound=Tokens | ReadyTokens | Gate)
 
 
 def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
@@ -92,10 +93,11 @@ def normed_prefill(
     """`prefill` and the gated norm, which has a launch of its own only where it must."""
     problem = Problem.of(tokens, pool, slots, rule)
     batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
-    results, V = Results.of(problem, batch.packing, False, None), problem.heads.V
-    if form != "split" and V % TILE == 0 and gate.z.dtype.itemsize == 2 and owns_heads(problem):
-        problem, batch = dataclasses.replace(problem, norm=norm), batch._replace(gate=gate)
-        return _run(problem, batch, pool, results, form)[:1]
+    results = Results.of(problem, batch.packing, False, None)
+    normed = dataclasses.replace(problem, norm=norm)
+    fits = problem.heads.V % TILE == 0 and gate.z.dtype == problem.dtype and owns_heads(normed)
+    if fits and form != "split":
+        return _run(normed, batch._replace(gate=_as_matrices(gate)), pool, results, form)[:1]
     out, _ = _run(problem, batch, pool, results, form)
     return gated_norm(out, gate.z, gate.norm_weight, None, norm=norm, keep_zeros=True)
 
@@ -121,8 +123,8 @@ def _run(
     return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None
 
 
-def _as_matrices(tokens: Tokens | ReadyTokens) -> Tokens | ReadyTokens:
+def _as_matrices(arrays: Bundle) -> Bundle:
     def flat(x: Array) -> Array:
         return x if x is None or x.ndim < 3 else x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
-    return type(tokens)(*map(flat, tokens))
+    return type(arrays)(*map(flat, arrays))

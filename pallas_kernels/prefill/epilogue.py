@@ -5,7 +5,6 @@ whole chunk, as rounded for `prefill`, and the bits are the same wherever that h
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import progress
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import gather, prefetch_at
-from pallas_kernels.mosaic.layouts import F32, THREADS, iota, per_thread
+from pallas_kernels.mosaic.intrinsics import gather
+from pallas_kernels.mosaic.layouts import F32, iota
 from pallas_kernels.mosaic.tile_products import now
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import LINES, Window
@@ -24,6 +23,7 @@ from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import Problem, Sequence
 from pallas_kernels.spec import Gate
 
+Tiles = list[jax.Array]
 PREFETCH = True
 
 
@@ -37,63 +37,60 @@ class Epilogue:
     sequence: Sequence
     head: jax.Array
 
-    def prefetch(self, i: jax.Array) -> None:
-        """Starts moving z into the L2 cache."""
-        if not PREFETCH:
-            return
-        (first, count), thread = self.sequence.chunk(i), iota(THREADS)
-        token = first + jnp.minimum(thread >> 1, count - 1)
-        channel = (thread & 1) * (self.problem.heads.V - 1)
-        prefetch_at(self.gate.z, [token, self.head, channel], per_thread())
+    def windows(self, matrix: Ref, i: jax.Array) -> list[Window]:
+        """Of z or of the output, one for each band."""
+        (first, count), V = self.sequence.chunk(i), self.problem.heads.V
+        return [Window(matrix, first, self.head * V + x, count) for x in range(0, V, TILE)]
 
-    def start(self, i: jax.Array) -> Callable[[list[jax.Array]], None]:
-        """Starts the loads. The function that it returns norms and writes a tile for each band."""
-        norm, V = self.problem.norm, self.problem.heads.V
+    def weights(self) -> Tiles:
+        layout, starts = LINES.per_column, range(0, self.problem.heads.V, TILE)
+        channels = (first + iota(TILE, layout) for first in starts)
+        return [gather(self.gate.norm_weight, [0, x], x >= 0, layout).astype(F32) for x in channels]
+
+    def apply(self, outputs: Tiles, gates: Tiles, weights: Tiles) -> Tiles:
+        norm, values = self.problem.norm, [x.astype(F32) for x in outputs]
         assert norm
-        gates = self._read(i, lambda token, channel: (self.gate.z, [token, self.head, channel]))
-        channels = [first + iota(TILE, LINES.per_column) for first in range(0, V, TILE)]
-        weights = [
-            gather(self.gate.norm_weight, [0, x], x >= 0, LINES.per_column) for x in channels
+        squares = sum(jnp.sum(x * x, axis=1) for x in values)
+        scale = LINES.rows(lax.rsqrt(squares * (1 / self.problem.heads.V) + norm.eps), SQUARE)
+        normed = (
+            x * scale * LINES.columns(w, SQUARE) for x, w in zip(values, weights, strict=True)
+        )
+        return [
+            (x * _activate(z.astype(F32), norm.activation)).astype(self.problem.dtype)
+            for x, z in zip(normed, gates, strict=True)
         ]
 
-        def write(tiles: list[jax.Array]) -> None:
-            (first, count), values = self.sequence.chunk(i), [x.astype(F32) for x in tiles]
-            squares = sum(jnp.sum(x * x, axis=1) for x in values)
-            scale = LINES.rows(lax.rsqrt(squares * (1 / V) + norm.eps), SQUARE)
-            for band, (x, z, weight) in enumerate(zip(values, gates, weights, strict=True)):
-                y = x * scale * LINES.columns(weight.astype(F32), SQUARE)
-                y *= _activate(z.astype(F32), norm.activation)
-                Window(self.out, first, self.head * V + band * TILE, count).write(y)
-
-        return write
+    def write(self, i: jax.Array, normed: Tiles) -> None:
+        for window, tile in zip(self.windows(self.out, i), normed, strict=True):
+            window.write(tile)
 
     def follow(self, run: Run, first: jax.Array, step: int, counters: Ref) -> None:
         """Norms in place every `step`th chunk of `run` from its `first`, as other blocks write it.
 
         Each of the `counters` has the chunks that one band has written.
         """
-        end, column = run.begin + run.length, self.head * self.problem.heads.V
+        end = run.begin + run.length
+
+        def prefetch(i: jax.Array) -> None:
+            self.windows(self.gate.z, i)[0]._replace(columns=self.problem.heads.V).prefetch()
 
         def chunk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             i, written = carry
-            pl.when(i + step < end)(lambda: self.prefetch(i + step))
+            pl.when(PREFETCH and i + step < end)(lambda: prefetch(i + step))
             written = lax.cond(i < written, lambda: written, lambda: progress.passed(counters, i))
-            write = self.start(i)
-            tiles = self._read(i, lambda token, channel: (self.out, [token, column + channel]))
-            now(())  # Or some loads would start only when they are needed.
-            write(tiles)
+            outputs, gates = ([*map(_read, self.windows(x, i))] for x in (self.out, self.gate.z))
+            # Or loads would start only when they are needed, and the work would need a stack.
+            self.write(i, now(self.apply(*now((outputs, gates, self.weights())))))
             return i + step, written
 
         lax.while_loop(lambda carry: carry[0] < end, chunk, (run.begin + first, jnp.int32(0)))
 
-    def _read(
-        self, i: jax.Array, place: Callable[[jax.Array, jax.Array], tuple[Ref, list[jax.Array]]]
-    ) -> list[jax.Array]:
-        """Rows past the last read that one: with no mask, all the loads are in flight together."""
-        (first, count), (row, column) = self.sequence.chunk(i), LINES.indices(SQUARE)
-        token = first + jnp.minimum(row, count - 1)
-        channels = (column + x for x in range(0, self.problem.heads.V, TILE))
-        return [gather(*place(token, x), row >= 0, LINES.layout) for x in channels]
+
+def _read(window: Window) -> jax.Array:
+    """Rows past the last read that one: with no mask, all the loads are in flight together."""
+    row, column = LINES.indices(SQUARE)
+    place = [window.row + jnp.minimum(row, window.rows - 1), window.column + column]
+    return gather(window.matrix, place, row >= 0, LINES.layout)
 
 
 def _activate(z: jax.Array, activation: str) -> jax.Array:

@@ -19,9 +19,11 @@ from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import load
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.windows import LINES
+from pallas_kernels.mosaic.tile_products import now
+from pallas_kernels.mosaic.tiles import tiles
+from pallas_kernels.mosaic.windows import LINES, await_fetches
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.epilogue import Epilogue
+from pallas_kernels.prefill.epilogue import Epilogue, Tiles
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory, prepare
 from pallas_kernels.prefill.problem import Batch, Problem, Span
@@ -32,14 +34,15 @@ from pallas_kernels.spec import CHUNK, Array, InPlace
 LONG_SHARE = 1.05
 #: Up to this many tokens, one block is as quick as many.
 NEVER_LONG = 4 * CHUNK
-MEANWHILE = True
+ORDER = "around"
 
 
-def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
+def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref, Ref]]:
     for workers in (1,) if problem.bands % 2 else (2, 1):
         pipeline = Pipeline(problem, workers, workers, keeps_output=problem.norm is not None)
         chunks, scratch = memory(problem, workers)
-        smem = pipeline.scratch(chunks), scratch
+        gates = tiles(workers, workers, dtype=problem.dtype) if problem.norm else None
+        smem = pipeline.scratch(chunks), scratch, gates
         if shared_bytes(smem) <= target.current().device.smem_bytes:
             break
     return pipeline, smem
@@ -67,7 +70,7 @@ def fused(
     grid = problem.sequences, problem.heads.HV, problem.bands // workers
 
     def body(block: jax.Array, batch: Batch, stages: Stages, scratch: Ref, *refs: Any) -> None:
-        pool, results, longest = refs
+        gates, pool, results, longest = refs
         (index, head, part), worker = unravel(block, grid), warpgroup(workers)
         pipeline.start(stages)
         sequence, bands = batch.sequence(index, pool), [part * workers + w for w in range(workers)]
@@ -97,33 +100,55 @@ def fused(
                 for window in problem.band(pool.at[other.slot, head], part * workers + worker):
                     window.prefetch()
 
-        def claim(i: jax.Array) -> Callable[[], None]:
-            """Frees the stage of chunk `i`. Returns what finishes the output that it held."""
-            if not epilogue:
-                pipeline.claim(stages, i)
-                return lambda: None
-            write = epilogue.start(jnp.where(i < workers, i, i - workers))
-            pl.when(i < sequence.chunks)(lambda: epilogue.prefetch(i))
+        def claim(i: jax.Array) -> Callable[[], Tiles]:
+            """Frees the stage of chunk `i`. Returns what norms the output that it held, if any."""
+            weights = epilogue.weights() if epilogue else []
             pipeline.claim(stages, i)
-            held = stages.v.at[warpgroup(workers)]
-            tiles = [load(held.at[w], LINES.layout, problem.dtype) for w in range(workers)]
+            if not epilogue:
+                return list
+            own = warpgroup(workers)
+            held = [
+                [load(ref.at[own, w], LINES.layout, problem.dtype) for w in range(workers)]
+                for ref in (stages.v, gates)
+            ]
+            weights = now(weights)  # Or the wait for these would take in all later loads.
             sync()
-            return lambda: pl.when(i >= workers)(lambda: write(tiles))
+            return lambda: epilogue.apply(held[0], held[1], weights)
 
         def fill(first: jax.Array) -> None:
             i = first + worker
 
             @pl.when((lax.rem(first, workers) == 0) & (i < sequence.chunks))
             def _own_chunk() -> None:
-                finish = claim(i)
-                if not MEANWHILE:
-                    finish()
-                    finish = type(None)
+                normed = claim(i)
+                if epilogue and ORDER == "first":
+                    pl.when(i >= workers)(lambda: epilogue.write(i - workers, normed()))
                 # Asked for anew, or the address of every tile would stay in a register.
                 own = warpgroup(workers)
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(stages.v.at[own, w])
-                prepare(span(i), stages.chunks.at(own), scratch.at[own], meanwhile=finish)
+                for w, window in enumerate(
+                    epilogue.windows(epilogue.gate.z, i) if epilogue else ()
+                ):
+                    window.fetch(gates.at[own, w])
+
+                def finish_last() -> None:
+                    """The stores come after the wait, which would otherwise be for them too."""
+                    assert epilogue
+                    if ORDER == "early":
+                        epilogue.write(i - workers, normed())
+                        return await_fetches()
+                    values = now(normed())
+                    await_fetches()
+                    epilogue.write(i - workers, values)
+
+                def wait() -> None:
+                    if epilogue and ORDER != "first":
+                        lax.cond(i >= workers, finish_last, await_fetches)
+                    else:
+                        await_fetches()
+
+                prepare(span(i), stages.chunks.at(own), scratch.at[own], wait=wait)
                 copies.arrive(stages.filled.at[own])
 
         @pl.when(sequence.live & (sequence.length <= longest))
@@ -134,8 +159,10 @@ def fused(
             prefetch_successor()
             writer.finish(band)
             if epilogue:
-                turns = lax.div(sequence.chunks + workers - 1 - worker, workers)
-                pl.when(turns > 0)(lambda: claim(turns * workers + worker)())
+                last = sequence.chunks - 1 - lax.rem(sequence.chunks - 1 - worker, workers)
+                pl.when(worker < sequence.chunks)(
+                    lambda: epilogue.write(last, claim(last + workers)())
+                )
 
         writer.zero_unused(batch.packing)
 

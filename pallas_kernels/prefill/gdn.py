@@ -14,7 +14,6 @@ from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
-from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
     Pairs,
@@ -35,7 +34,7 @@ def pairs(
     chunk: Chunk,
     scratch: Ref,
     same_keys: jax.Array | bool,
-    meanwhile: Callable[[], None],
+    wait: Callable[[], None],
 ) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
@@ -47,8 +46,7 @@ def pairs(
 
     share_gates = _read_gates(span)
     now(())  # Or the gates' loads would start only after the wait.
-    meanwhile()
-    await_fetches()
+    wait()
 
     squares = now([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
     grams = [begin(gram(left, k)) for left in (k, q)]

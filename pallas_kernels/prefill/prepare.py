@@ -11,6 +11,7 @@ from pallas_kernels.mosaic.layouts import floats
 from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import begin, finish, gram, multiply
 from pallas_kernels.mosaic.tiles import put, tiles
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill import gdn, inverse, kda
 from pallas_kernels.prefill.problem import F16, Chunk, Problem, Span
 from pallas_kernels.spec import CHUNK
@@ -32,18 +33,18 @@ def prepare(
     chunk: Chunk,
     scratch: Ref,
     same_keys: Any = False,
-    meanwhile: Callable[[], None] = lambda: None,
+    wait: Callable[[], None] = await_fetches,
 ) -> None:
     """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`.
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
-    `meanwhile` runs while the fetches are on their way.
+    `wait` must call `await_fetches`, and may do other work while they are on their way.
     """
     problem = span.problem
     if problem.heads.kda:
-        pairs = kda.pairs(span, chunk, scratch, meanwhile)
+        pairs = kda.pairs(span, chunk, scratch, wait)
     else:
-        pairs = gdn.pairs(span, chunk, scratch, same_keys, meanwhile)
+        pairs = gdn.pairs(span, chunk, scratch, same_keys, wait)
     head, tail = inverse.invert(pairs.keys, pairs.spare, span.length, problem.terms)
     queries = chunk.mixers.at[problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))
