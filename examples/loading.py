@@ -101,7 +101,9 @@ def build(config: Any, source: Any, devices: Any) -> Model:
     groups, size = max(config.num_key_value_heads, shards), config.head_dim
     for key, value in config.to_dict().items():
         divided = key in ("num_attention_heads", "linear_num_key_heads") or "intermediate" in key
-        if (divided and value % shards) or (key == "num_key_value_heads" and groups % value):
+        if (divided and value and value % shards) or (
+            key == "num_key_value_heads" and groups % value
+        ):
             raise ValueError(f"`{key}` = {value} cannot be divided among {shards} devices")
 
     def place(x: jax.Array, spec: P = P()) -> jax.Array:  # noqa: B008

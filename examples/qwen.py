@@ -165,7 +165,8 @@ def attention(options: Options, weights: Any, x: jax.Array, cache: Any, batch: B
         packed = chunks.cu_seqlens[:-1, None] + offsets
         more = jax.nn.dot_product_attention(
             q.reshape(len(x), -1, size)[packed],
-            *(z[chunks.slots].swapaxes(1, 2) for z in (keys, values)),
+            keys[chunks.slots].swapaxes(1, 2),
+            values[chunks.slots].swapaxes(1, 2),
             mask=(jnp.arange(length) <= (chunks.starts[:, None] + offsets)[..., None])[:, None],
             query_seq_lengths=counts.clip(1),
             key_value_seq_lengths=(chunks.starts + counts).clip(1),

@@ -76,10 +76,13 @@ def stop_tokens(folder: Path, tokenizer: Any, config: Any) -> set[int]:
 
 def run(args: argparse.Namespace) -> None:
     texts, devices, folder = read_prompts(args), choose_devices(args), find(args.model)
-    model = loading.load(folder, devices, args.dtype)
     if not (folder / "tokenizer.json").exists():
         raise FileNotFoundError(f"{folder} has no tokenizer.json")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    model = loading.load(folder, devices, args.dtype)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"the tokenizer's files in {folder} cannot be read: {error}") from None
     inputs = texts
     if tokenizer.chat_template and not args.raw:
         chats = [[{"role": "user", "content": text}] for text in texts]

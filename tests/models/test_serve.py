@@ -112,9 +112,10 @@ def test_a_release_with_vision_and_fused_experts_loads(tmp_path):
 
 
 def test_sampling_follows_the_distribution(dense, server):
-    options = {"batch": 4, "length": 2, "chunk": 4, "temperature": 0.5, "backend": "xla"}
-    drawn = generate(Server(server.model, **options), [[7]] * 400, 1)
-    want = (small_qwen.logits(dense[1], [7])[0] / 0.5).softmax(0).numpy()
+    options = {"batch": 4, "length": 2, "chunk": 4, "temperature": 1.5, "backend": "xla"}
+    no_layers = server.model._replace(weights=server.model.weights | {"blocks": []})
+    drawn, text = generate(Server(no_layers, **options), [[7]] * 400, 1), dense[1].model
+    want = (dense[1].lm_head(text.norm(text.embed_tokens.weight[7])) / 1.5).softmax(0).numpy()
     assert (
         np.abs(np.bincount(np.ravel(drawn), minlength=96) / 400 - want).max()
         < 0.05
@@ -205,6 +206,7 @@ def test_a_bad_request_is_named(server, prompts, new_tokens, message):
         (["w1"], {"model.safetensors": None}, "model.safetensors"),
         (["w1"], {"model.safetensors": "version 1"}, "model.safetensors is not a safetensors"),
         (["w1"], {"tokenizer.json": None}, "has no tokenizer.json"),
+        (["w1"], {"tokenizer.json": "{"}, "the tokenizer's files in"),
     ],
 )
 def test_the_command_names_what_is_wrong(dense, tmp_path, arguments, damage, message):
@@ -215,6 +217,18 @@ def test_the_command_names_what_is_wrong(dense, tmp_path, arguments, damage, mes
         (folder / name).unlink() if content is None else (folder / name).write_text(content)
     with pytest.raises(SystemExit, match=message):
         serve.main([str(folder), "--devices", "1", *arguments])
+
+
+def test_a_name_goes_to_the_hub_and_a_folder_does_not(dense, monkeypatch):
+    def download(name, allow_patterns):
+        if name != "some/model":
+            raise OSError("404")
+        return str(dense[0])
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert serve.find("some/model") == serve.find(str(dense[0])) == dense[0]
+    with pytest.raises(SystemExit, match="other/model is not a folder, and the Hub did not"):
+        serve.main(["other/model", "w1"])
 
 
 def test_heads_that_do_not_divide_are_named(dense):

@@ -47,11 +47,7 @@ def save(folder, *, moe=False, saving=None, **changes):
     return model
 
 
-def logits(model, tokens):
-    return model(torch.tensor([tokens])).logits[0]
-
-
 def regrets(model, prompt, tokens):
     """How far each token's logit is below the best, after the prompt and the tokens before it."""
-    scores = logits(model, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    scores = model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, len(prompt) - 1 :]
     return (scores.max(dim=1).values - scores[range(len(tokens)), tokens]).numpy()
