@@ -24,10 +24,13 @@ class Model(NamedTuple):
 
     def options(self, backend: str, attention: str, temperature: float) -> Options:
         config, rope = self.config, self.config.rope_parameters
-        if attention == "auto":  # cuDNN serves heads of 256 from Hopper on, in 16 bits.
-            capability = getattr(self.mesh.local_devices[0], "compute_capability", "")
-            recent = capability.replace(".", "").isdigit() and float(capability) >= 9
-            attention = "cudnn" if recent and self.weights["norm"].dtype.itemsize == 2 else "xla"
+        # cuDNN serves heads of 256 from Hopper on.
+        capability = getattr(self.mesh.local_devices[0], "compute_capability", "")
+        recent = capability.replace(".", "").isdigit() and float(capability) >= 9
+        best = "cudnn" if recent and self.weights["norm"].dtype.itemsize == 2 else "xla"
+        attention = best if attention == "auto" else attention
+        if attention == "cudnn" and best != "cudnn":
+            raise ValueError("`attention` 'cudnn' needs 16-bit weights, and a GPU from Hopper on")
         rotary = rope["rope_theta"], int(config.head_dim * rope.get("partial_rotary_factor", 1))
         top_k = getattr(config, "num_experts_per_tok", 0)
         return Options(config.rms_norm_eps, *rotary, top_k, backend, attention, temperature)

@@ -196,6 +196,7 @@ def test_a_bad_request_is_named(server, prompts, new_tokens, message):
         ([], {}, "there are no prompts"),
         (["w1", "--file", "absent.txt"], {}, "absent.txt"),
         (["w1", "--devices", "9"], {}, "--devices must be from 1 to"),
+        (["w1", "--attention", "cudnn", "--dtype", "float32"], {}, "needs 16-bit weights"),
         (["w1"], {"config.json": None}, "has no config.json"),
         (["w1"], {"config.json": "{"}, "config.json"),
         (["w1"], {"config.json": '{"model_type": "gpt2"}'}, "`model_type` = 'gpt2'"),
