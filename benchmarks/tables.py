@@ -115,14 +115,15 @@ def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
 
 
 def model_table(rows: Sequence[Row]) -> str:
-    found = {(label(row), row["subject"]): row for row in rows if row["suite"] == "model"}
+    found = {(label(x), x["subject"], x["timer"]): x for x in rows if x["suite"] == "model"}
     lines = []
-    for name in dict.fromkeys(name for name, _ in found):
-        ours, xla = found[name, "jaxgdn"], found[name, "jaxgdn xla"]
+    for name in dict.fromkeys(name for name, *_ in found):
+        ours, xla = found[name, "jaxgdn", "loop"], found[name, "jaxgdn xla", "loop"]
+        call = f"{found[name, 'jaxgdn', 'call']['us']:,.1f}"
         share = ours.get("share") or ours["tflops"] / TENSOR_TFLOPS
         times = (f"{x:,.1f}" for x in (share * ours["us"], ours["us"]))
-        lines.append([name, *times, f"{share:.0%}", f"{xla['us']:,.1f}", ratio(xla, ours)])
-    return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio"], lines)
+        lines.append([name, *times, f"{share:.0%}", f"{xla['us']:,.1f}", ratio(xla, ours), call])
+    return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio", "Call"], lines)
 
 
 def engine_table(kind: str, engine: str, model: str = "") -> str:

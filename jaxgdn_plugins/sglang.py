@@ -55,7 +55,7 @@ def _hooks() -> dict[str, Hook]:
         f"{_OPS}.attention.fla.fused_norm_gate.rms_norm_gated": "fused_norm",
         f"{_OPS}.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify": "commit",
     }
-    hooks = {target: functools.partial(_function, name) for target, name in functions.items()}
+    hooks: dict[str, Hook] = {at: functools.partial(_function, x) for at, x in functions.items()}
     for backend in _BACKENDS:
         hooks[f"{backend}.__init__"] = _attach
         hooks[f"{backend}.forward_decode"] = _decode
@@ -68,7 +68,7 @@ def _hooks() -> dict[str, Hook]:
     for method in ("copy_from", "clear_slots", "get_cpu_copy", "load_cpu_copy"):
         hooks[f"{pool}.{method}"] = _access
     hooks[f"{_ATTENTION}.attention_registry.attn_backend_wrapper"] = _report
-    return hooks  # type: ignore[return-value]
+    return hooks
 
 
 def linear_layers(model: Any) -> list[Any]:

@@ -131,11 +131,11 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
             meet(barrier)
             row = role * TILE + split * (share := TILE // splits)
 
-            def total(band: int) -> jax.Array:
+            def whole(band: int) -> jax.Array:
                 terms = (partials.at[strip, i, band, pl.ds(row, share)] for i in range(splits))
                 return functools.reduce(operator.add, (load(y, SUMS.layout) for y in terms))
 
-            pl.when(row < rows)(lambda: write([*map(total, range(bands))], row, SUMS))
+            pl.when(row < rows)(lambda: write([*map(whole, range(bands))], row, SUMS))
 
         with_own(weights, start_early)
         filled.initialize(ring.filled)

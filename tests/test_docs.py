@@ -7,7 +7,7 @@ import pathlib
 import re
 
 import pytest
-from examples import examples_of, run_examples
+from manual import examples_of, run_examples
 
 import jaxgdn
 from benchmarks import tables

@@ -19,7 +19,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import pytest
-from examples import run_examples
+from manual import run_examples
 
 import jaxgdn
 

@@ -20,7 +20,7 @@ def from_jax(cases: Sequence[Case], on_gpu: bool) -> Iterator[Task]:
     yield from _tasks("auto", "jaxgdn" if on_gpu else "jaxgdn xla", "call", few)
     if on_gpu:
         yield from _tasks("xla", "jaxgdn xla", "call", few)
-        inner = [c for c in few if c.suite in ("decode", "moe")]
+        inner = [c for c in few if c.suite in ("decode", "moe", "model")]
         yield from _tasks("auto", "jaxgdn", "loop", inner)
         yield from _tasks("xla", "jaxgdn xla", "loop", inner)
 

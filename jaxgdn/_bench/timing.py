@@ -83,8 +83,11 @@ def jitted_calls(work: Workload, samples: int, turn: Turn) -> list[float]:
 
 def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
     """Wall time a call inside one jitted program, as the layers of a model have it."""
-    rounds = _rounds(work)
-    repeats = math.ceil(LOOP_CALLS / (rounds * len(work.slots)))
+    calls = len(work.slots) * work.depth
+    # A model's step is long enough to be the loop's body, and to need few repeats.
+    rounds = _rounds(work) if work.depth == 1 else 1
+    cycles = math.ceil(LOOP_CALLS / work.depth / (_rounds(work) * calls))
+    repeats = cycles * _rounds(work) // rounds
 
     def cycle(state: Any, inputs: Any, slots: Any) -> Any:
         """XLA would drop a call whose output is not kept, and merge calls with the same inputs."""
@@ -109,7 +112,7 @@ def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
         carry = program(carry, work.slots)
         return carry
 
-    return _wall_clock(run, repeats * rounds * len(work.slots), samples, turn)
+    return _wall_clock(run, repeats * rounds * calls, samples, turn)
 
 
 def memory_limits(size: int) -> dict[str, float]:

@@ -313,9 +313,12 @@ class Layer:
         qkv, conv_state = conv.conv_prefill(
             qkv, self.conv_weight, state.conv, *rows, **saves._asdict(), backend=backend
         )
-        operands = Tokens(qkv, a, b, self.A_log, self.dt_bias), Gate(z, self.norm_weight[None])
         out, recurrent = normed_prefill(
-            *(*operands, state.recurrent, *rows, saves),
+            Tokens(qkv, a, b, self.A_log, self.dt_bias),
+            Gate(z, self.norm_weight[None]),
+            state.recurrent,
+            *rows,
+            saves=saves,
             rule=Rule(**self._rule),
             norm=GatedNorm(self.eps, self.activation),
             backend=run._backend("prefill"),

@@ -84,8 +84,8 @@ class Walk:
         def advance(token: jax.Array, carry: Any) -> Any:
             state, (q, k, v, a, b) = carry
             upcoming, place = self._load(lax.min(token + 1, end - 1)), token - start
-            weights = (load(x.at[self.head]) for x in self.tokens[-2:])
-            log_decay = gates.log_decay(a.astype(F32), *weights, rule.lower_bound)
+            A_log, dt_bias = (load(x.at[self.head]) for x in self.tokens[-2:])
+            log_decay = gates.log_decay(a.astype(F32), A_log, dt_bias, rule.lower_bound)
             beta = rule.beta_scale * gates.sigmoid(b.astype(F32))
             beta = beta.astype(b.dtype).astype(F32) if round_beta else beta
             decay, (q, k, v) = gates.decay(log_decay), (x.astype(F32) for x in (q, k, v))
@@ -142,7 +142,7 @@ def record(
     update: bool,
     round_beta: bool,
 ) -> tuple[Array, ...]:
-    def body(w: Walk, slots: Ref, parents: Ref, scratch: Scratch, raw: RawRing) -> None:
+    def body(w: Walk, slots: Ref, parents: Ref, scratch: Ref, raw: RawRing) -> None:
         slot, leads = slots[w.row], w.rows.start == 0
         row = scratch and scratch.scratch_rows[w.row]
 

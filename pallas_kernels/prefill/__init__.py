@@ -18,6 +18,5 @@ So T is kept to twice float16's precision, and only the finished mixers are roun
 
 There are three forms. `fused` does both steps in one block, which suits many sequences. `scan` has
 other SMs prepare the chunks, which suits long ones; its bits are the same. `split` also cuts a
-sequence into pieces that advance at once. The first two can also apply the gated norm that follows
-in a layer, which is in `epilogue`.
+sequence into pieces that advance at once. `epilogue` has the gated norm that follows in a layer.
 """

@@ -11,6 +11,7 @@ from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.tiles import TILE
 from pallas_kernels.norm import gated_norm
 from pallas_kernels.prefill.chain import chain
+from pallas_kernels.prefill.epilogue import norm_long
 from pallas_kernels.prefill.fused import fused, owns_heads, shortest_long
 from pallas_kernels.prefill.jobs import prepare_all
 from pallas_kernels.prefill.problem import Batch, Problem
@@ -90,7 +91,7 @@ def normed_prefill(
     norm: GatedNorm,
     form: str | None = None,
 ) -> tuple[Array, ...]:
-    """`prefill` and the gated norm, which has a launch of its own only where it must."""
+    """`prefill` and the gated norm, which the fused form applies itself."""
     problem = Problem.of(tokens, pool, slots, rule)
     batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
     results = Results.of(problem, batch.packing, False, None)
@@ -114,13 +115,22 @@ def _run(
     elif form == "fused":
         out, *states = fused(problem, batch, pool, results, problem.tokens)
     elif target.fixed(problem.sequences * heads.HV * problem.bands <= device.sms):
-        out, *states = scan(problem, batch, pool, results)
+        out, *states = (x.value for x in _scan(problem, batch, pool, results, None))
     else:
         shortest = shortest_long(problem)
-        written: list[Any] = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
+        written = _scan(problem, batch, pool, results, shortest)
         fused(problem, batch, pool, Results(*written, *results[len(written) :]), shortest - 1)
         out, *states = (x.value for x in written)
     return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None
+
+
+def _scan(
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, shortest: int | None
+) -> list[Any]:
+    written = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
+    if problem.norm:
+        norm_long(problem, batch, pool.value, written[0], shortest or 1)
+    return written
 
 
 def _as_matrices(arrays: Bundle) -> Bundle:

@@ -1,7 +1,8 @@
-"""The gated RMSNorm of a chunk's output, while that is still in shared memory or the L2 cache.
+"""The gated RMSNorm of a chunk's output.
 
-A row spans all the bands of a head. So whichever warpgroup learns that they are all done takes the
-whole chunk, as rounded for `prefill`, and the bits are the same wherever that happens.
+A row spans all the bands of a head. A block of `fused` has them all, and norms them on their way
+out. The output of `scan` is normed in place afterwards. Both start from the output as rounded for
+`prefill`, so their bits are the same.
 """
 
 import dataclasses
@@ -11,20 +12,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic import progress
+from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import gather
+from pallas_kernels.mosaic.intrinsics import await_inputs, gather
+from pallas_kernels.mosaic.launch import Count, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, iota
+from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tile_products import now
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import LINES, Window
-from pallas_kernels.prefill.feeder import Run
 from pallas_kernels.prefill.pairs import LOG2_E
-from pallas_kernels.prefill.problem import Problem, Sequence
-from pallas_kernels.spec import Gate
+from pallas_kernels.prefill.problem import Batch, Problem, Sequence
+from pallas_kernels.prefill.scan import long_sequence, probe_count
+from pallas_kernels.spec import Array, Gate, InPlace
 
 Tiles = list[jax.Array]
-PREFETCH = True
 
 
 @dataclasses.dataclass
@@ -64,26 +66,41 @@ class Epilogue:
         for window, tile in zip(self.windows(self.out, i), normed, strict=True):
             window.write(tile)
 
-    def follow(self, run: Run, first: jax.Array, step: int, counters: Ref) -> None:
-        """Norms in place every `step`th chunk of `run` from its `first`, as other blocks write it.
+    def in_place(self, i: jax.Array) -> None:
+        outputs, gates = ([*map(_read, self.windows(x, i))] for x in (self.out, self.gate.z))
+        weights = self.weights()
+        now(())  # Or loads would start only when they are needed.
+        self.write(i, self.apply(outputs, gates, weights))
 
-        Each of the `counters` has the chunks that one band has written.
-        """
-        end = run.begin + run.length
 
-        def prefetch(i: jax.Array) -> None:
-            self.windows(self.gate.z, i)[0]._replace(columns=self.problem.heads.V).prefetch()
+def norm_long(problem: Problem, batch: Batch, pool: Array, out: InPlace, shortest: int) -> None:
+    """Norms what `scan` has written: the output of the sequences of at least `shortest` tokens."""
+    # An SM has registers for two blocks.
+    HV, blocks = problem.heads.HV, 2 * (1 if target.interpreting() else target.current().device.sms)
 
-        def chunk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            i, written = carry
-            pl.when(PREFETCH and i + step < end)(lambda: prefetch(i + step))
-            written = lax.cond(i < written, lambda: written, lambda: progress.passed(counters, i))
-            outputs, gates = ([*map(_read, self.windows(x, i))] for x in (self.out, self.gate.z))
-            # Or loads would start only when they are needed, and the work would need a stack.
-            self.write(i, now(self.apply(*now((outputs, gates, self.weights())))))
-            return i + step, written
+    def body(
+        block: jax.Array, batch: Batch, pool: Ref, out: Ref, shortest: Count, probes: Count
+    ) -> None:
+        await_inputs()
 
-        lax.while_loop(lambda carry: carry[0] < end, chunk, (run.begin + first, jnp.int32(0)))
+        def take_turns(probe: jax.Array, first: jax.Array) -> jax.Array:
+            sequence, served = long_sequence(batch, shortest, pool, probe, probes)
+            count = sequence.chunks * HV * (sequence.live & served).astype(jnp.int32)
+            turns = lax.div(count - first + blocks - 1, blocks)
+
+            @pl.loop(0, turns)
+            def _turn(turn: jax.Array) -> None:
+                assert batch.gate
+                # The end comes first, because it is still in the L2 cache.
+                i, head = unravel(count - 1 - first - turn * blocks, (0, HV))
+                Epilogue(problem, batch.gate, out, sequence, head).in_place(i)
+
+            return first + turns * blocks - count
+
+        lax.fori_loop(0, probes, take_turns, block)
+
+    sizes = Live(shortest), Live(probe_count(problem, shortest))
+    launch(body, batch, pool, out, *sizes, name="prefill_norm", blocks=blocks)
 
 
 def _read(window: Window) -> jax.Array:

@@ -1,6 +1,5 @@
 """Runs of stored chunks, and the warpgroup that fetches them into a pipeline."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -32,15 +31,8 @@ class Run(NamedTuple):
 
 
 def feed(
-    pipeline: Pipeline,
-    batch: Batch,
-    stored: Stored,
-    smem: Stages,
-    run: Run,
-    first_band: jax.Array,
-    on_done: Callable[[jax.Array], None] = lambda _: None,
+    pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
 ) -> None:
-    """`on_done` learns how many chunks the workers have finished, short of the last few."""
     first, heads = (
         stored.first_number(batch, run.sequence.row) + run.begin,
         pipeline.problem.heads,
@@ -54,7 +46,6 @@ def feed(
         if stored.flags is not None:
             arrived = lax.cond(i < arrived, lambda: arrived, lambda: look(i))
         stage = pipeline.claim(smem, i)
-        on_done(i + 1 - pipeline.stages)
         span = Span(pipeline.problem, batch.tokens, run.head, *run.sequence.chunk(run.begin + i))
         stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         for worker in range(pipeline.workers):

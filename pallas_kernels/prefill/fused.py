@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import load
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tile_products import now
+from pallas_kernels.mosaic.tile_products import now, pinned
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.windows import LINES, await_fetches
 from pallas_kernels.prefill.advance import Band
@@ -34,7 +34,6 @@ from pallas_kernels.spec import CHUNK, Array, InPlace
 LONG_SHARE = 1.05
 #: Up to this many tokens, one block is as quick as many.
 NEVER_LONG = 4 * CHUNK
-ORDER = "around"
 
 
 def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref, Ref]]:
@@ -121,29 +120,24 @@ def fused(
             @pl.when((lax.rem(first, workers) == 0) & (i < sequence.chunks))
             def _own_chunk() -> None:
                 normed = claim(i)
-                if epilogue and ORDER == "first":
-                    pl.when(i >= workers)(lambda: epilogue.write(i - workers, normed()))
                 # Asked for anew, or the address of every tile would stay in a register.
                 own = warpgroup(workers)
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(stages.v.at[own, w])
-                for w, window in enumerate(
-                    epilogue.windows(epilogue.gate.z, i) if epilogue else ()
-                ):
-                    window.fetch(gates.at[own, w])
+                if epilogue:
+                    for w, window in enumerate(epilogue.windows(epilogue.gate.z, i)):
+                        window.fetch(gates.at[own, w])
 
                 def finish_last() -> None:
                     """The stores come after the wait, which would otherwise be for them too."""
                     assert epilogue
-                    if ORDER == "early":
-                        epilogue.write(i - workers, normed())
-                        return await_fetches()
-                    values = now(normed())
+                    values = [pinned(x, LINES.layout) for x in normed()]
+                    now(())
                     await_fetches()
                     epilogue.write(i - workers, values)
 
                 def wait() -> None:
-                    if epilogue and ORDER != "first":
+                    if epilogue:
                         lax.cond(i >= workers, finish_last, await_fetches)
                     else:
                         await_fetches()

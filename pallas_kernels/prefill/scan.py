@@ -1,8 +1,7 @@
 """Prefill for long sequences. A block takes one band of a head through chunks that others prepare.
 
 Few sequences leave most SMs idle. So the first blocks of the kernel prepare, and some of them
-soon make room for the blocks that scan, which follow close behind the others. With a norm, each
-band counts the chunks that it has written, and `followers` norm them in place.
+soon make room for the blocks that scan, which follow close behind the others.
 """
 
 from typing import Any
@@ -12,15 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic import progress, target
+from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import Count, launch, unravel, warpgroup
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.epilogue import Epilogue
 from pallas_kernels.prefill.feeder import Run, feed
-from pallas_kernels.prefill.followers import Followers, Share
 from pallas_kernels.prefill.jobs import Jobs, preparers, slots
 from pallas_kernels.prefill.pipeline import Pipeline, Stages, limit_registers
 from pallas_kernels.prefill.prepare import memory
@@ -31,8 +27,6 @@ from pallas_kernels.spec import Array, InPlace
 
 #: On an H100, an SM's time to prepare one head of a chunk, over that to take a band through it.
 PREPARING = {"gdn": 3.1, "kda": 8.6}
-#: Chunks between a band's reports to its followers. Each holds up the fetches for a moment.
-REPORT_EVERY = 2
 
 
 def scan(
@@ -41,83 +35,43 @@ def scan(
     """Does all there is to do, or else serves only the sequences of at least `shortest` tokens."""
     heads, (pipeline, smem) = problem.heads, _plan(problem)
     alone, shortest = shortest is None, shortest or 1
-    # A long sequence is known by its number or, if those are more, by a token that it must hold.
-    probes = problem.sequences if alone else min(problem.sequences, problem.tokens // shortest)
-    scanning, warpgroups = heads.HV * problem.bands, max(preparers(problem), 2)
-    followers = Followers.of(problem, warpgroups)
-    counters = probes * scanning if followers else 0
-    stored = Stored.of(problem, batch, shortest, flags=True, counters=counters)
-    leaving = _leaving(problem, scanning * (probes if alone else 1))
-    if followers and 0 < leaving < target.current().device.sms - followers.lag:
-        leaving += followers.lag
-    jobs = Jobs.of(problem, stored, leaving)
+    stored = Stored.of(problem, batch, shortest, flags=True)
+    probes = problem.sequences if alone else probe_count(problem, shortest)
+    scanning = heads.HV * problem.bands
+    jobs = Jobs.of(problem, stored, _leaving(problem, scanning * (probes if alone else 1)))
+    warpgroups = max(preparers(problem), 2)
 
     def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, *refs: Any) -> None:
         pool, results, probes, stages, scratch = refs
         stages = stages._replace(v=scratch) if heads.kda else stages
         pipeline.start(stages)
-        number = block - jobs.blocks
-
-        def find(probe: jax.Array) -> tuple[Sequence, jax.Array]:
-            """Its sequence, and whether this kernel serves that."""
-            if alone:
-                return batch.sequence(probe, pool), jnp.bool_(True)
-            return _long_sequence(batch, stored, pool, probe, probes)
-
-        def report(count: jax.Array) -> None:
-            progress.report(stored.flags.at[jobs.count + number], count)
-
-        def on_done(count: jax.Array) -> None:
-            if followers:
-                pl.when((count > 0) & (lax.rem(count, REPORT_EVERY) == 0))(lambda: report(count))
-
-        def follow(share: Share) -> None:
-            assert batch.gate
-            sequence, served = find(share.probe)
-            run = Run.of(sequence, share.head, share.piece, share.pieces)
-            first = jobs.count + (share.probe * heads.HV + share.head) * problem.bands
-            written = stored.flags.at[pl.ds(first, problem.bands)]
-            epilogue = Epilogue(problem, batch.gate, results.out, sequence, share.head)
-            pl.when(sequence.live & served & share.exists)(
-                lambda: epilogue.follow(run, share.first, share.step, written)
-            )
 
         def band_of_a_sequence() -> None:
-            index, head, band = unravel(number, (0, heads.HV, problem.bands))
-            scans = index < probes if followers else True
-            sequence, served = find(jnp.minimum(index, probes - 1) if followers else index)
-            served &= scans
+            index, head, band = unravel(block - jobs.blocks, (0, heads.HV, problem.bands))
+            if alone:
+                sequence, served = batch.sequence(index, pool), jnp.bool_(True)
+            else:
+                sequence, served = long_sequence(batch, stored.shortest, pool, index, probes)
             run = Run(sequence, head, jnp.int32(0), sequence.chunks)
             writer = Writer(problem, results, pool, sequence, head, band)
 
             def work() -> None:
                 windows = problem.band(pool.at[sequence.slot, head], band)
                 first = Band.of(problem, batch.initial(sequence, windows))
-                last = pipeline.walk(stages, 0, run.length, first, writer)
-                if followers:
-                    sync()
-                    report(run.length)
-                writer.finish(last)
+                writer.finish(pipeline.walk(stages, 0, run.length, first, writer))
 
             def others() -> None:
-                limit_registers(warpgroups, 80 if followers else 120, "decrease")
+                limit_registers(warpgroups, 120, "decrease")
                 fetches = sequence.live & served & (warpgroup(warpgroups) == 1)
-                pl.when(fetches)(lambda: feed(pipeline, batch, stored, stages, run, band, on_done))
+                pl.when(fetches)(lambda: feed(pipeline, batch, stored, stages, run, band))
 
             def worker() -> None:
                 limit_registers(warpgroups, 256, "increase")
                 pl.when(sequence.live & served)(work)
                 if alone:
-                    pl.when(scans)(lambda: writer.zero_unused(batch.packing))
+                    writer.zero_unused(batch.packing)
 
-            def advance() -> None:
-                lax.cond(warpgroup(warpgroups) == 0, worker, others)
-
-            if followers:
-                follows, share = followers.share(number, probes)
-                lax.cond(follows, lambda: follow(share), advance)
-            else:
-                advance()
+            lax.cond(warpgroup(warpgroups) == 0, worker, others)
 
         lax.cond(
             block < jobs.blocks,
@@ -126,7 +80,7 @@ def scan(
         )
 
     buffers = jobs, batch, stored, pool, results, Live(probes), *smem
-    blocks = jobs.blocks.value + probes * scanning + (followers.blocks(probes) if followers else 0)
+    blocks = jobs.blocks.value + probes * scanning
     made = launch(body, *buffers, name="prefill_scan", blocks=blocks, warpgroups=warpgroups)
     return made[-1 if results.states is None else -2 :]
 
@@ -150,14 +104,19 @@ def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref]]:
     return pipeline, (stages._replace(v=None) if problem.heads.kda else stages, scratch)
 
 
-def _long_sequence(
-    batch: Batch, stored: Stored, pool: Ref, probe: jax.Array, probes: Count
+def probe_count(problem: Problem, shortest: int) -> int:
+    """A long sequence is known by its number or, if those are more, by a token that it holds."""
+    return min(problem.sequences, problem.tokens // shortest)
+
+
+def long_sequence(
+    batch: Batch, shortest: Count, pool: Ref, probe: jax.Array, probes: Count
 ) -> tuple[Sequence, jax.Array]:
     """The sequence of a probe, and whether it is long and no other probe's."""
-    packing, last = batch.packing, (probe + 1) * stored.shortest - 1
+    packing, last = batch.packing, (probe + 1) * shortest - 1
     by_number = probes == packing.sequences
     sequence = batch.sequence(
         jnp.where(by_number, probe, packing.find_sequence(last, packing.start)), pool
     )
-    first_probe = (sequence.start > last - stored.shortest) & (sequence.start <= last)
-    return sequence, stored.is_long(sequence) & (by_number | first_probe)
+    first_probe = (sequence.start > last - shortest) & (sequence.start <= last)
+    return sequence, (sequence.length >= shortest) & (by_number | first_probe)

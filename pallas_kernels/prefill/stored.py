@@ -28,18 +28,14 @@ class Stored(NamedTuple):
     shift: Any
 
     @classmethod
-    def of(
-        cls, problem: Problem, batch: Batch, shortest: int, flags: bool, counters: int = 0
-    ) -> "Stored":
-        """The flags are followed by that many `counters`, which also start at zero."""
+    def of(cls, problem: Problem, batch: Batch, shortest: int, flags: bool) -> "Stored":
         shift, count = shortest.bit_length() - 1, problem.key_tiles
         spare = _spare_numbers(batch) * min(problem.sequences, (problem.tokens >> shift) + 1)
         grid = problem.tokens // CHUNK + spare, problem.heads.HV
         keys = Output((*grid, count, *SQUARE), F16) if problem.heads.kda else None
         mixers = Output((*grid, problem.mixers, *SQUARE), F16)
         chunks = Chunk(keys, keys, mixers, Output((*grid, problem.scales, CHUNK), F32))
-        words = grid[0] * problem.heads.H + counters
-        lowered = InPlace(handover.lowered_flags(words)) if flags else None
+        lowered = InPlace(handover.lowered_flags(grid[0] * problem.heads.H)) if flags else None
         return cls(chunks, lowered, Live(shortest), Live(shift))
 
     def is_long(self, sequence: Sequence) -> jax.Array:

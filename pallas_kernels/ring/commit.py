@@ -112,5 +112,5 @@ def set_cursors(
 ) -> None:
     head = iota(round_up(heads, THREADS))
     for field, value in fields.items():
-        values, place = full(head.shape, value, dtype=I32), [which, first_head + head, field]
-        scatter(ring.cursors, place, values, head < heads, per_thread())
+        values = full(head.shape, value, dtype=I32)
+        scatter(ring.cursors, [which, first_head + head, field], values, head < heads, per_thread())

@@ -126,11 +126,14 @@ def _write_path(accepted: Ref, last: jax.Array, parents: Ref | None) -> Callable
         on_path[t] = node == t
         node = jnp.where(on_path[t], parents[t], node)
 
-    def up_to(draft: Any) -> jax.Array:
+    def up_to(draft: Any) -> Any:
         return sum((on & (t <= draft)).astype(I32) for t, on in on_path.items())
 
-    for t, on in on_path.items():
-        pl.when(on)(lambda t=t: store(accepted.at[0, up_to(t - 1)], jnp.int32(t)))
+    def note(t: int) -> None:
+        pl.when(on_path[t])(lambda: store(accepted.at[0, up_to(t - 1)], jnp.int32(t)))
+
+    for t in on_path:
+        note(t)
     accepted[0, up_to(last)] = jnp.int32(-1)
     return up_to
 

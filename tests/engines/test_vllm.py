@@ -47,7 +47,9 @@ def compare_lives(on, off, backend, setup):
     parts = ", ".join(["conv", *kinds, *["verify"] * ("drafts" in setup), "norm"])
     assert [re.sub(r"vLLM's \w+", "it", line) for line in ours["log"]] == [f"took over it: {parts}"]
     operations = {"conv_prefill", "prefill", "fused_decode"}
-    if setup.get("drafts") or setup["model"] == "qwen3-next":  # Otherwise no norm runs by itself.
+    if (
+        setup.get("drafts") or setup.get("model") == "qwen3-next"
+    ):  # Otherwise no norm runs by itself.
         operations.add("gated_rms_norm")
     operations |= {"conv_roll", "verify_into_slots"} if setup.get("drafts") else set()
     assert ours["ours"] == {(name, backend) for name in operations}

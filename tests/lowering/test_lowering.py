@@ -51,7 +51,7 @@ def others():
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
-        "normed": (NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}, 2),
+        "normed": (NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}, 3),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
         "gdn-gating": (GDN_GATING, prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
         "route-few": (

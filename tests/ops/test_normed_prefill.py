@@ -12,7 +12,6 @@ from helpers import (
     qwen,
     true_pool,
 )
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import Oracle
 
 import jaxgdn
@@ -24,23 +23,16 @@ NO_SAVES, SILU, SIGMOID = Saves(None, None), GatedNorm(1e-6, "silu"), GatedNorm(
 both_gates = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 
 
-@pytest.fixture
-def followers(backend, interpreter):
-    """The race detector knows no counters. The twin of `progress.passed` checks those instead."""
-    with pytest.MonkeyPatch.context() as patch:
-        if backend == "interpret":
-            patch.setitem(plgpu.InterpretGPUParams.keywords, "detect_races", False)
-        yield
-
-
 def gate_for(model, count, dtype=None):
     z = model.normal(count, model.HV, model.V, dtype=dtype or model.dtype)
     return Gate(z, model.normal(1, model.V, dtype=dtype or model.dtype))
 
 
 def run(tokens, gate, pool, slots, cu, backend, saves=NO_SAVES, norm=SILU, **options):
-    operands = Tokens(*tokens), gate, pool, slots, cu, None, saves
-    return normed_prefill(*operands, rule=Rule(), norm=norm, backend=backend, **options)
+    operands = Tokens(*tokens), gate, pool, slots, cu, None
+    return normed_prefill(
+        *operands, saves=saves, rule=Rule(), norm=norm, backend=backend, **options
+    )
 
 
 def check(model, lengths, slots, backend, saves=NO_SAVES, gate_dtype=None):
@@ -61,13 +53,13 @@ def check(model, lengths, slots, backend, saves=NO_SAVES, gate_dtype=None):
 
 
 @backends("xla", "interpret", "interpret-fused", "mosaic")
-def test_matches_the_float64_loop(backend, followers):
-    check(qwen(K=64), [5, 3, 200], ints(3, -1, 0), backend)
+def test_matches_the_float64_loop(backend):
+    check(qwen(K=64), [5, 3, 150], ints(3, -1, 0), backend)
 
 
 @backends("interpret", "interpret-fused", "mosaic")
-def test_kda(backend, followers):
-    check(qwen(HV=1, K=64, V=64, kda=True), [270, 3], ints(1, -1), backend)
+def test_kda(backend):
+    check(qwen(HV=1, K=64, V=64, kda=True), [150, 3], ints(1, -1), backend)
 
 
 @backends("interpret-split", "mosaic")

@@ -89,7 +89,9 @@ def fused_sigmoid_gating_delta_rule_update(
         initial_state_indices, disable_state_update = cu_seqlens.new_zeros(rows), True
     slots = _rows("initial_state_indices", initial_state_indices, rows)
     tokens = SplitTokens(
-        *[x.flatten(0, 1) for x in (q, k, v)],
+        q.flatten(0, 1),
+        k.flatten(0, 1),
+        v.flatten(0, 1),
         _shaped("a", a, B * T, *gate),
         _shaped("b", b, B * T, HV),
         _shaped("A_log", A_log, HV),

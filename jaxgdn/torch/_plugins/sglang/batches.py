@@ -47,7 +47,8 @@ def drafts(backend: Any, batch: Any, tokens: int, records: Records) -> Drafts:
     slots, cu_seqlens = metadata.mamba_cache_indices, metadata.query_start_loc
     # Rows past the number of requests can only be padding.
     rows = min(tokens // count, slots.shape[0], cu_seqlens.shape[0] - 1, records.requests.shape[0])
-    requests, tree = records.requests[:rows], (None, None, None)
+    requests = records.requests[:rows]
+    tree: tuple[Any, Any, Any] = None, None, None
     requests.copy_(batch.req_pool_indices[:rows])
     if metadata.retrieve_next_token is not None and records.parents is not None:
         links = (

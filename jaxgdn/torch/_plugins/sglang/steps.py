@@ -35,7 +35,7 @@ class Drafts(NamedTuple):
     requests: Tensor
     cu_seqlens: Tensor
     scratch_rows: Tensor
-    count: int
+    each: int
     #: For trees: the first children, the next siblings, and the parents that the conv fills in.
     tree: tuple[Any, Any, Any]
 
@@ -103,10 +103,10 @@ class Step(NamedTuple):
     def verify(self, drafts: Drafts, rings: RequestRings, place: int) -> Tensor:
         """The conv's windows stay SGLang's, and its commit copies them."""
         windows, (children, siblings, parents) = self.cache.intermediate_conv_window[0], drafts.tree
-        covered = drafts.slots.shape[0] * drafts.count
+        covered = drafts.slots.shape[0] * drafts.each
         spare = self.qkv.shape[0] - covered  # Data-parallel attention pads a batch.
         qkv = causal_conv1d_update(
-            self.qkv[:covered].unflatten(0, (-1, drafts.count)).mT,
+            self.qkv[:covered].unflatten(0, (-1, drafts.each)).mT,
             self.conv_state,
             self.layer.conv_weights,
             self.layer.bias,
@@ -121,4 +121,4 @@ class Step(NamedTuple):
         ).mT.flatten(0, 1)
         tokens = self.tokens(torch.nn.functional.pad(qkv, (0, 0, 0, spare)) if spare else qkv)
         rows = drafts.slots, drafts.requests, drafts.cu_seqlens, parents
-        return rings.verify(place, tokens, *rows, rule=self.rule, max_draft=drafts.count)[None]
+        return rings.verify(place, tokens, *rows, rule=self.rule, max_draft=drafts.each)[None]

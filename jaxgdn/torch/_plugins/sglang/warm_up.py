@@ -62,9 +62,8 @@ class WarmUp:
         backend, step = self.owner.backend, self._layers[0]
         step = step._replace(b=step.b.float()) if self.owner.activated_beta else step
         inputs = step.tokens(step.qkv)[:3]
-        reason = serving.obstacle(
-            self.device, lambda: [self._prefill(inputs, [(1, 2)], x) for x in self._layers]
-        )
+        rehearse = functools.partial(self._prefill, inputs, [(1, 2)])
+        reason = serving.obstacle(self.device, lambda: [*map(rehearse, self._layers)])
         if any(getattr(backend, x, None) is not None for x in ("accept_count", "accept_lens_pool")):
             reason = "FlashInfer's verify keeps its states elsewhere"
         if reason:
