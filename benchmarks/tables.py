@@ -9,7 +9,8 @@ A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, w
 usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
 is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
 eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
-`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
+`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json, and
+`<!-- serve -->` is the whole model's.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md"
+PAGES = PAGE, *(ROOT / f"docs/{name}.md" for name in ("sglang", "vllm", "whole_model"))
 #: The bfloat16 rate that an H100 sustains.
 TENSOR_TFLOPS = 790
 LIBRARIES = {
@@ -147,6 +148,20 @@ def engine_table(kind: str, engine: str, model: str = "") -> str:
     return markdown(header, lines)
 
 
+def serve_table() -> str:
+    """XLA counts with the better of its rates with replay and without."""
+    cases, lines = json.loads(RESULTS.with_name("serve.json").read_text())["cases"], []
+    for batch in dict.fromkeys(case["batch"] for case in cases):
+        lines.append([f"{batch}"])
+        for rate in ("decode", "overall"):
+            ours, xla = (
+                max(x[rate] for x in cases if (x["batch"], x["backend"]) == (batch, backend))
+                for backend in ("mosaic", "xla")
+            )
+            lines[-1] += [f"{ours:,.0f}", f"{xla:,.0f}", speed_up(ours / xla)]
+    return markdown(["Batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
+
+
 def host_table(rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row["timer"] == "host"]
     lines = [[row["subject"], f"{row['us']:.1f}"] for row in timed]
@@ -183,6 +198,8 @@ def updated_page(page: pathlib.Path = PAGE) -> str:
             return kernel_table([*ours, *prepared], "prefill", names)
         if kind in ("engine", "memory"):
             return engine_table(kind, *names)
+        if kind == "serve":
+            return serve_table()
         if kind == "model":
             return model_table(rows)
         if kind == "host":

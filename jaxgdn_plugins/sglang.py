@@ -45,10 +45,12 @@ def is_old() -> bool:
 
 
 def _hooks() -> dict[str, Hook]:
-    recurrent = f"{_OPS}.attention.{'fla' if is_old() else 'linear'}.fused_sigmoid_gating_recurrent"
+    linear = f"{_OPS}.attention.{'fla' if is_old() else 'linear'}"
+    recurrent = f"{linear}.fused_sigmoid_gating_recurrent"
     functions = {
         f"{_OPS}.mamba.causal_conv1d_triton.causal_conv1d_fn": "conv_prefill",
         f"{_OPS}.mamba.causal_conv1d_triton.causal_conv1d_update": "conv_update",
+        f"{linear}.fused_gdn_gating.fused_gdn_gating": "gating",
         f"{_OPS}.attention.fla.chunk.chunk_gated_delta_rule": "prefill",
         f"{recurrent}.fused_sigmoid_gating_delta_rule_update": "verify",
         f"{_OPS}.attention.fla.layernorm_gated.rms_norm_gated": "norm",

@@ -94,7 +94,7 @@ def test_every_public_name_is_documented():
 def test_the_listed_errors_exist():
     source = " ".join(
         file.read_text()
-        for package in ("jaxgdn", "interop", "pallas_kernels")
+        for package in ("jaxgdn", "jaxgdn_plugins", "interop", "pallas_kernels")
         for file in ROOT.glob(f"{package}/**/*.py")
     )
     cells = re.findall(r"^\| (`[^`].*?) \|", (ROOT / "docs/errors.md").read_text(), re.M)

@@ -10,7 +10,7 @@ import torch
 
 from jaxgdn.torch._compat.conv import causal_conv1d_fn, causal_conv1d_update
 from jaxgdn.torch._compat.norm import fused_rms_norm_gated, rms_norm_gated
-from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule
+from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule, fused_gdn_gating
 from jaxgdn.torch._compat.verify import fused_sigmoid_gating_delta_rule_update
 from jaxgdn.torch._plugins import serving
 from jaxgdn_plugins import SGLANG
@@ -21,6 +21,7 @@ def stand_ins() -> dict[str, Hook]:
     functions: dict[str, Callable[..., Any]] = {
         "conv_prefill": causal_conv1d_fn,
         "conv_update": causal_conv1d_update,
+        "gating": fused_gdn_gating,
         "prefill": chunk_gated_delta_rule,
         "verify": fused_sigmoid_gating_delta_rule_update,
         "norm": rms_norm_gated,
