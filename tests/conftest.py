@@ -3,6 +3,7 @@ import contextlib
 import functools
 import gc
 import os
+import pathlib
 import shutil
 import tempfile
 
@@ -64,6 +65,15 @@ def pytest_unconfigure():
 
 def pytest_report_header():
     return ", ".join(f"{name} {version}" for name, version in versions().items())
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def backend_of(item):
