@@ -145,7 +145,8 @@ class Bench:
             with self.server(1, layers) as server:
                 mode = server.modes.EXTEND if tokens > 64 else server.modes.DECODE
                 work = norm(server, mode, tokens)
-                self.on_device(f"norm, {tokens} tokens", work, len(server.model), 4)
+                name = f"norm, {tokens} token" + "s" * (tokens > 1)
+                self.on_device(name, work, len(server.model), 4)
                 if tokens == 1:
                     self.on_host("norm", work, len(server.model))
 

@@ -9,8 +9,7 @@ A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, w
 usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
 is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
 eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
-`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json, and
-`<!-- serve -->` is the whole model's.
+`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
 """
 
 import itertools
@@ -25,7 +24,7 @@ from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-PAGES = PAGE, *(ROOT / f"docs/{name}.md" for name in ("sglang", "vllm", "whole_model"))
+PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md"
 #: The bfloat16 rate that an H100 sustains.
 TENSOR_TFLOPS = 790
 LIBRARIES = {
@@ -137,7 +136,8 @@ def engine_table(kind: str, engine: str, model: str = "") -> str:
             : 2 + (kind == "engine")
         ]
     figures = {k: x for run in runs.values() for k, x in run["off"].items() if type(x) is float}
-    for name in (name for name in figures if name.startswith("KiB") == (kind == "memory")):
+    names = [name for name in figures if name.startswith("KiB") == (kind == "memory")]
+    for name in sorted(names, key=lambda name: name.startswith("host time")):
         lines.append([name.removeprefix("KiB a request, ")])
         for run in runs.values():
             off, on = run["off"].get(name), run["on"].get(name)
@@ -146,20 +146,6 @@ def engine_table(kind: str, engine: str, model: str = "") -> str:
             else:
                 lines[-1] += [f"{off:,.1f}", f"{on:,.1f}", speed_up(off / on)] if off else [""] * 3
     return markdown(header, lines)
-
-
-def serve_table() -> str:
-    """XLA counts with the better of its rates with replay and without."""
-    cases, lines = json.loads(RESULTS.with_name("serve.json").read_text())["cases"], []
-    for batch in dict.fromkeys(case["batch"] for case in cases):
-        lines.append([f"{batch}"])
-        for rate in ("decode", "overall"):
-            ours, xla = (
-                max(x[rate] for x in cases if (x["batch"], x["backend"]) == (batch, backend))
-                for backend in ("mosaic", "xla")
-            )
-            lines[-1] += [f"{ours:,.0f}", f"{xla:,.0f}", speed_up(ours / xla)]
-    return markdown(["Batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
 
 
 def host_table(rows: Sequence[Row]) -> str:
@@ -198,8 +184,6 @@ def updated_page(page: pathlib.Path = PAGE) -> str:
             return kernel_table([*ours, *prepared], "prefill", names)
         if kind in ("engine", "memory"):
             return engine_table(kind, *names)
-        if kind == "serve":
-            return serve_table()
         if kind == "model":
             return model_table(rows)
         if kind == "host":

@@ -4,6 +4,8 @@ With so few rows the time goes into reading the weights. A block owns a strip of
 columns. One warpgroup streams the strip and `x` through a ring of tiles, and each of the others
 multiplies 64 rows of `x`. Where there are too few strips to keep the memory busy, the blocks of a
 cluster divide a strip's rows, and add up their float32 sums in a fixed order.
+
+Prefetching the weights before `await_inputs` made a layer slower on an H100.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, meet, prefetch
+from pallas_kernels.mosaic.intrinsics import await_inputs, meet
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load
 from pallas_kernels.mosaic.tile_products import Product, begin, finish
@@ -30,6 +32,8 @@ from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, part, pub
 from pallas_kernels.spec import Array
 
 MAX_ROWS = 256
+#: The gates' weights are no wider than this.
+NARROW = 128
 SUMS = Tile.by_rows(lanes=16, vector=4)
 
 
@@ -40,8 +44,6 @@ class Config:
     #: The blocks that divide a strip: 1, 2, 4 or 8.
     splits: int
     stages: int
-    #: The bytes of weights that are sent to the L2 cache while the kernel before still runs.
-    head_start: int
 
 
 class Ring(NamedTuple):
@@ -52,23 +54,27 @@ class Ring(NamedTuple):
 
 
 def serves(x: Array, weight: Array) -> bool:
-    """Rows are copied 16 bytes at a time."""
+    """Rows are copied 16 bytes at a time.
+
+    A weight that is taller than wide has few strips, and past one tile of rows cuBLAS is faster.
+    """
     aligned = all(size > 0 and size % 8 == 0 for size in weight.shape)
-    return aligned and 0 < x.shape[0] <= MAX_ROWS and weight.dtype in (jnp.bfloat16, jnp.float16)
+    most = TILE if NARROW < weight.shape[1] < weight.shape[0] else MAX_ROWS
+    return aligned and 0 < x.shape[0] <= most and weight.dtype in (jnp.bfloat16, jnp.float16)
 
 
 def default_config(x: Array, weights: Sequence[Array]) -> Config:
     strips = sum(ceil_div(w.shape[1], 2 * TILE) for w in weights)
     splits = 1
-    while splits < 8 and strips * splits < 0.6 * target.current().device.sms:
+    while splits < 8 and strips * splits < 0.7 * target.current().device.sms:
         splits *= 2
     while splits > 1 and x.shape[1] < 4 * TILE * splits:
         splits //= 2
-    return Config(bands=2, splits=splits, stages=4, head_start=8 << 20)
+    return Config(bands=2, splits=splits, stages=4)
 
 
 def project(x: Array, weights: Sequence[Array], config: Config | None = None) -> tuple[Array, ...]:
-    bands, splits, stages, head_start = dataclasses.astuple(config or default_config(x, weights))
+    bands, splits, stages = dataclasses.astuple(config or default_config(x, weights))
     (rows, depth), width = x.shape, bands * TILE
     workers, steps = ceil_div(rows, TILE), ceil_div(depth, splits * TILE)
     ends = [0, *itertools.accumulate(ceil_div(w.shape[1], width) for w in weights)]
@@ -85,12 +91,6 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
             for matrix, (first, end) in zip(matrices, itertools.pairwise(ends), strict=True):
                 is_own = (strip >= first) & (strip < end)
                 pl.when(is_own)(functools.partial(work, matrix, strip - first))
-
-        def start_early(weight: Ref, own: jax.Array) -> None:
-            """The strips share out the rows that all of them read first, which lie together."""
-            share = min(head_start // (ends[-1] * splits), steps * TILE * 2 * width)
-            if count := min(share // (2 * weight.shape[1]), depth):
-                prefetch(weight.at[pl.ds(jnp.minimum(top + own * count, depth - count), count)])
 
         def feed(weight: Ref, own: jax.Array) -> None:
             @pl.loop(0, steps)
@@ -137,7 +137,6 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
 
             pl.when(row < rows)(lambda: write([*map(whole, range(bands))], row, SUMS))
 
-        with_own(weights, start_early)
         filled.initialize(ring.filled)
         drained.initialize(ring.drained)
         await_inputs()

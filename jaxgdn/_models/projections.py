@@ -16,9 +16,6 @@ from pallas_kernels import projection
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.spec import Device
 
-#: The gates' weights are no wider than this.
-NARROW = 128
-
 
 def project(x: jax.Array, *weights: jax.Array, backend: str) -> tuple[jax.Array, ...]:
     """`x @ weight` for each, in the weights' dtype, which if float32 is not cut to TF32."""
@@ -49,7 +46,7 @@ def _serves(x: jax.Array, weight: jax.Array, first: jax.Array) -> bool:
 
 
 def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    if weight.shape[-1] > NARROW:  # Or XLA would copy it beside the next weight on every call.
+    if weight.shape[-1] > projection.NARROW:  # Or XLA would copy it beside another on every call.
         x, weight = jax.lax.optimization_barrier((x, weight))
     precision = "highest" if weight.dtype == jnp.float32 else None
     return jnp.dot(x.astype(weight.dtype), weight, precision=precision)

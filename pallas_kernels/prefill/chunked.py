@@ -91,13 +91,16 @@ def normed_prefill(
     norm: GatedNorm,
     form: str | None = None,
 ) -> tuple[Array, ...]:
-    """`prefill` and the gated norm, which the fused form applies itself."""
+    """`prefill` and the gated norm, which the fused form of GDN applies itself.
+
+    On an H100, KDA is faster with a launch for the norm.
+    """
     problem = Problem.of(tokens, pool, slots, rule)
     batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
     results = Results.of(problem, batch.packing, False, None)
     normed = dataclasses.replace(problem, norm=norm)
     fits = problem.heads.V % TILE == 0 and gate.z.dtype == problem.dtype and owns_heads(normed)
-    if fits and form != "split":
+    if fits and form != "split" and not problem.heads.kda:
         return _run(normed, batch._replace(gate=_as_matrices(gate)), pool, results, form)[:1]
     out, _ = _run(problem, batch, pool, results, form)
     return gated_norm(out, gate.z, gate.norm_weight, None, norm=norm, keep_zeros=True)

@@ -31,6 +31,7 @@ from pallas_kernels.mosaic.tile_products import (
     row_squares,
 )
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, row_numbers
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK
@@ -45,13 +46,13 @@ WIDEST = 80.0
 LOGARITHM = 0.059652, -0.227122, 0.441902, -0.716988, 1.442613
 
 
-def pairs(span: Span, chunk: Chunk, scratch: Ref, wait: Callable[[], None]) -> Pairs:
+def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
     """`scratch` has a tile for each of the keys'. The log decays wait in the mixers' place."""
     q, k, g, scaled = (
         [ref.at[i] for i in range(span.problem.key_tiles)]
         for ref in (chunk.q, chunk.k, chunk.mixers, scratch)
     )
-    _load(span, q, k, g, chunk.scales, wait)
+    _load(span, q, k, g, chunk.scales)
     first, second = (scratch.at[i] for i in range(2))
     block = next(n for n in (64, 32, 16, 8) if -_strongest(span) * n / 2 <= WIDEST)
 
@@ -143,9 +144,7 @@ def _strongest(span: Span) -> float:
     return STRONGEST if bound is None else max(bound, STRONGEST)
 
 
-def _load(
-    span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref, wait: Callable[[], None]
-) -> None:
+def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> None:
     """Keys are scaled by a power of two, which rounds nothing. The rest goes to `scales`."""
     problem, gate_dtype = span.problem, span.gates[0].dtype
     wide = gate_dtype == F32
@@ -154,7 +153,7 @@ def _load(
     beta = read_beta(span, iota(CHUNK, MMA.per_row), MMA.per_row)
     rules = [_gate_rule(span, i * TILE) for i in range(len(g))]
     now(())  # Or those loads would start only after the wait.
-    wait()
+    await_fetches()
 
     def normalize(tiles: list[Ref], exactly: bool) -> tuple[jax.Array, jax.Array]:
         """Returns what would bring them to unit length, and what undoes their scaling."""

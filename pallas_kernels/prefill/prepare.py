@@ -38,11 +38,11 @@ def prepare(
     """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`.
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
-    `wait` must call `await_fetches`, and may do other work while they are on their way.
+    GDN awaits them through `wait`, which may do other work before it calls `await_fetches`.
     """
     problem = span.problem
     if problem.heads.kda:
-        pairs = kda.pairs(span, chunk, scratch, wait)
+        pairs = kda.pairs(span, chunk, scratch)
     else:
         pairs = gdn.pairs(span, chunk, scratch, same_keys, wait)
     head, tail = inverse.invert(pairs.keys, pairs.spare, span.length, problem.terms)

@@ -46,11 +46,7 @@ def compare_lives(on, off, backend, setup):
     kinds = ["prefill", "replay decode" if setup.get("ring") else "decode"]
     parts = ", ".join(["conv", *kinds, *["verify"] * ("drafts" in setup), "norm"])
     assert [re.sub(r"vLLM's \w+", "it", line) for line in ours["log"]] == [f"took over it: {parts}"]
-    operations = {"conv_prefill", "prefill", "fused_decode"}
-    if (
-        setup.get("drafts") or setup.get("model") == "qwen3-next"
-    ):  # Otherwise no norm runs by itself.
-        operations.add("gated_rms_norm")
+    operations = {"conv_prefill", "prefill", "fused_decode", "gated_rms_norm"}
     operations |= {"conv_roll", "verify_into_slots"} if setup.get("drafts") else set()
     assert ours["ours"] == {(name, backend) for name in operations}
     cursors = {"_plan_replayssm_decode_kernel"} if setup.get("ring") else set()

@@ -39,7 +39,7 @@ def check(products, x, weights):
 @pytest.mark.parametrize(("rows", "splits"), [(67, 1), (3, 2)])
 def test_ragged_edges(backend, rows, splits):
     x, weights = inputs(rows, 264, [72, 8])
-    config = projection.Config(bands=2 // splits, splits=splits, stages=2, head_start=1 << 20)
+    config = projection.Config(bands=2 // splits, splits=splits, stages=2)
     with building(Target(device_of(), interpret=backend == "interpret")):
         check(jax.jit(functools.partial(projection.project, config=config))(x, weights), x, weights)
 
@@ -54,11 +54,11 @@ def test_ragged_edges(backend, rows, splits):
     ],
 )
 def test_a_row_has_the_same_bits_in_any_batch(depth, widths, dtype):
-    x, weights = inputs(projection.MAX_ROWS, depth, widths, dtype)
+    x, weights = inputs(projection.MAX_ROWS if len(widths) > 1 else 64, depth, widths, dtype)
     run = jax.jit(functools.partial(project, backend="mosaic"))
     whole = run(x, *weights)
     check(whole, x, weights)
-    for rows in (1, 70):
+    for rows in (1, len(x) // 4 + 6):
         assert "mosaic_gpu" in run.lower(x[:rows], *weights).as_text()
         for _ in range(20):
             assert_same_bits(run(x[:rows], *weights), [y[:rows] for y in whole])
@@ -87,6 +87,7 @@ def test_what_the_kernel_does_not_serve_goes_to_xla():
     assert launches(x, weights) == (1, 1)
     check(run(x, *weights), x, weights)
     assert launches(*inputs(projection.MAX_ROWS + 1, 64, [64])) == (0, 1)
+    assert launches(*inputs(65, 256, [136])) == (0, 1)
     assert launches(*inputs(2, 64, [64], "float32")) == (0, 1)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "model")
     divided = jax.device_put(weights[0], jax.NamedSharding(mesh, jax.P(None, "model")))

@@ -57,7 +57,7 @@ def test_matches_the_float64_loop(backend):
     check(qwen(K=64), [5, 3, 150], ints(3, -1, 0), backend)
 
 
-@backends("interpret", "interpret-fused", "mosaic")
+@backends("interpret-fused", "mosaic")
 def test_kda(backend):
     check(qwen(HV=1, K=64, V=64, kda=True), [150, 3], ints(1, -1), backend)
 

@@ -9,19 +9,17 @@ from torch import Tensor
 from jaxgdn._ops.conv import CONV_PREFILL
 from jaxgdn._ops.fused import FUSED
 from jaxgdn._ops.norm import NORM
-from jaxgdn._ops.prefill import NORMED_PREFILL, PREFILL
+from jaxgdn._ops.prefill import PREFILL
 from jaxgdn.torch import causal_conv1d_update
 from jaxgdn.torch._ops.drafts import verify_into_slots
 from jaxgdn.torch._plugins import serving
 from jaxgdn.torch._plugins.vllm.batch import Batch, Drafts, Prompts, Steps
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels import spec
 from pallas_kernels.spec import Ends, GatedNorm, Ring, Rule, Tokens
 
 _FUSED, _PREFILL, _NORM = (
     Bridge(operation, f"vllm_{operation.name}", into="out") for operation in (FUSED, PREFILL, NORM)
 )
-_NORMED_PREFILL = Bridge(NORMED_PREFILL, "vllm_normed_prefill", into="out")
 _CONV_PREFILL = Bridge(CONV_PREFILL, "vllm_conv_prefill")
 
 
@@ -71,16 +69,14 @@ class Call(NamedTuple):
 def run(call: Call, batch: Batch) -> None:
     """Fills `call.out`, and advances the pools."""
     places = batch.places or (None, None)
-    # Drafts need the norm's own launch, which costs less than a copy of the prompts' gates would.
-    ungated = call._replace(gate=None)
     if batch.prefill:
-        with _only(ungated if batch.verify else call, places[0]) as part:
+        with _only(call, places[0]) as part:
             _prefill(part, batch.prefill)
     if batch.verify:
-        with _only(ungated, places[1]) as part:
+        with _only(call, places[1]) as part:
             _verify(part, batch.verify)
-        if call.gate:
-            call.gate.apply(call.out)
+    if call.gate and (batch.prefill or batch.verify):
+        call.gate.apply(call.out)
     if batch.decode:  # This comes last, because prefill has written zeros to its rows.
         _decode(call, batch.decode)
 
@@ -108,13 +104,8 @@ def _decode(call: Call, steps: Steps) -> None:
 def _prefill(call: Call, prompts: Prompts) -> None:
     conv = call.tokens.qkv, call.conv_weight, None, call.window
     [qkv] = _CONV_PREFILL(*conv, *prompts, activation="silu", backend=serving.BACKEND)
-    tokens, rest = call.tokens._replace(qkv=qkv), (call.pool, *prompts)
-    options: dict[str, Any] = {"out": call.out, "rule": call.rule, "backend": serving.BACKEND}
-    if gate := call.gate:
-        ends = spec.Gate(gate.z, gate.weight.unsqueeze(0))
-        _NORMED_PREFILL(tokens, ends, *rest, norm=gate.norm, **options)
-    else:
-        _PREFILL(tokens, *rest, chunk_states=False, **options)
+    operands = call.tokens._replace(qkv=qkv), call.pool, *prompts
+    _PREFILL(*operands, out=call.out, rule=call.rule, chunk_states=False, backend=serving.BACKEND)
 
 
 def _verify(call: Call, drafts: Drafts) -> None:
