@@ -27,6 +27,8 @@ PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels
 PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md"
 #: The bfloat16 rate that an H100 sustains.
 TENSOR_TFLOPS = 790
+#: Starts the name of a figure of the plug-ins that is no time.
+MEMORY = "KiB a request, "
 LIBRARIES = {
     "sglang": "SGLang",
     "flashinfer": "FlashInfer",
@@ -126,26 +128,32 @@ def model_table(rows: Sequence[Row]) -> str:
     return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio", "Call"], lines)
 
 
-def engine_table(kind: str, engine: str, model: str = "") -> str:
-    """Three columns for each release and model: off, on, and their ratio."""
+def engine_runs(engine: str, model: str = "") -> dict[str, Row]:
+    """By release, and by model too unless one is named. Each has the figures "off" and "on"."""
     runs = json.loads(RESULTS.with_name(f"{engine}.json").read_text())
-    runs = {key.partition("-")[2]: run for key, run in runs.items() if key.endswith(model)}
-    header, lines = ["Case"], []
-    for key in runs:
-        header += [f"{key.removesuffix(model).strip()}: off", "on", "Ratio"][
-            : 2 + (kind == "engine")
-        ]
+    chosen = {key: run for key, run in runs.items() if key.endswith(model)}
+    return {key.partition("-")[2].removesuffix(model).strip(): run for key, run in chosen.items()}
+
+
+def engine_table(runs: dict[str, Row]) -> str:
+    def cells(run: Row, name: str) -> list[str]:
+        off, on = run["off"].get(name), run["on"].get(name)
+        return [f"{off:,.1f}", f"{on:,.1f}", speed_up(off / on)] if off else [""] * 3
+
     figures = {k: x for run in runs.values() for k, x in run["off"].items() if type(x) is float}
-    names = [name for name in figures if name.startswith("KiB") == (kind == "memory")]
-    for name in sorted(names, key=lambda name: name.startswith("host time")):
-        lines.append([name.removeprefix("KiB a request, ")])
-        for run in runs.values():
-            off, on = run["off"].get(name), run["on"].get(name)
-            if kind == "memory":
-                lines[-1] += [f"{off:,.0f}", f"{on:,.0f}"]
-            else:
-                lines[-1] += [f"{off:,.1f}", f"{on:,.1f}", speed_up(off / on)] if off else [""] * 3
-    return markdown(header, lines)
+    names = [name for name in figures if not name.startswith(MEMORY)]
+    names.sort(key=lambda name: name.startswith("host time"))
+    header = [title for key in runs for title in (f"{key}: off", "on", "Ratio")]
+    lines = [[name, *(x for run in runs.values() for x in cells(run, name))] for name in names]
+    return markdown(["Case", *header], lines)
+
+
+def memory_table(runs: dict[str, Row]) -> str:
+    columns = [run[switch] for run in runs.values() for switch in ("off", "on")]
+    names = [name for name in columns[0] if name.startswith(MEMORY)]
+    header = [title for key in runs for title in (f"{key}: off", "on")]
+    lines = [[name.removeprefix(MEMORY), *(f"{x[name]:,.0f}" for x in columns)] for name in names]
+    return markdown(["Case", *header], lines)
 
 
 def host_table(rows: Sequence[Row]) -> str:
@@ -182,8 +190,10 @@ def updated_page(page: pathlib.Path = PAGE) -> str:
         if kind == "prepared":
             ours = [row for row in rows if row["subject"] == "jaxgdn"]
             return kernel_table([*ours, *prepared], "prefill", names)
-        if kind in ("engine", "memory"):
-            return engine_table(kind, *names)
+        if kind == "engine":
+            return engine_table(engine_runs(*names))
+        if kind == "memory":
+            return memory_table(engine_runs(*names))
         if kind == "model":
             return model_table(rows)
         if kind == "host":
