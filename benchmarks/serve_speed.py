@@ -23,7 +23,6 @@ import numpy as np
 import transformers
 
 import jaxgdn
-from benchmarks.turns import turn
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
@@ -82,9 +81,8 @@ def measure(server: Server, prompt_tokens: int, new_tokens: int) -> dict[str, fl
     shape = server.batch, prompt_tokens
     prompts = np.random.default_rng(0).integers(server.model.config.vocab_size, size=shape).tolist()
     list(server.stream(prompts[:1], 4))
-    with turn():
-        start = time.perf_counter()
-        steps = [(len(new), time.perf_counter()) for new in server.stream(prompts, new_tokens)]
+    start = time.perf_counter()
+    steps = [(len(new), time.perf_counter()) for new in server.stream(prompts, new_tokens)]
     full = [when for count, when in steps if count == server.batch]
     held, server.states = sum(x.nbytes for x in jax.tree.leaves(server.states)), None
     return {

@@ -11,12 +11,33 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def _lock() -> Iterator[None]:
     with open(Path(tempfile.gettempdir(), "jaxgdn-benchmark.lock"), "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    """For a benchmark's worker. The others stand still, because their set-up uses the GPU too."""
+    own = psutil.Process()
+    with _lock(), contextlib.ExitStack() as stopped:
+        for other in own.parent().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if other != own and other.cmdline()[:2] == own.cmdline()[:2]:
+                    other.suspend()
+                    stopped.callback(_resume, other)
+        time.sleep(0.03)  # What they had launched finishes.
+        yield
+
+
+def _resume(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.resume()
 
 
 def when_there_is_room(work: Callable[[], object]) -> None:
@@ -49,7 +70,7 @@ def autotune_in_turns() -> None:
                 for x in tuner.configs:  # One that fails will fail again below.
                     only_compile = options | x.all_kwargs() | {"warmup": True}
                     threads.submit(tuner.fn.run, *args, **only_compile)
-        with turn():
+        with _lock():
             return bench(tuner, *args, config=config, **options)
 
     Autotuner._bench = in_a_turn
