@@ -10,6 +10,7 @@ usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepare
 is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
 eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
 `<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
+`<!-- serve -->` is the whole model of serve.json.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md"
+PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md", ROOT / "docs/whole_model.md"
 #: The bfloat16 rate that an H100 sustains.
 TENSOR_TFLOPS = 790
 #: Starts the name of a figure of the plug-ins that is no time.
@@ -128,6 +129,18 @@ def model_table(rows: Sequence[Row]) -> str:
     return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio", "Call"], lines)
 
 
+def serve_table() -> str:
+    cases, lines = json.loads(RESULTS.with_name("serve.json").read_text())["cases"], []
+    for ours in (case for case in cases if case["backend"] == "mosaic"):
+        rivals = [x for x in cases if (x["backend"], x["batch"]) == ("xla", ours["batch"])]
+        cells = [str(ours["batch"])]
+        for rate in ("decode", "overall"):
+            best = max(rival[rate] for rival in rivals)
+            cells += [f"{ours[rate]:,.0f}", f"{best:,.0f}", speed_up(ours[rate] / best)]
+        lines.append(cells)
+    return markdown(["Batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
+
+
 def engine_runs(engine: str, model: str = "") -> dict[str, Row]:
     """By release, and by model too unless one is named. Each has the figures "off" and "on"."""
     runs = json.loads(RESULTS.with_name(f"{engine}.json").read_text())
@@ -196,6 +209,8 @@ def updated_page(page: pathlib.Path = PAGE) -> str:
             return memory_table(engine_runs(*names))
         if kind == "model":
             return model_table(rows)
+        if kind == "serve":
+            return serve_table()
         if kind == "host":
             return host_table(rows)
         if kind == "limits":
