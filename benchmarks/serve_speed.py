@@ -2,10 +2,11 @@
 
     python -m benchmarks.serve_speed > benchmarks/results/serve.json
 
-The model has the sizes of Qwen3.5-4B and random bfloat16 weights, and its states are float32. A
-case gives as many prompts as its batch holds. `overall` is all new tokens over the whole time,
-prefill included, and `decode` counts only the steps that have a full batch and no prefill. Times
-are the host's, after compiling. The cases compile side by side, and run one at a time.
+The model has the sizes of Qwen3.5-4B and random bfloat16 weights, and its states are float32
+unless a case has a `checkpoint_dtype`. A case gives as many prompts as its batch holds. `overall` is
+all new tokens over the whole time, prefill included, and `decode` counts only the steps that have a
+full batch and no prefill. Times are the host's, after compiling. The cases compile side by side,
+and run one at a time.
 """
 
 import argparse
@@ -116,6 +117,9 @@ def main() -> None:
     cases = [{"backend": backend, "batch": n, "replay": n >= 4} for backend, n in pairs]
     # Replay need not pay in XLA, which therefore also runs without it.
     cases += [x | {"replay": False} for x in cases if x["backend"] == "xla" and x["replay"]]
+
+    eight_bits = {"checkpoint_dtype": "int8"}
+    cases += [x | eight_bits for x in cases if x["backend"] == "mosaic" and x["replay"]]
 
     def compile_case(case: Any) -> Server:
         length = args.prompt_tokens + args.new_tokens

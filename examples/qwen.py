@@ -55,10 +55,10 @@ class Batch(NamedTuple):
         return len(self.slots) - (len(self.chunks.tokens) if self.chunks else 0)
 
 
-def empty_states(weights: Any, slots: int, length: int, ring_length: int | None) -> list[Any]:
+def empty_states(weights: Any, slots: int, length: int, **recurrent: Any) -> list[Any]:
     def empty(mixer: Any) -> Any:
         if isinstance(mixer, jaxgdn.Layer):
-            return mixer.init_state(slots, ring_length=ring_length)
+            return mixer.init_state(slots, **recurrent)
         shape = slots, len(mixer["qkv"]), length, len(mixer["k_norm"])
         return (jnp.zeros(shape, mixer["qkv"].dtype),) * 2
 

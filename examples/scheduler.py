@@ -39,7 +39,8 @@ class Server:
     """Runs up to `batch` sequences of up to `length` tokens, and keeps up to `prefixes` prefixes.
 
     A step advances each running sequence by one token, and prefills up to `chunk` tokens more.
-    With `replay`, which by default is on from a batch of 4, states have a ring.
+    With `replay`, which by default is on from a batch of 4, states have a ring. With
+    `checkpoint_dtype="int8"` they always do, and its checkpoints have 8 bits.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Server:
         chunk: int = 512,
         prefixes: int = 0,
         replay: bool | None = None,
+        checkpoint_dtype: str | None = None,
         temperature: float = 0.0,
         seed: int = 0,
         backend: str = "auto",
@@ -59,7 +61,8 @@ class Server:
         if min(batch, length, chunk) < 1 or prefixes < 0:
             raise ValueError("`batch`, `length` and `chunk` must be at least 1, and `prefixes` 0")
         self.model, self.batch, self.length, self.chunk = model, batch, length, chunk
-        self.prefixes, self.replay = prefixes, batch >= 4 if replay is None else replay
+        self.prefixes, self.checkpoint_dtype = prefixes, checkpoint_dtype
+        self.replay = (batch >= 4 or bool(checkpoint_dtype)) if replay is None else replay
         self.key, self.states = np.asarray(jax.random.PRNGKey(seed)), None
         #: The slot of each saved prefix, with the one that was used longest ago first.
         self.saved: collections.OrderedDict[Tokens, int] = collections.OrderedDict()
@@ -182,8 +185,12 @@ class Server:
             ins, outs = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), (ins, outs))
             return jax.jit(each, in_shardings=ins, out_shardings=outs, **more)
 
-        sizes = self.batch + self.prefixes, -(-self.length // 64) * 64, 16 if self.replay else None
-        empty = jit(lambda x: qwen.empty_states(x, *sizes), (own,), heads).lower(weights)
+        sizes = self.batch + self.prefixes, -(-self.length // 64) * 64
+        ring = {
+            "ring_length": 16 if self.replay else None,
+            "checkpoint_dtype": self.checkpoint_dtype,
+        }
+        empty = jit(lambda x: qwen.empty_states(x, *sizes, **ring), (own,), heads).lower(weights)
         copy = jit(qwen.copy, (heads, P(), P(), P()), heads, donate_argnums=0)
         specs = (own, heads, P(), P(), P(), P()), (heads, P(), P())
         step = jit(functools.partial(qwen.step, options), *specs, donate_argnums=1)

@@ -32,6 +32,7 @@ add("--prefixes", type=int, default=4, help="shared prefixes to keep (default: %
 add("--backend", choices=["auto", "mosaic", "xla"], default="auto", help="for jaxgdn's operations")
 add("--attention", choices=["auto", "cudnn", "xla"], default="auto", help="for JAX's attention")
 add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+add("--checkpoint-dtype", choices=["int8"], help="keep the recurrent states in 8 bits")
 add("--devices", type=int, help="how many to divide the model among (default: all)")
 add("--distributed", nargs=3, metavar=("HOST:PORT", "PROCESSES", "RANK"), help="for several hosts")
 
@@ -96,6 +97,7 @@ def run(args: argparse.Namespace) -> None:
         batch=batch,
         length=max(map(len, prompts)) + args.new_tokens,
         prefixes=min(args.prefixes, len(prompts) - 1),
+        checkpoint_dtype=args.checkpoint_dtype,
         **{x: vars(args)[x] for x in ("chunk", "temperature", "seed", "backend", "attention")},
     )
     stop, start = stop_tokens(folder, tokenizer, model.config), time.perf_counter()

@@ -24,6 +24,13 @@ NAN_SCORE = -1e30
 #: So it ranks as FAINT_SCORE / sqrt(-x), which joins the sigmoid there and keeps its order.
 FAINT_LOGIT = -69.0
 FAINT_SCORE = math.exp(FAINT_LOGIT) * math.sqrt(-FAINT_LOGIT)
+#: In a `Compressed` head's scale, the share of a column's energy that counts whatever `left` and
+#: `right` leave of it. That difference is too inexact to count alone.
+LEAST_ENERGY = 2.0**-12
+#: The steps of power iteration that find `left` for a state that has none yet.
+POWER_STEPS = 2
+#: Added to what is divided by, so that zeros stay zeros.
+TINY = 1e-36
 #: Tokens in a chunk of prefill.
 CHUNK = 64
 #: The fields of `cursors[slot, value head]` in a ring: the committed records, the drafts that
@@ -37,7 +44,7 @@ class Operand:
 
     #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, and a last
     #: axis "n?" is in all of a call's operands that declare it, or in none.
-    #: A first axis of "tokens", "rows" or "routes" is one whose size varies from call to call.
+    #: A first axis of "tokens", "rows", "routes" or "copies" varies in size from call to call.
     axes: str
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
@@ -78,6 +85,8 @@ Updated = Annotated[T, InPlace]
 OPTIONAL = "optional"
 
 Pool = Annotated[Array, Operand("slots HV V K", memory="vectors")]
+#: The pool of a cache, which may also be `Compressed`.
+Checkpoints = Annotated[Array, Operand("slots HV V K", ("int8", *FLOATS), "vectors")]
 Cursors = Annotated[Array, Operand("slots HV 3", ("int32",))]
 ConvState = Annotated[Array, Operand("slots C W-1", memory="any order", wider=True)]
 ConvDrafts = Annotated[Array, Operand("slots max_draft C")]
@@ -287,7 +296,7 @@ class Heads:
 
     @classmethod
     def of(cls, given: Tokens | SplitTokens | ReadyTokens | Ring, pool: Array) -> "Heads":
-        _, HV, V, K = pool.shape
+        _, HV, V, K = state_shape(pool)
         if isinstance(given, Ring):
             return cls(given.keys.shape[1], HV, K, V, len(given.log_decays.shape) == 4)
         if isinstance(given, SplitTokens):
@@ -317,6 +326,56 @@ class Heads:
         """Where a value head's q, k and v begin in a packed token."""
         q = self.key_head(head) * self.K
         return q, q + self.H * self.K, 2 * self.H * self.K + head * self.V
+
+
+class Compressed(NamedTuple):
+    """A head's 8-bit checkpoint. With strips of 32 columns, its state is
+
+        S[v, k] = (codes[v, k] steps[v, strip of k] + left[v] right[k]) scales[k]
+
+    The product of `left` and `right` is about the state's largest component, which would otherwise
+    set the size of every step. Decay changes only the float32 `scales`, so it cannot stall.
+
+    This is a stored format. A pool is int8 [slots, HV, height, K], and a head's bytes are these,
+    little-endian and followed by zeros. All zeros is a state of zero.
+
+        codes     int8 [strips, V, strip]
+        columns   float32 [2, K]: `scales`, and then `right`
+        rows      bfloat16 [V, strips + 1]: a row's `steps`, and then its `left`
+    """
+
+    V: int
+    K: int
+
+    @property
+    def strip(self) -> int:
+        return math.gcd(self.K, 32)
+
+    @property
+    def strips(self) -> int:
+        return self.K // self.strip
+
+    @property
+    def ends(self) -> tuple[int, int, int]:
+        """The bytes at which the codes, the columns and the rows end."""
+        codes = self.V * self.K
+        return codes, codes + 8 * self.K, codes + 8 * self.K + 2 * self.V * (self.strips + 1)
+
+    @property
+    def height(self) -> int:
+        return -(-self.ends[-1] // self.K)
+
+
+def is_compressed(pool: Array) -> bool:
+    return pool.dtype == "int8"
+
+
+def state_shape(pool: Array) -> tuple[int, ...]:
+    """[slots, HV, V, K], whatever the pool's format."""
+    if not is_compressed(pool):
+        return pool.shape
+    *leading, height, K = pool.shape
+    return *leading, (height - 8) * K // (K + 2 * Compressed(0, K).strips + 2), K
 
 
 class Device(NamedTuple):

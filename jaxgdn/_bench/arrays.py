@@ -57,7 +57,7 @@ class Arrays:
     def pool(self, case: Case) -> tuple[Any, np.ndarray]:
         """One pool for all layers, and shuffled slots [layers, batch]. Slot 0 is left out."""
         used, heads = case.layers * case.batch, case.heads
-        pool = self.normal(used + 1, heads.HV, heads.V, heads.K, dtype=case.state)
+        pool = self.normal(used + 1, heads.HV, heads.V, heads.K, dtype=case.floats)
         return pool, 1 + self.rng.permutation(used).reshape(case.layers, case.batch)
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import Any
 
-from pallas_kernels.spec import CHUNK, Heads
+from pallas_kernels.spec import CHUNK, Compressed, Heads
 
 #: Qwen3-Next, and Qwen3.5 from 4B to 35B.
 HEADS = Heads(H=16, HV=32, K=128, V=128)
@@ -53,11 +53,18 @@ class Case:
         return (256, 8) if self.variant == "8-of-256" else (512, 10)
 
     @property
+    def floats(self) -> str:
+        """The dtype of the rings, and of a peer's states. No peer has 8-bit ones."""
+        return "bfloat16" if self.state == "int8" else self.state
+
+    @property
     def itemsize(self) -> int:
         return 4 if self.state == "float32" else 2
 
     @property
     def state_bytes(self) -> int:
+        if self.state == "int8":
+            return self.batch * self.heads.HV * Compressed(self.heads.V, self.heads.K).ends[-1]
         return self.batch * self.heads.HV * self.heads.V * self.heads.K * self.itemsize
 
     @property
@@ -125,15 +132,18 @@ SUITES = {
     + [Case("decode", 64, variant="wide")],
     "replay": _grid("replay", _BATCHES)
     + _grid("replay", [8, 256], ["staggered", "kda"])
-    + [Case("replay", 64, variant="wide")],
+    + [Case("replay", 64, variant="wide")]
+    + _grid("replay", [8, 64, 256], ["", "staggered", "kda"], ["int8"]),
     "verify": _grid("verify", [8, 64, 256])
     + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"])
-    + [Case("verify", 64, variant="wide")],
-    "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"]),
+    + [Case("verify", 64, variant="wide")]
+    + _grid("verify", [8, 64, 256], states=["int8"]),
+    "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"])
+    + _grid("layer", [8, 64, 256], ["replay"], ["int8"]),
     "projected": _grid("projected", [1, 8, 64], states=["float32"]),
     "model": [
         Case("model", 1),
-        *_grid("model", [8, 64, 256], ["replay"], ["float32"]),
+        *_grid("model", [8, 64, 256], ["replay"], ["float32", "int8"]),
         *_prompts("model", [_LONG], "prefill"),
     ],
     "conv": _prompts("conv", [_LONG, _SEVERAL, _MANY], "", "save"),

@@ -29,7 +29,7 @@ def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
     cases = [c for c in cases if c.suite != "model"]  # Only JAX has a `Layer`.
     usual = [c for c in cases if not c.variant]
     yield from _tasks("auto", "jaxgdn", "kernel", cases)
-    served = [c for c in usual if c.suite in ("replay", "prefill")]
+    served = [c for c in usual if c.suite in ("replay", "prefill") and c.state != "int8"]
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "kernel", served)
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "host", _host_case(cases))
     if not (MOSAIC.hardware_obstacle(target) or MOSAIC.software_obstacle()):
@@ -37,6 +37,7 @@ def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
         yield from _tasks("mosaic", "jaxgdn unsplit", "kernel", few_heads)
         if not TRITON.software_obstacle(from_torch=True):
             steps = [c for c in usual if c.suite in ("decode", "replay") and c.batch >= 32]
+            steps = [c for c in steps if c.state != "int8"]
             yield from _tasks("triton", "jaxgdn triton", "kernel", steps)
 
 

@@ -124,7 +124,8 @@ def model(case: Case, arrays: Arrays, backend: str) -> Workload:
     api, ring = arrays.api, RING if case.has("replay") else None
     first = api.Layer.random(jax.random.key(0), MODEL_HIDDEN)
     layers = [jax.tree.map(jnp.copy, first) for _ in range(case.layers)]
-    states = [x.init_state(case.batch, ring_length=ring, dtype=case.state) for x in layers]
+    kind = {"checkpoint_dtype" if case.state == "int8" else "dtype": case.state}
+    states = [x.init_state(case.batch, ring_length=ring, **kind) for x in layers]
     rows = [arrays.of(arrays.rng.permutation(case.batch))]
     if case.has("prefill"):
         rows.append(arrays.of(np.arange(case.batch + 1) * case.length))
@@ -220,7 +221,12 @@ def moe(case: Case, arrays: Arrays, backend: str) -> Workload:
 
 def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
     pool, slots = arrays.pool(case)
-    options = {"num_key_heads": case.heads.H, "ring_length": RING, "kda": case.heads.kda}
+    options: dict[str, Any] = {
+        "num_key_heads": case.heads.H,
+        "ring_length": RING,
+        "kda": case.heads.kda,
+    }
+    options |= {"checkpoint_dtype": "int8"} if case.state == "int8" else {}
     return arrays.api.ReplayCache.create(pool, **options), slots
 
 

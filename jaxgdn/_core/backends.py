@@ -10,7 +10,7 @@ import jax
 
 from jaxgdn._core import packages
 from pallas_kernels.mosaic.compat import version_obstacle
-from pallas_kernels.spec import Device
+from pallas_kernels.spec import Device, is_compressed
 
 HOPPER, AMPERE = (9, 0), (8, 0)
 
@@ -118,7 +118,11 @@ def mosaic(
 
 
 def triton(kernel: Callable[..., Any]) -> Backend:
-    return Backend("triton", TRITON, kernel)
+    return Backend("triton", TRITON, kernel, triton_obstacle)
+
+
+def triton_obstacle(pool: Any, **_: Any) -> str | None:
+    return "the Triton kernels do not serve an 8-bit cache" if is_compressed(pool) else None
 
 
 def xla(reference: Callable[..., Any], rowwise: bool = False) -> Backend:

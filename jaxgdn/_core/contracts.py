@@ -12,7 +12,7 @@ import chex
 import jax
 
 from jaxgdn._core.signature import Field
-from pallas_kernels.spec import INDICES, Heads, Rule, Saves
+from pallas_kernels.spec import INDICES, Compressed, Heads, Rule, Saves, state_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,9 +147,10 @@ def option(field: Field, value: Any) -> Any:
 def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
     """Operands have the axes and dtypes of their declarations. The pool sets its sizes first."""
     sizes: dict[str, Any] = {}
-    for field, x in sorted(zip(fields, args, strict=True), key=lambda pair: pair[0].name != "pool"):
-        if x is None:
+    for field, given in sorted(zip(fields, args, strict=True), key=lambda x: x[0].name != "pool"):
+        if given is None:
             continue
+        x = as_states(given, "int8" in field.operand.dtypes) if field.name == "pool" else given
         axes, by_slot = field.operand.axes.split(), field.first_axis == "slots"
         if axes[-1].endswith("?") and not sizes.setdefault(axes[-1], x.ndim >= len(axes)):
             axes.pop()
@@ -169,7 +170,21 @@ def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
         if field.operand.dtypes:
             dtype(x, field.operand.dtypes)
         if by_slot:
-            state(x, dense=field.operand.memory == "vectors")
+            state(given, dense=field.operand.memory == "vectors")
+
+
+def as_states(x: Arg, compressible: bool) -> Arg:
+    """A pool with the shape of the states that it holds."""
+    if x.dtype_name != "int8":
+        return x
+    needs = f"`{x.name}` is int8, as an 8-bit cache's checkpoints are, and those are not states"
+    require(compressible, f"{needs}: pass the whole ReplayCache, or use read_states", TypeError)
+    if x.ndim != 4 or not x.size:
+        return x
+    *_, V, K = states = state_shape(x)
+    message = f"`{x.name}` is int8, but no 8-bit cache has a pool of shape {x.shape}"
+    require(V > 0 and Compressed(V, K).height == x.shape[2], message)
+    return dataclasses.replace(x, shape=states)
 
 
 def state(x: Arg, dense: bool = True) -> None:
@@ -186,9 +201,9 @@ def pool(x: Arg, needs: str = "a 4D tensor") -> None:
 
 def packed_heads(qkv: Arg, states: Arg) -> Heads:
     """The heads that a pool and the width of a packed token imply."""
-    (_, HV, V, K), width = states.shape, qkv.shape[-1]
+    (_, HV, V, K), width = state_shape(states), qkv.shape[-1]
     qk = width - HV * V
-    sizes = f"`{states.name}` is [slots, HV, V, K] = {states.shape}"
+    sizes = f"`{states.name}` is [slots, HV, V, K] = {state_shape(states)}"
     needs = f"{width}: it must be 2 H K + HV V, and {sizes}"
     require(qk > 0 and qk % 2 == 0, f"Invalid packed `{qkv.name}` last dim {needs}")
     message = f"Invalid packed Q size {qk // 2}. Invalid packed `{qkv.name}` last dim {needs}"

@@ -51,7 +51,7 @@ def report(
         return None
     given = list(zip(signature.operands, arrays, strict=True))
     name, slots = next((f.name, x) for f, x in given if f.name in ("slots", "destinations"))
-    size = next(x.shape[0] for field, x in given if field.first_axis == "slots")
+    size = next(x.shape[0] for field, x in given if field.first_axis in ("slots", "copies"))
     tokens = next((x.shape[0] for field, x in given if field.first_axis == "tokens"), 0)
 
     def wanted(field: Any, x: Any) -> Any:

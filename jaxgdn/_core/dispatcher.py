@@ -11,7 +11,7 @@ from jaxgdn._core import backends, contracts
 from jaxgdn._core.backends import Choice
 from jaxgdn._core.contracts import Arg
 from jaxgdn._ops import decode, flush, fused, prefill, replay, verify
-from pallas_kernels.spec import Device
+from pallas_kernels.spec import Device, is_compressed, state_shape
 
 #: For each method: the mode whose backend it uses, and its operation.
 METHODS = {
@@ -77,6 +77,8 @@ class Dispatcher:
             given |= vars(held)
         flat = [given.get(field.name) for field in operation.signature.fields]
         described = operation.signature.describe(flat, self._describe)
+        if method == "prefill" and "cursors" in given:
+            described = [_widened(x) if x and x.name == "pool" else x for x in described]
         options, device = operation.options(flat[len(described) :]), self._device(given["pool"])
         operation.check(described, options)
         return self._choose(operation, backend, device, [*described, *options])
@@ -113,3 +115,10 @@ class Dispatcher:
 
     def _describe(self, name: str, array: Any) -> Arg:
         return Arg.of(name, array)
+
+
+def _widened(pool: Arg) -> Arg:
+    """What prefill sees of a cache's pool. An 8-bit one's rows are copied as float32."""
+    if not is_compressed(pool):
+        return pool
+    return dataclasses.replace(pool, shape=state_shape(pool), dtype_name="float32", strides=None)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import P
 
 from jaxgdn._core.signature import Field
+from pallas_kernels.spec import state_shape
 
 #: Declared axes that are divided together: by the recurrence, or else by the conv alone.
 HEADS, CHANNELS = ("HV", "H", "C"), ("C",)
@@ -36,7 +37,7 @@ def on_mesh(
     divided = [(x, i) for x, i in zip(arrays, axes, strict=True) if x is not None and i is not None]
     sizes, widths = [x.shape[i] for x, i in divided], []
     if "qkv" in by_name:
-        _, HV, V, K = by_name["pool"].shape
+        _, HV, V, K = state_shape(by_name["pool"])
         keys = (by_name["qkv"].shape[1] - HV * V) // 2
         sizes, widths = [*sizes, keys // K], [keys, keys, HV * V]
     if shards == 1 or any(size % shards for size in sizes):
@@ -85,7 +86,8 @@ def _division(
     """The declared axes to divide, and the mesh axes over which the state has them."""
     for names in (HEADS, CHANNELS):
         for field, x in zip(fields, arrays, strict=True):
-            if field.updated and x is not None and (axis := _axis(field, names[:1])) is not None:
+            is_state = field.updated or field.name == "pool"
+            if is_state and x is not None and (axis := _axis(field, names[:1])) is not None:
                 over = jax.typeof(x).sharding.spec[axis] or ()
                 return names, over if isinstance(over, tuple) else (over,)
     return (), ()

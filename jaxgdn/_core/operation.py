@@ -154,12 +154,18 @@ class Operation:
         after = self.signature.unflatten([*newest, *program.options])
         return *outputs, *(after[name] for name in self.signature.updated)
 
-    def validate(self, *operands: Any, backend: str, deterministic: bool, **options: Any) -> None:
-        """Raises what an eager call would, for a caller that has something to write before it."""
+    def validate(
+        self, *operands: Any, backend: str, deterministic: bool = False, **options: Any
+    ) -> dict[str, Any]:
+        """Raises what an eager call would, for a caller that has something to write before it.
+
+        Returns the arguments by name, as backends take them.
+        """
         flat = self.signature.flatten(operands, options)
         program, arrays, traced = self._prepare(flat, backend, deterministic)
         if not traced:
             debug.report(self.faults, self.signature, _readable(arrays), program.options)
+        return self.signature.unflatten([*arrays, *program.options])
 
     def _prepare(
         self, flat: list[Any], backend: str, deterministic: bool

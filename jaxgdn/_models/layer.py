@@ -22,7 +22,7 @@ from jaxgdn._models.state import LayerState
 from jaxgdn._ops import conv
 from jaxgdn._ops.norm import check_norm, gated_rms_norm
 from jaxgdn._ops.prefill import normed_prefill
-from jaxgdn._state.cache import ReplayCache
+from jaxgdn._state.cache import ReplayCache, compressed_type, ring_types, wants_int8
 from jaxgdn._state.stored import Format
 from pallas_kernels.spec import Gate, GatedNorm, Heads, Rule, Saves, Tokens
 
@@ -168,18 +168,24 @@ class Layer:
         ring_length: int | None = None,
         max_draft: int | None = None,
         dtype: DTypeLike = jnp.float32,
+        checkpoint_dtype: DTypeLike | None = None,
     ) -> LayerState:
         """Empty slots, with states of `dtype`.
 
         With `ring_length` decode is replay decode, and `max_draft` then allows `verify` too.
+        `checkpoint_dtype="int8"` needs a ring, and takes the place of `dtype`.
         """
         contracts.count("num_slots", num_slots)
         heads, (channels, width) = self._heads, self.conv_weight.shape
-        recurrent: Any = jnp.zeros((num_slots, heads.HV, heads.V, heads.K), dtype)
+        pool = Arg("pool", (num_slots, heads.HV, heads.V, heads.K), jnp.dtype(dtype).name)
+        if compressed := wants_int8(checkpoint_dtype):
+            contracts.require(ring_length is not None, "`checkpoint_dtype` needs a `ring_length`")
+            message = f"`checkpoint_dtype` takes the place of `dtype`, which is {pool.dtype_name}"
+            contracts.require(pool.dtype_name == "float32", message)
+        recurrent: Any = jnp.zeros(*compressed_type(pool) if compressed else (pool.shape, dtype))
         if ring_length is not None:
-            recurrent = ReplayCache.create(
-                recurrent, num_key_heads=heads.H, ring_length=ring_length, kda=heads.kda
-            )
+            rings = ring_types(pool, heads.H, ring_length, None, heads.kda, compressed)
+            recurrent = ReplayCache(recurrent, *(jnp.zeros(*x) for x in rings))
         drafts = None
         if max_draft is not None:
             contracts.count("max_draft", max_draft)

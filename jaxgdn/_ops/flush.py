@@ -8,11 +8,11 @@ from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_fault
 from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
-from pallas_kernels.spec import Pool, Ring, Slots, Updated
+from pallas_kernels.spec import Checkpoints, Ring, Slots, Updated
 
 
 def _contract(
-    pool: Updated[Pool], ring: Updated[Ring], slots: Slots, *, drop_drafts: bool
+    pool: Updated[Checkpoints], ring: Updated[Ring], slots: Slots, *, drop_drafts: bool
 ) -> tuple[()]:
     check_ring(ring)
     return ()

@@ -15,10 +15,10 @@ from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
 from jaxgdn._xla import layer as xla
 from pallas_kernels.decode import fused
 from pallas_kernels.spec import (
+    Checkpoints,
     Device,
     Ends,
     GatedNorm,
-    Pool,
     Ring,
     Rule,
     TokenFlags,
@@ -33,7 +33,7 @@ from pallas_kernels.triton import launch as triton
 def _contract(
     tokens: Tokens,
     ends: Ends,
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[Ring] | None,
     slots: TokenSlots,
     force_flush: TokenFlags | None,
@@ -51,6 +51,7 @@ def _contract(
     if ring:
         operands = tokens, pool, ring, slots, force_flush, write_pos
         return replay.contract(*operands, rule=rule, out_dtype=None)
+    contracts.as_states(pool, compressible=False)
     contracts.require(not (force_flush or write_pos), "`force_flush` needs a ReplayCache")
     return decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
 
@@ -66,8 +67,8 @@ def _triton_missing(from_torch: bool) -> str | None:
     return backends.TRITON.software_obstacle()
 
 
-def _triton_obstacle(device: Device, **_: Any) -> str | None:
-    return backends.TRITON.hardware_obstacle(device)
+def _triton_obstacle(device: Device, **arguments: Any) -> str | None:
+    return backends.TRITON.hardware_obstacle(device) or backends.triton_obstacle(**arguments)
 
 
 #: Triton's recurrence, between XLA's conv and norm.

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxgdn._core import backends, contracts, debug
 from jaxgdn._core.backends import Backend
@@ -12,17 +13,22 @@ from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.norm import check_norm
-from jaxgdn._state.cache import ReplayCache, join, split
+from jaxgdn._ops.states import READ, WRITE, stand_ins
+from jaxgdn._state.cache import ReplayCache, is_8_bit, join, ring_faults, split
 from jaxgdn._xla import prefill as xla
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
+    Array,
+    Checkpoints,
     Cursors,
     Flags,
     Gate,
     GatedNorm,
     Offsets,
+    Operand,
     Pool,
     ReadyTokens,
+    Ring,
     Rule,
     Saves,
     Slots,
@@ -48,6 +54,22 @@ def _packed(
     contracts.rule(rule)
     contracts.saves(saves)
     return _results(tokens.qkv, pool, slots, chunk_states)
+
+
+def _on_copies(
+    tokens: Tokens,
+    pool: Updated[Annotated[Array, Operand("copies HV V K", ("float32",), "vectors")]],
+    slots: Slots,
+    cu_seqlens: Offsets,
+    fresh: Flags | None,
+    saves: Saves | None,
+    *,
+    rule: Rule,
+    chunk_states: bool,
+) -> tuple[Result, Result | None]:
+    """From torch, one compile serves a pool of any size. No live slot may lie outside it."""
+    rows = slots, cu_seqlens, fresh, saves
+    return _packed(tokens, pool, *rows, rule=rule, chunk_states=chunk_states)
 
 
 def _normed(
@@ -100,6 +122,21 @@ def _results(like: Any, pool: Any, slots: Any, chunk_states: bool) -> tuple[Resu
     return Result((tokens, HV, V), like.dtype_name), states if chunk_states else None
 
 
+def _rows(
+    pool: Checkpoints,
+    ring: Ring,
+    slots: Slots,
+    cu_seqlens: Offsets,
+    fresh: Flags | None,
+    saves: Saves | None,
+    qkv: Annotated[Array, Operand("tokens C")],
+) -> tuple[()]:
+    """The rules for the real slots of a prefill that runs on copies."""
+    contracts.packed_heads(qkv, pool)
+    contracts.saves(saves)
+    return ()
+
+
 def _saved(cursors: Updated[Cursors], slots: Slots, saves: Saves) -> tuple[()]:
     return ()
 
@@ -125,6 +162,7 @@ def _backends(kernel: Callable[..., Any], reference: Callable[..., Any]) -> tupl
 
 _BACKENDS = _backends(chunked.prefill, xla.prefill)
 PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)
+PREFILL_COPIES = Operation("prefill", _on_copies, *_BACKENDS, faults=debug.no_more_checks)
 READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=debug.no_more_checks)
 NORMED_PREFILL = Operation(
     "prefill",
@@ -132,6 +170,8 @@ NORMED_PREFILL = Operation(
     *_backends(chunked.normed_prefill, xla.normed_prefill),
     faults=debug.no_more_checks,
 )
+#: It is only checked, and never runs.
+PREFILL_ROWS = Operation("prefill", _rows, backends.xla(lambda *_: ()), faults=ring_faults)
 _EMPTY_SAVED_RINGS = Operation("prefill", _saved, backends.xla(xla.empty_saved_rings))
 
 
@@ -160,7 +200,8 @@ def prefill(
 
     Args:
       qkv, a, b: As for `decode`, with the sequences packed along the first axis.
-      pool: A pool, or a `ReplayCache`, whose `slots` are flushed first and lose their drafts.
+      pool: A pool, or a `ReplayCache`, whose `slots` are flushed first and lose their drafts. The
+        rows of an 8-bit cache advance in float32, and are rounded once at the end.
       slots: [N] int32.
       cu_seqlens: [N + 1] int32. Sequence n has the tokens from cu_seqlens[n] to cu_seqlens[n + 1].
       fresh: [N] bool or int32. Where set, the sequence starts from zero whatever its slot holds.
@@ -212,6 +253,8 @@ def _run(
 ) -> tuple[Any, ...]:
     """The outputs, and then the new pool or cache."""
     (pool, ring), slots = split(states), rows[0]
+    if ring and is_8_bit(pool, ring):
+        return _run_on_copies(operation, inputs, pool, ring, rows, saves, options)
     if ring:
         operation.validate(*inputs, pool, *rows, saves, **options)  # Refs change at once.
         family, deterministic = operation.family(options["backend"]), options["deterministic"]
@@ -223,3 +266,31 @@ def _run(
         [cursors] = _EMPTY_SAVED_RINGS(ring.cursors, slots, saves, backend="xla")
         ring = ring._replace(cursors=cursors)
     return *outputs, join(pool, ring)
+
+
+def _run_on_copies(
+    operation: Operation,
+    inputs: list[Any],
+    pool: Array,
+    ring: Ring,
+    rows: tuple[Any, ...],
+    saves: Saves,
+    options: dict[str, Any],
+) -> tuple[Any, ...]:
+    """`_run`, for an 8-bit cache."""
+    given = PREFILL_ROWS.validate(pool, ring, *rows, saves, inputs[0].qkv, backend="xla")
+    _, _, slots, cu_seqlens, fresh, saves, _ = given.values()
+    save_at, save_slots = saves or (None, None)
+    sources, own, saved, targets = stand_ins(
+        jnp, pool.shape[0], slots, cu_seqlens, fresh, save_slots
+    )
+    choice = {x: options[x] for x in ("backend", "deterministic")}
+    choice["backend"] = operation.family(choice["backend"])
+    [copies] = READ(pool, ring, sources, **choice)
+    *outputs, copies = operation(
+        *inputs, copies, own, cu_seqlens, fresh, Saves(save_at, saved), **options
+    )
+    pool, cursors = WRITE(pool, ring.cursors, targets, copies, **choice)
+    # Only the rows without tokens have anything left to fold.
+    new = FLUSH(pool, ring._replace(cursors=cursors), slots, drop_drafts=True, **choice)
+    return *outputs, join(*new)

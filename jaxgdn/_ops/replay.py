@@ -11,8 +11,8 @@ from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.spec import (
+    Checkpoints,
     Heads,
-    Pool,
     Ring,
     Rule,
     TokenFlags,
@@ -26,7 +26,7 @@ from pallas_kernels.triton import launch as triton
 
 def contract(
     tokens: Tokens,
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[Ring],
     slots: TokenSlots,
     force_flush: TokenFlags | None,

@@ -12,9 +12,9 @@ from pallas_kernels.ring import commit as commit_kernel
 from pallas_kernels.ring import verify as verify_kernel
 from pallas_kernels.spec import (
     Accepted,
+    Checkpoints,
     Offsets,
     Parents,
-    Pool,
     Ring,
     Rule,
     Slots,
@@ -25,7 +25,7 @@ from pallas_kernels.spec import (
 
 def _verify(
     tokens: Tokens,
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[Ring],
     slots: Slots,
     cu_seqlens: Offsets,

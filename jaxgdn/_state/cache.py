@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxgdn._core import contracts, debug
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._state.stored import Format
-from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring
+from jaxgdn._xla.compressed import compress_rows
+from pallas_kernels.spec import FLOATS, LENGTH, Array, Compressed, Ring
 
 
 @jax.tree_util.register_dataclass
@@ -19,10 +20,11 @@ from pallas_kernels.spec import FLOATS, LENGTH, Array, Ring
 class ReplayCache:
     """States held as a checkpoint and a ring of the records written since. A pytree.
 
-    The operations advance the cursors. `pool[slot]` is a slot's true state only after `flush`.
+    The operations advance the cursors. `pool[slot]` is a slot's true state only after `flush`, and
+    in an 8-bit cache never. `read_states` always gives it.
 
     Attributes:
-      pool: [slots, HV, V, K], the checkpoints.
+      pool: [slots, HV, V, K], the checkpoints. An 8-bit cache has their bytes, in a few more rows.
       deltas: [slots, HV, L, V].
       keys: [slots, H, L, K].
       log_decays: float32 [slots, HV, L] for GDN, [slots, HV, L, K] for KDA.
@@ -45,11 +47,17 @@ class ReplayCache:
         ring_length: int = 16,
         ring_dtype: DTypeLike | None = None,
         kda: bool = False,
+        checkpoint_dtype: DTypeLike | None = None,
     ) -> "ReplayCache":
-        """Gives `pool` empty rings, in its own dtype unless `ring_dtype` is given."""
+        """Gives `pool` empty rings, in its own dtype unless `ring_dtype` is given.
+
+        With `checkpoint_dtype="int8"` the cache holds an 8-bit copy of `pool` and not `pool`
+        itself, and its rings are 16-bit by default.
+        """
         name = None if ring_dtype is None else jnp.dtype(ring_dtype).name
-        rings = ring_types(Arg.of("pool", pool), num_key_heads, ring_length, name, kda)
-        pool = jnp.asarray(pool)
+        compressed = wants_int8(checkpoint_dtype)
+        rings = ring_types(Arg.of("pool", pool), num_key_heads, ring_length, name, kda, compressed)
+        pool = compress_rows(pool) if compressed else jnp.asarray(pool)
         return cls(pool, *(jnp.zeros_like(pool, dtype, shape) for shape, dtype in rings))
 
     @property
@@ -60,19 +68,41 @@ class ReplayCache:
 Format(ReplayCache, "jaxgdn.ReplayCache").register()
 
 
-def ring_types(pool: Arg, H: int, L: int, dtype: str | None, kda: bool) -> Ring:
-    """The types of a new ring for `pool`."""
+def wants_int8(checkpoint_dtype: Any) -> bool:
+    """Takes JAX's, NumPy's and torch's ways to name it."""
+    name = getattr(checkpoint_dtype, "__name__", str(checkpoint_dtype)).removeprefix("torch.")
+    message = f'`checkpoint_dtype` must be "int8", or None for plain states; got {name}'
+    contracts.require(checkpoint_dtype is None or name == "int8", message)
+    return checkpoint_dtype is not None
+
+
+def compressed_type(states: Arg) -> Result:
+    """That of the pool of an 8-bit cache."""
+    slots, HV, V, K = states.shape
+    return Result((slots, HV, Compressed(V, K).height, K), "int8")
+
+
+def ring_types(
+    pool: Arg, H: int, L: int, dtype: str | None, kda: bool, compressed: bool = False
+) -> Ring:
+    """The types of a new ring for the states in `pool`.
+
+    Behind 8 bits a delta needs the range of bfloat16. A key does not, and float16 is more exact.
+    """
+    contracts.as_states(pool, compressible=False)
     contracts.pool(pool)
     contracts.dtype(pool, FLOATS)
     contracts.count("num_key_heads", H)
     contracts.count("ring_length", L)
-    (slots, HV, V, K), dtype = pool.shape, dtype or pool.dtype_name
+    slots, HV, V, K = pool.shape
+    defaults = ("bfloat16", "float16") if compressed else (pool.dtype_name,) * 2
+    dtype, key_dtype = (dtype or default for default in defaults)
     contracts.head_groups(H, HV, f"`num_key_heads` is {H}")
     message = f"`ring_dtype` must be one of {FLOATS}, got {dtype}"
     contracts.require(dtype in FLOATS, message, TypeError)
     return Ring(
         deltas=Result((slots, HV, L, V), dtype),
-        keys=Result((slots, H, L, K), dtype),
+        keys=Result((slots, H, L, K), key_dtype),
         log_decays=Result((slots, HV, L, K) if kda else (slots, HV, L), "float32"),
         cursors=Result((slots, HV, 3), "int32"),
     )
@@ -89,6 +119,11 @@ def parts(cache: Any, kind: Any = ReplayCache) -> tuple[Array, Ring]:
 def split(state: Any, kind: Any = ReplayCache) -> tuple[Array, Ring | None]:
     """`parts`, for what may also be a plain pool."""
     return parts(state, kind) if isinstance(state, kind) else (state, None)
+
+
+def is_8_bit(pool: Array, ring: Ring | None) -> bool:
+    """For what `split` gives, which may not have been checked yet."""
+    return bool(ring) and str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
 
 
 def join(pool: Array, ring: Ring | None) -> Any:

@@ -1,4 +1,4 @@
-"""Reads slots and changes nothing: it copies their rows out, and flushes the copy."""
+"""Reads slots and changes nothing. Plain checkpoints are copied out, and the copy is flushed."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxgdn._core.operands import as_array, as_kernels_take_it, value_of
 from jaxgdn._ops.flush import FLUSH, flush
-from jaxgdn._state.cache import ReplayCache, join, split
+from jaxgdn._ops.states import READ
+from jaxgdn._state.cache import ReplayCache, is_8_bit, join, split
 from jaxgdn._state.slots import RESET
 from jaxgdn._xla.indexing import where_rows
 from pallas_kernels.spec import is_live
@@ -22,6 +23,8 @@ def read_states(
     """
     FLUSH.family(backend)
     slots = checked_slots(cache, None, slots)
+    if is_8_bit(*split(cache)):
+        return READ(*split(cache), slots, backend=backend)[0]
     pool, ring = split(rows_of(cache, slots))
     states = pool.astype(jnp.float32)
     if not ring or not len(slots):

@@ -4,23 +4,36 @@ from typing import Annotated
 
 import jax
 
-from jaxgdn._core import backends, debug
+from jaxgdn._core import backends, contracts, debug
 from jaxgdn._core.operation import Operation
 from jaxgdn._state.cache import ReplayCache, check_ring, join, parts
 from jaxgdn._xla import slots as xla
-from pallas_kernels.spec import Array, ConvDrafts, ConvState, Operand, Pool, Ring, Slots, Updated
+from pallas_kernels.spec import (
+    Array,
+    Checkpoints,
+    ConvDrafts,
+    ConvState,
+    Operand,
+    Ring,
+    Slots,
+    Updated,
+)
 
 
 def _reset(
-    pool: Updated[Pool], ring: Updated[Ring] | None, conv: Updated[ConvState] | None, slots: Slots
+    pool: Updated[Checkpoints],
+    ring: Updated[Ring] | None,
+    conv: Updated[ConvState] | None,
+    slots: Slots,
 ) -> tuple[()]:
+    contracts.as_states(pool, compressible=bool(ring))
     if ring:
         check_ring(ring)
     return ()
 
 
 def _put(
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[Ring] | None,
     conv: Updated[ConvState],
     slots: Slots,
@@ -31,7 +44,7 @@ def _put(
 
 
 def _copy(
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[Ring] | None,
     conv: Updated[ConvState] | None,
     conv_drafts: Updated[ConvDrafts] | None,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._xla import ring as rings
-from jaxgdn._xla.indexing import put, take, write
+from jaxgdn._xla.indexing import take, write
 from pallas_kernels.spec import LENGTH, InPlace, Owners, RequestRing, Ring, Saves, is_live
 
 
@@ -35,7 +35,7 @@ def accept(
         kept = (on_path & (drafts <= saves.save_at[:, None])).sum(axis=1, dtype=jnp.int32)
         count = jnp.minimum(old + jnp.tile(kept, layers), rings.cursors_of(ring, which)[LENGTH])
         sources, targets = (_in_layers(x, saving, request_of, layers) for x in (slots, saves[1]))
-        write(pool, targets, rings.current_state(pool, ring, sources, count, which))
+        write(pool, targets, rings.current_state(pool, sources, rings.pending(ring, which, count)))
         write(request_of, saves.save_slots, jnp.int32(-1), saving)
     return ()
 
@@ -53,9 +53,8 @@ def settle(
     which = _in_layers(request, empties, slot_of, layers)
     count = rings.cursors_of(ring, which)[LENGTH]
     states = _in_layers(owner, empties & follows, request_of, layers)
-    pool.value = put(
-        pool.value, states, rings.current_state(pool, ring, states, count, which), count > 0
-    )
+    records = rings.pending(ring, which, count)
+    write(pool, states, rings.current_state(pool, states, records), count > 0)
     rings.set_cursors(ring, which, {LENGTH: 0 * count})
     return ()
 

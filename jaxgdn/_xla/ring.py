@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgdn._xla import compressed
+from jaxgdn._xla.compressed import Pending
 from jaxgdn._xla.indexing import draft_places, put_tokens, read, take, targets, where_rows, write
 from jaxgdn._xla.recurrence import F32, Steps, step, steps
 from pallas_kernels.spec import (
@@ -16,6 +18,7 @@ from pallas_kernels.spec import (
     Ring,
     Rule,
     Tokens,
+    is_compressed,
     is_live,
 )
 
@@ -25,11 +28,8 @@ def cursors_of(ring: Ring, slots: jax.Array) -> jax.Array:
     return jnp.clip(read(ring.cursors, slots)[:, 0].T, 0, ring.length)
 
 
-def current_state(
-    pool: InPlace, ring: Ring, slots: jax.Array, count: jax.Array, which: jax.Array | None = None
-) -> jax.Array:
-    """Each row's checkpoint, advanced by the first `count` records of its own ring or `which`."""
-    which = slots if which is None else which
+def pending(ring: Ring, which: jax.Array, count: jax.Array) -> Pending:
+    """The first `count` records of each row's ring."""
     live = (jnp.arange(ring.length) < count[:, None])[:, None]
     rows = take(ring.deltas.value, which), read(ring.keys, which), read(ring.log_decays, which)
     deltas, keys, g = (where_rows(live, x.astype(F32)) for x in rows)
@@ -37,8 +37,28 @@ def current_state(
     since = lax.cumsum(g, axis=2, reverse=True)
     later = jnp.concatenate([since[:, :, 1:], jnp.zeros_like(g[:, :, :1])], axis=2)
     keys = jnp.repeat(keys, deltas.shape[1] // keys.shape[1], axis=1) * jnp.exp(later)
-    added = jnp.einsum("bhjv,bhjk->bhvk", deltas, keys, precision=lax.Precision.HIGHEST)
-    return take(pool.value, slots).astype(F32) * jnp.exp(since[:, :, :1]) + added
+    return Pending(jnp.exp(since[:, :, :1]), deltas, keys)
+
+
+def current_state(pool: InPlace, slots: jax.Array, records: Pending) -> jax.Array:
+    rows = take(pool.value, slots)
+    return records.apply(compressed.widen(rows) if is_compressed(pool) else rows.astype(F32))
+
+
+def read_states(pool: jax.Array, ring: Ring, slots: jax.Array) -> tuple[jax.Array]:
+    ring = Ring(*map(InPlace, ring))
+    records = pending(ring, slots, cursors_of(ring, slots)[LENGTH])
+    return (where_rows(is_live(slots, pool), current_state(InPlace(pool), slots, records)),)
+
+
+def _fold(
+    pool: InPlace, slots: jax.Array, records: Pending, states: jax.Array, wanted: jax.Array
+) -> None:
+    """Makes `states`, which `records` have led to, the checkpoints of the `wanted` rows."""
+    if is_compressed(pool):
+        heads = read(pool, slots)
+        states = lax.cond(wanted.any(), compressed.fold, lambda x, *_: x, heads, records, states)
+    write(pool, slots, states, wanted)
 
 
 def replay_decode(
@@ -59,19 +79,20 @@ def replay_decode(
         count = write_pos
         live &= (count >= 0) & (count < ring.length)
     flushes = (count >= ring.length - 1) | (force_flush is not None and force_flush != 0)
-    token = steps(tokens, heads, rule)
-    state, out, delta = step(current_state(pool, ring, slots, count), token)
+    token, history = steps(tokens, heads, rule), pending(ring, slots, count)
+    state, out, delta = step(current_state(pool, slots, history), token)
     records = [record[:, None] for record in _records(heads, token, delta)]
     _append(ring, slots, count[:, None], records, (live & ~flushes)[:, None])
     if write_pos is None:
         set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
-    write(pool, slots, state, live & flushes)
+    _fold(pool, slots, history.then(jnp.exp(token.g), delta, token.k), state, live & flushes)
     return (where_rows(live, out)[:, None].astype(out_dtype or tokens.qkv.dtype),)
 
 
 def flush(pool: InPlace, ring: Ring, slots: jax.Array, *, drop_drafts: bool) -> tuple[()]:
     count = cursors_of(ring, slots)[LENGTH]
-    write(pool, slots, current_state(pool, ring, slots, count), count > 0)
+    history = pending(ring, slots, count)
+    _fold(pool, slots, history, current_state(pool, slots, history), count > 0)
     set_cursors(ring, slots, dict.fromkeys([LENGTH, *[DRAFTS] * drop_drafts], 0 * count))
     return ()
 
@@ -107,13 +128,14 @@ def verify(
     if requests is not None:
         which = jnp.where(is_live(slots, pool), jnp.clip(requests, 0, ring.deltas.shape[0] - 1), -1)
     drafts, count = steps(tokens, heads, rule, places), cursors_of(ring, which)[LENGTH]
-    state = current_state(pool, ring, slots, count, which)
+    history = pending(ring, which, count)
+    state = current_state(pool, slots, history)
     out, deltas = _solve(state, drafts, ancestry(parents, len(slots), max_draft))
 
     length = present.sum(axis=1, dtype=jnp.int32)
     folds = count + length > ring.length
     first = jnp.where(folds, 0, count)
-    write(pool, slots, state, folds)
+    _fold(pool, slots, history, state, folds)
     entries = first[:, None] + jnp.arange(max_draft)
     _append(ring, which, entries, _records(heads, drafts, deltas), present)
     set_cursors(ring, which, {LENGTH: first, DRAFTS: length, DRAFT_START: first})

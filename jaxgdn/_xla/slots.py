@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from jaxgdn._xla.compressed import compress_rows
 from jaxgdn._xla.indexing import clear, read, write
-from pallas_kernels.spec import InPlace, Ring, is_live
+from pallas_kernels.spec import InPlace, Ring, is_compressed, is_live
 
 
 def reset(pool: InPlace, ring: Ring | None, conv: InPlace | None, slots: jax.Array) -> tuple[()]:
@@ -22,10 +23,16 @@ def fill(
     states: jax.Array,
     windows: jax.Array,
 ) -> tuple[()]:
-    write(pool, slots, states)
     write(conv, slots, windows)
-    if ring:
-        clear(ring.cursors, slots)
+    return write_states(pool, ring and ring.cursors, slots, states)
+
+
+def write_states(
+    pool: InPlace, cursors: InPlace | None, slots: jax.Array, states: jax.Array
+) -> tuple[()]:
+    write(pool, slots, compress_rows(states) if is_compressed(pool) else states)
+    if cursors:
+        clear(cursors, slots)
     return ()
 
 

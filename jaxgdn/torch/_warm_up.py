@@ -16,9 +16,11 @@ from jaxgdn._ops.engine_conv import CONV_RESUME
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.fused import FUSED
 from jaxgdn._ops.norm import NORM
-from jaxgdn._ops.prefill import PREFILL, READY_PREFILL
+from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, READY_PREFILL
 from jaxgdn._ops.replay import REPLAY
+from jaxgdn._ops.states import READ, WRITE
 from jaxgdn._ops.verify import COMMIT, VERIFY
+from jaxgdn._state.cache import is_8_bit
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
 from jaxgdn.torch._runtime.rehearsal import compile_all, ladder, prompt_sizes
@@ -86,8 +88,11 @@ def warm_up(
       sglang: Whether prefill and replay decode will be called by SGLang's names.
     """
     pool, ring = split(state)
-    contracts.pool(describe("state", pool))
-    (slot_count, HV, V, K), H = pool.shape, contracts.count("num_key_heads", num_key_heads)
+    contracts.pool(held := describe("state", pool))
+    compressed = is_8_bit(pool, ring)
+    contracts.require(not (sglang and compressed), "SGLang's names do not take an 8-bit cache")
+    slot_count, HV, V, K = contracts.as_states(held, compressed).shape
+    H = contracts.count("num_key_heads", num_key_heads)
     batches = ladder(contracts.count("max_batch", max_batch))
     lengths = ladder(contracts.count("max_tokens", max_tokens))
     for pair, values in (
@@ -118,7 +123,8 @@ def warm_up(
     def steps(rows: int) -> Iterator[Call]:
         slots, (raw, *_), z = ints(rows), tokens(rows), blank(rows, HV, V, stride=row_stride)
         for x, flush in itertools.product(tokens(rows), (None, slots)):
-            yield DECODE, (x, pool, slots), rule | {"out_dtype": None}
+            if not compressed:
+                yield DECODE, (x, pool, slots), rule | {"out_dtype": None}
             if ring:
                 own = ring._replace(cursors=None) if sglang else ring
                 operands = x, pool, own, slots, flush, slots if sglang else None
@@ -158,6 +164,12 @@ def warm_up(
         for saved in (None, Saves(ints(rows), ints(rows))) if saves else (None,):
             if sglang:
                 yield READY_PREFILL, (ready, pool, *packed, None, saved, None), options | in_place
+            elif compressed:
+                copies = blank(rows * (2 if saved else 1), HV, V, K, dtype=torch.float32)
+                yield READ, (pool, ring, ints(len(copies))), {}
+                yield WRITE, (pool, ring and ring.cursors, ints(len(copies)), copies), {}
+                for fresh in (None, ints(rows)):
+                    yield PREFILL_COPIES, (x, copies, *packed, fresh, saved), options
             else:
                 for fresh in (None, ints(rows)):
                     yield PREFILL, (x, pool, *packed, fresh, saved), options

@@ -12,7 +12,7 @@ from pallas_kernels.common.head_blocks import Block
 from pallas_kernels.common.tokens import Token, channels
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import prefetch_at
-from pallas_kernels.mosaic.layouts import Tile, iota, load, per_thread
+from pallas_kernels.mosaic.layouts import F32, Tile, iota, load, per_thread
 from pallas_kernels.spec import Ends, GatedNorm
 
 
@@ -43,7 +43,7 @@ class Fusion:
             terms = [x * load(ends.conv_weight.at[part, i]) for i, x in enumerate(window)]
             bias = 0.0 if ends.conv_bias is None else load(ends.conv_bias.at[part])
             outputs[name] = gates.activate(sum(terms[1:], terms[0] + bias), "silu")
-        self.token = dataclasses.replace(raw, **outputs)
+        self.token = dataclasses.replace(raw, **outputs, dtype=F32)
         if norm:
             weight, z = load(ends.norm_weight), load(ends.z.at[block.row, block.head])
             self.gain, self.eps = weight * gates.activate(z, norm.activation), norm.eps

@@ -58,6 +58,7 @@ def launch_heads(
     head_start: Callable[..., None],
     set_up: Callable[..., None] = lambda *refs: None,
     meet: bool = False,
+    frugal: bool = False,
 ) -> tuple[Array, ...]:
     """Runs `set_up(*refs)` and then `body(block, *refs)`, with `refs` as for `launch`.
 
@@ -81,5 +82,5 @@ def launch_heads(
         await_inputs()
         body(block, *refs)
 
-    blocks = grid[0] * grid[1]
-    return launch(frame, pool, slots, group, *buffers, name=name, blocks=blocks, cluster=cluster)
+    size = {"blocks": grid[0] * grid[1], "cluster": cluster}
+    return launch(frame, pool, slots, group, *buffers, name=name, frugal=frugal, **size)

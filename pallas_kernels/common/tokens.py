@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.layouts import load
@@ -19,6 +20,8 @@ class Token:
     v: jax.Array
     log_decay: jax.Array
     beta: jax.Array
+    #: One that holds q and k exactly.
+    dtype: DTypeLike
 
 
 def channels(heads: Heads, head: jax.Array) -> list[pl.Slice]:
@@ -34,4 +37,5 @@ def load_token(
     raw = tokens.a.at[index, head], tokens.A_log.at[head], tokens.dt_bias.at[head]
     a, A_log, dt_bias = map(load, raw)
     beta = rule.beta_scale * gates.sigmoid(load(tokens.b.at[index, head]))
-    return Token(q, k, v, gates.log_decay(a, A_log, dt_bias, rule.lower_bound), beta)
+    log_decay = gates.log_decay(a, A_log, dt_bias, rule.lower_bound)
+    return Token(q, k, v, log_decay, beta, tokens.qkv.dtype)

@@ -6,11 +6,13 @@ copies and barriers, and checks those for races.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,6 +26,8 @@ from pallas_kernels.mosaic.target import interpreting
 
 _REF = ref_type(writes=True)
 _pointer = mgpu.utils.memref_ptr
+#: Each is an offset in bytes, and dense shared memory. Offsets and sizes are multiples of 16.
+Pieces = Sequence[tuple[int, Ref]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +120,39 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
     copy(source, count * (source.shape[1] * jnp.dtype(source.dtype).itemsize), smem, barrier)
 
 
+def copy_bytes_in(source: Ref, pieces: Pieces, barrier: Ref) -> None:
+    """Fills each piece with the bytes at its offset in `source`. They pass `barrier` once."""
+    if interpreting():
+        for offset, smem in pieces:
+            raw = source[...].ravel()[offset : offset + _size(smem)]
+            raw = raw if smem.dtype == raw.dtype else raw.reshape(math.prod(smem.shape), -1)
+            smem[...] = lax.bitcast_convert_type(raw, smem.dtype).reshape(smem.shape)
+        plgpu.barrier_arrive(barrier)
+        return
+    refs, total = [barrier, *(smem for _, smem in pieces)], sum(_size(x) for _, x in pieces)
+    ptx = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {total};"
+    for i, (offset, smem) in enumerate(pieces, 2):
+        ptx += f"""cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+            [${i}], [$0 + {offset}], {_size(smem)}, [$1];"""
+    _in_one_thread(ptx, source, refs, writes=False)
+
+
+def copy_bytes_out(pieces: Pieces, target: Ref) -> None:
+    """The reverse, after `plgpu.commit_smem`. `await_copies_out` frees the pieces again."""
+    if interpreting():
+        raw = target[...].ravel()
+        for offset, smem in pieces:
+            piece = lax.bitcast_convert_type(smem[...], raw.dtype).ravel()
+            raw = lax.dynamic_update_slice(raw, piece, [offset])
+        target[...] = raw.reshape(target.shape)
+        return
+    ptx = "".join(
+        f"cp.async.bulk.global.shared::cta.bulk_group [$0 + {offset}], [${i}], {_size(smem)};"
+        for i, (offset, smem) in enumerate(pieces, 1)
+    )
+    _in_one_thread(f"{ptx} cp.async.bulk.commit_group;", target, [x for _, x in pieces], True)
+
+
 def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
     """From swizzled `smem`, after `plgpu.commit_smem`. `await_copies_out` frees it again."""
     if interpreting():
@@ -128,6 +165,20 @@ def await_copies_out(pending: int = 0) -> None:
     """Waits until all but the last `pending` copies have read their source. Includes a `sync`."""
     # The interpreter takes a copy that is still writing when its kernel ends for a fault.
     plgpu.wait_smem_to_gmem(pending, wait_read_only=not interpreting())
+
+
+def _size(ref: Ref) -> int:
+    return math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
+
+
+def _in_one_thread(ptx: str, array: Ref, smem: Sequence[Ref], writes: bool) -> None:
+    @plgpu.inline_mgpu(arg_types=[ref_type(writes=writes), *[_REF] * len(smem)])
+    def run(_: Any, *memrefs: ir.Value) -> None:
+        pointers = [*map(_pointer, memrefs)]
+        with mgpu.single_thread():
+            run_ptx(f"{{ {ptx} }}", pointers, "l," + "r," * len(smem) + "~{memory}")
+
+    run(array, *smem)
 
 
 def _window(ref: Ref, corner: Sequence[Index], smem: Ref) -> Ref:

@@ -34,6 +34,7 @@ def launch(
     blocks: int,
     cluster: int = 1,
     warpgroups: int = 1,
+    frugal: bool = False,
 ) -> tuple[Array, ...]:
     """Runs `body(block, *refs)` once for each block, and returns the outputs in order.
 
@@ -43,6 +44,7 @@ def launch(
     The grid is flat because only CUDA's first axis passes 65,535.
     Consecutive runs of `cluster` blocks are scheduled together and may share a cluster barrier.
     No barriers are inserted for the body: it calls `intrinsics.sync` where threads hand over.
+    A `frugal` kernel takes fewer registers, so that an SM holds more of its blocks.
     """
     leaves, tree = jax.tree.flatten(buffers, is_leaf=lambda x: isinstance(x, View))
     values = [x.value if isinstance(x, InPlace) else x for x in leaves]
@@ -68,6 +70,8 @@ def launch(
 
     def kernel(*given: Ref) -> None:
         live = words
+        if frugal and not target.interpreting():
+            _hide_block_size()
         if sizes is not None:
             live = dict(zip(words, _words_from_caller(len(words)), strict=True))
         refs = live | updates | dict(zip([*inputs, *outputs, *scratch], given, strict=True))
@@ -126,8 +130,7 @@ def _words_from_caller(count: int) -> list[jax.Array]:
     @plgpu.inline_mgpu(return_type=[scalar] * (count + 1))
     def read(context: Any) -> list[Any]:
         i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
-        [start] = [op for op in context.buffers.owner if op.operation.name == "gpu.launch"]
-        with ir.InsertionPoint(start):
+        with ir.InsertionPoint(start := _launch_of(context)):
             words = [
                 llvm.load(i32, mgpu.utils.getelementptr(context.buffers, [FIRST_WORD + i], i64))
                 for i in range(count + 1)
@@ -136,6 +139,19 @@ def _words_from_caller(count: int) -> list[jax.Array]:
         return [mgpu.FragmentedArray.splat(word, (), is_signed=True) for word in words]
 
     return read()[1:]
+
+
+@plgpu.inline_mgpu()
+def _hide_block_size(context: Any) -> None:
+    """Mosaic tells the assembler that one block may have the whole SM, if it knows the size."""
+    with ir.InsertionPoint(start := _launch_of(context)):
+        size = arith.index_cast(ir.IntegerType.get_signless(32), start.operands[4])
+        start.operands[4] = arith.index_cast(ir.IndexType.get(), llvm.freeze(size))
+
+
+def _launch_of(context: Any) -> Any:
+    [start] = [op for op in context.buffers.owner if op.operation.name == "gpu.launch"]
+    return start
 
 
 def warpgroup(warpgroups: int) -> jax.Array:

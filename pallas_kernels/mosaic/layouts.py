@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.compat import Layout, Ref
 
-F32, BF16, I32 = jnp.float32, jnp.bfloat16, jnp.int32
+F32, BF16, I32, I8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int8
 THREADS, WARP = 128, 32
 
 
@@ -78,6 +78,8 @@ class Tile:
 
 #: The layout of tensor-core accumulators and left operands.
 MMA = Tile(plgpu.Layout.WGMMA)
+#: The rows that the tensor cores take at once.
+BAND = 64
 
 
 def load(ref: Ref, layout: Layout | None = None, dtype: DTypeLike = F32) -> jax.Array:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full
+from pallas_kernels.mosaic.layouts import BF16, F32, I8, I32, MMA, full, load
 from pallas_kernels.mosaic.target import interpreting
 
 Operand = jax.Array | Ref
@@ -54,12 +54,14 @@ def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.bitcast_convert_type(bits, F32), lax.bitcast_convert_type(0x7F000000 - bits, F32)
 
 
-def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:
-    """The products of two splits that reach the precision of the longer one.
+def significant_pairs(
+    left: Sequence[Operand], right: Sequence[Operand], terms: int = 0
+) -> list[Pair]:
+    """The products of two splits that reach the precision of `terms`, or of the longer one.
 
     Smallest first, because the tensor cores truncate the running sum.
     """
-    orders = reversed(range(max(len(left), len(right))))
+    orders = reversed(range(terms or max(len(left), len(right))))
     return [
         (x, right[order - i])
         for order in orders
@@ -71,6 +73,19 @@ def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list
 def matmul(pairs: Iterable[Pair], start: jax.Array | None = None) -> jax.Array:
     """`start` plus each `left @ right`. Right operands are in shared memory."""
     return matmuls((pairs, start))[0]
+
+
+def integer_matmul(left_smem: Ref, digits_smem: Sequence[Ref]) -> jax.Array:
+    """`left @ right.T` in int32, from int8. `right` comes as digits of base 256, highest first."""
+    shape = left_smem.shape[0], digits_smem[0].shape[0]
+    left = load(left_smem, plgpu.Layout.MMA_LHS(I8), I8)
+    total = full(shape, 0, MMA.layout, I32)
+    for digit_smem in digits_smem:
+        if interpreting():
+            total = total * 256 + jnp.dot(left, digit_smem[...].T, preferred_element_type=I32)
+        else:
+            total = plgpu.mma(total * 256, left, load(digit_smem.T, plgpu.Layout.MMA_RHS(I8), I8))
+    return total
 
 
 def matmuls(*sums: tuple[Iterable[Pair], jax.Array | None]) -> list[jax.Array]:

@@ -1,5 +1,9 @@
 """Operations among the 32 lanes of each warp, with plain twins for the interpreter."""
 
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,10 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.mosaic.intrinsics import SCALAR, first_element, with_registers
-from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, per_thread
+from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
+from pallas_kernels.mosaic.intrinsics import SCALAR, first_element, run_ptx, with_registers
+from pallas_kernels.mosaic.layouts import F32, I32, MMA, THREADS, WARP, per_thread
 from pallas_kernels.mosaic.target import interpreting
 
 
@@ -60,6 +66,98 @@ def warp_sum(x: jax.Array) -> jax.Array:
         f"shfl.sync.bfly.b32 t, $0, {1 << i}, 31, -1; add.f32 $0, $0, t;" for i in range(5)
     )
     return _lane_ptx(f"mov.b32 $0, $1; {steps}", x, 1)[0]
+
+
+def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
+    """For 32 columns in the tensor cores' layout: each warp sets its row of float32 [4, 32]."""
+    if interpreting():
+        sums_smem[...] = x.reshape(-1, 4, 16, WARP).sum(axis=(0, 2))
+        return
+    # Eight lanes hold the same eight columns. At each step a lane gives half of its sums away.
+    ptx = ".reg .b32 t, y, z, x<8>; .reg .pred p; mov.b32 t, %tid.x;"
+    ptx += "".join(f"mov.b32 x{i}, ${i};" for i in range(8))
+    for half in (4, 2, 1):
+        ptx += f"and.b32 y, t, {4 * half}; setp.ne.u32 p, y, 0;"
+        for i in range(half):
+            ptx += f"""selp.b32 y, x{i}, x{i + half}, p; selp.b32 z, x{i + half}, x{i}, p;
+                shfl.sync.bfly.b32 y, y, {4 * half}, 31, -1; add.f32 x{i}, y, z;"""
+    ptx += """and.b32 y, t, 3; bfe.u32 z, t, 2, 1; mad.lo.s32 y, y, 2, z; and.b32 z, t, 120;
+        add.s32 y, y, z; mad.lo.s32 y, y, 4, $8; st.shared.b32 [y], x0;"""
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), MMA.layout))
+    def run(_: Any, memref: ir.Value, array: Any) -> None:
+        by_column = array.registers.reshape(-1, 4, 2).swapaxes(0, 1).reshape(4, -1)
+        pairs = [functools.reduce(arith.addf, registers) for registers in by_column]
+        own = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
+        run_ptx(f"{{ {ptx} }}", [*own, mgpu.utils.memref_ptr(memref)], "f," * 8 + "r,~{memory}")
+
+    run(sums_smem, x)
+
+
+def quarters(width: int) -> Layout:
+    """For `store_row_products`: four lanes share a row, and each warp has a quarter of it."""
+    vector = math.gcd(8, width // 16)
+    tiling = plgpu.Tiling(((8, 16 * vector), (4 * vector,), (vector,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
+
+
+def store_row_products(shares_smem: Ref, pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Each warp sets its matrix of `shares_smem` to its share of the sum of `left @ right.T`.
+
+    The operands are bfloat16, in `quarters`. Their columns may meet in any order, so a thread's
+    own serve as they are.
+    """
+    if interpreting():
+        total = sum(jnp.dot(x, y.T, preferred_element_type=F32) for x, y in pairs)
+        shares_smem[...] = jnp.zeros(shares_smem.shape, F32).at[0].set(total)
+        return
+    layout = quarters(pairs[0][0].shape[1])
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), [(layout, layout)] * len(pairs)))
+    def run(_: Any, memref: ir.Value, arrays: Any) -> None:
+        i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
+        operands = [(_words(x), _words(y)) for x, y in arrays]
+        (warp, row, _), _ = ir.MemRefType(memref.type).get_strides_and_offset()
+        place = f"""{{ .reg .b32 t, x; mov.b32 t, %tid.x; and.b32 x, t, 3; mad.lo.s32 $0, x, 8, $1;
+            bfe.u32 x, t, 2, 3; mad.lo.s32 $0, x, {4 * row}, $0;
+            bfe.u32 x, t, 5, 2; mad.lo.s32 $0, x, {4 * warp}, $0; }}"""
+        corner = llvm.inline_asm(i32, [mgpu.utils.memref_ptr(memref)], place, "=r,r")
+        groups, columns = (size // 8 for size in shares_smem.shape[1:])
+        for i, j in itertools.product(range(0, groups, 2), range(columns)):
+            total = [mgpu.c(0, f32)] * 4
+            for left, right in operands:
+                for k in range(0, len(left[0]), 2):
+                    upper, lower = (left[min(n, groups - 1)][k : k + 2] for n in (i, i + 1))
+                    fragment = [upper[0], lower[0], upper[1], lower[1]]
+                    total = multiply_fragments(total, fragment, right[j][k : k + 2], "bf16")
+            for half in range(min(2, groups - i)):
+                ptx = f"st.shared.v2.f32 [$0 + {32 * ((i + half) * row + j)}], {{$1, $2}};"
+                run_ptx(ptx, [corner, *total[2 * half : 2 * half + 2]], "r,f,f,~{memory}")
+
+    run(shares_smem, list(pairs))
+
+
+def multiply_fragments(
+    total: Sequence[ir.Value], left: Sequence[ir.Value], right: Sequence[ir.Value], kind: str
+) -> list[ir.Value]:
+    """For inline code: a warp's product of 16 x 16 and 16 x 8, added to `total`."""
+    f32 = ir.F32Type.get()
+    ptx = f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
+        {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"""
+    result, constraints = llvm.StructType.get_literal([f32] * 4), "=f," * 4 + "r," * 6 + "f,f,f,f"
+    sums = llvm.inline_asm(result, [*left, *right, *total], ptx, constraints, has_side_effects=True)
+    return [llvm.extractvalue(f32, sums, [i]) for i in range(4)]
+
+
+def _words(array: Any) -> list[list[ir.Value]]:
+    """For each eight rows in `quarters`, a thread's words. A zero makes their number even."""
+    i32, count = ir.IntegerType.get_signless(32), array.layout.vector_length // 2
+    groups = []
+    for registers in array.registers.reshape(len(array.registers), -1):
+        vectors = (vector.bitcast(ir.VectorType.get((count,), i32), x) for x in registers)
+        words = [vector.extract(x, [], [i]) for x in vectors for i in range(count)]
+        groups.append(words + [mgpu.c(0, i32)] * (len(words) % 2))
+    return groups
 
 
 def uniform(x: jax.Array) -> jax.Array:

@@ -14,9 +14,11 @@ from pallas_kernels.common.head_blocks import Block, launch_heads, resident_bloc
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import agree, peek, prefetch
 from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
+from pallas_kernels.mosaic.layouts import BAND
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.ring.checkpoint import Checkpoint
-from pallas_kernels.ring.records import ARRIVED, BAND, History, Memory, Records
+from pallas_kernels.ring.compressed import CompressedCheckpoint
+from pallas_kernels.ring.records import ARRIVED, History, Memory, Records
 from pallas_kernels.spec import (
     Array,
     Device,
@@ -25,6 +27,7 @@ from pallas_kernels.spec import (
     InPlace,
     Ring,
     head_size_obstacle,
+    is_compressed,
     is_live,
 )
 
@@ -44,7 +47,8 @@ def ring_obstacle(
     if max_draft > MAX_DRAFT:
         return f"the Mosaic kernel verifies up to {MAX_DRAFT} drafts, not {max_draft}"
     # An upper bound on the scratch of `solve`; that of a fold always fits.
-    held = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in Memory.of(pool, ring) if x)
+    buffers = jax.tree.leaves(Memory.of(pool, ring))
+    held = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
     per_probe = (10 + 4 * heads.kda) * K + 4 * (round_up(V, BAND) + MAX_RING + probes)
     if held + probes * per_probe + 8192 > device.smem_bytes:
         return f"{max_draft} drafts at K = {K}, V = {V} with this ring do not fit in shared memory"
@@ -86,13 +90,14 @@ class RingBlock(NamedTuple):
         slot: jax.Array,
         count: jax.Array,
         meanwhile: Callable[[], Any] = lambda: None,
-    ) -> tuple[Checkpoint, Records, History]:
+    ) -> tuple[Checkpoint | CompressedCheckpoint, Records, History]:
         """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
 
         A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
         From here on it uses the history's `count`, on which all its warps agree.
         """
-        checkpoint = Checkpoint(block.pool, self.smem, slot, block.head)
+        kind = CompressedCheckpoint if is_compressed(block.pool) else Checkpoint
+        checkpoint = kind(block.pool, self.smem, slot, block.head)
         records = self.records(block, self.which(block, slot))
         records.fetch(count)
         logs = records.load_logs()
@@ -158,4 +163,5 @@ def launch_ring(
         head_start=head_start,
         set_up=lambda r, *_: ARRIVED.initialize(r.smem.arrived),
         meet=meet,
+        frugal=is_compressed(pool),
     )

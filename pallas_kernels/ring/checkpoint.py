@@ -20,7 +20,7 @@ from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import store_swizzled, sync
 from pallas_kernels.mosaic.launch import ceil_div, round_up
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, Tile, floats, load, swizzled
+from pallas_kernels.mosaic.layouts import BAND, BF16, F32, MMA, Tile, floats, load, swizzled
 from pallas_kernels.mosaic.tensor_cores import (
     Pair,
     exact_terms,
@@ -29,7 +29,7 @@ from pallas_kernels.mosaic.tensor_cores import (
     significant_pairs,
     split,
 )
-from pallas_kernels.ring.records import BAND, CHECKPOINT, History, Memory
+from pallas_kernels.ring.records import CHECKPOINT, History, Memory
 
 #: The columns of a panel, unless they do not divide K.
 PANEL = 64
@@ -70,11 +70,17 @@ class Checkpoint:
         slab_smem = self.smem.state.at[: self._height(first_row)]
         copies.copy_in(self.pool, corner, slab_smem, self.smem.arrived.at[CHECKPOINT])
 
-    def multiply(self, terms_smem: Ref, products_smem: Ref) -> None:
-        """Sets column p of `products_smem` to the checkpoint times vector p. Follows `fetch()`.
+    def scratch(self, count: int) -> Any:
+        """Room for `count` vectors as rows: all their first terms, then all their second."""
+        return swizzled((self.terms * count, self.pool.shape[3]), BF16)
 
-        `terms_smem` holds the vectors as rows: all their first terms, then all their second.
-        """
+    def prepare(self, vectors: jax.Array, terms_smem: Ref) -> None:
+        """Lays out the rows of `vectors` in `scratch`. A `commit_smem` must follow."""
+        for i, part in enumerate(split(vectors, self.terms)):
+            store(terms_smem.at[i * len(part) : (i + 1) * len(part)], part)
+
+    def multiply(self, terms_smem: Ref, products_smem: Ref) -> None:
+        """Sets column p of `products_smem` to the checkpoint times vector p. Follows `fetch()`."""
         state_smem, count = self.smem.state, terms_smem.shape[0] // self.terms
         for passed, first_row in enumerate(self.slabs):
             if passed:
@@ -94,11 +100,6 @@ class Checkpoint:
         """Stores the state that `history` and then `update` lead to as the new checkpoint."""
         _, _, V, K = self.pool.shape
         kept = history.decay * update.decay if update else history.decay
-
-        def stage(x: jax.Array, terms_smem: list[Ref]) -> None:
-            layout = Tile.spanning(x.shape[1]).layout
-            for ref, part in zip(terms_smem, split(x, len(terms_smem)), strict=True):
-                store_swizzled(ref.at[:, : x.shape[1]], part, layout, RECORD_SWIZZLE)
 
         def share(vectors_smem: Ref, keys_smem: list[Ref]) -> None:
             vectors = [kept, update.key, update.delta, update.decay] if update else [kept]
@@ -157,6 +158,13 @@ class Checkpoint:
     def _height(self, first_row: int) -> int:
         """Rows in the slab that starts here."""
         return min(self.smem.state.shape[0], self.pool.shape[2] - first_row)
+
+
+def stage(records: jax.Array, terms_smem: list[Ref]) -> None:
+    """Splits deltas or keys into the terms that a fold multiplies."""
+    layout = Tile.spanning(records.shape[1]).layout
+    for ref, part in zip(terms_smem, split(records, len(terms_smem)), strict=True):
+        store_swizzled(ref.at[:, : records.shape[1]], part, layout, RECORD_SWIZZLE)
 
 
 def _nth(index: jax.Array, size: int, start: int = 0) -> pl.Slice:

@@ -13,18 +13,17 @@ from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import THREADS, Tile, full, iota, load, swizzled
-from pallas_kernels.spec import Array, Heads, Ring
+from pallas_kernels.mosaic.layouts import BAND, THREADS, Tile, full, iota, load, swizzled
+from pallas_kernels.ring.rounding import Head
+from pallas_kernels.spec import Array, Heads, Ring, is_compressed
 
-#: The rows of a checkpoint that the tensor cores take at once.
-BAND = 64
 #: The most of a checkpoint that is in shared memory at once. An SM still holds two blocks.
 SLAB_BYTES = 72 * 1024
 #: A row and a column for each record.
 _PAIRS = Tile.spanning(16)
 #: The barriers of a ring kernel.
-CHECKPOINT, DELTAS, KEYS, LOG_DECAYS = range(4)
-ARRIVED = copies.Barriers(count=4, copies=1)
+CHECKPOINT, DELTAS, KEYS, LOG_DECAYS, SCALES = range(5)
+ARRIVED = copies.Barriers(count=5, copies=1)
 
 
 def factor(log: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -36,6 +35,7 @@ class Memory(NamedTuple):
     """A ring kernel's shared memory."""
 
     #: The checkpoint, in whole bands. The largest heads do not fit, and pass through in slabs.
+    #: A compressed one is a `Head`.
     state: Ref
     deltas: Ref
     keys: Ref
@@ -50,7 +50,8 @@ class Memory(NamedTuple):
         rows = min(round_up(heads.V, BAND), bands * BAND)
         depth = round_up(ring.length, 16)  # The tensor cores fold 16 records at once.
         deltas, keys, ages = (plgpu.SMEM((depth, x.shape[-1]), x.dtype) for x in ring[:3])
-        return cls(swizzled((rows, heads.K), pool.dtype), deltas, keys, ages if heads.kda else None)
+        state = Head.scratch(pool) if is_compressed(pool) else swizzled((rows, heads.K), pool.dtype)
+        return cls(state, deltas, keys, ages if heads.kda else None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,8 +20,16 @@ from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
 
-def recurrent(model):
-    cache = cache_for(model, 2, 5, model.state)
+def eight_bits(model):
+    options = {"num_key_heads": model.H, "kda": model.kda, "checkpoint_dtype": "int8"}
+    cache = jax.eval_shape(lambda x: jaxgdn.ReplayCache.create(x, **options), model.pool(2))
+    calls = recurrent(model, cache)
+    calls[f"prefill-{model}"] = jaxgdn.prefill, (*model.tokens(3), cache, SLOTS, CU), {}, 5
+    return {f"int8-{k}": x for k, x in calls.items() if not k.startswith(("decode", "commit"))}
+
+
+def recurrent(model, cache=None):
+    cache = cache or cache_for(model, 2, 5, model.state)
     (qkv, a, b, *gates), (_, weight, _, _) = model.tokens(2), conv_inputs(0, model.width)
     fused = qkv, model.normal(2, model.HV, model.V), a, b, weight, *gates, model.normal(model.V)
     tree = {"max_draft": 3, "parents": np.zeros((2, 3), np.int32)}
@@ -94,7 +102,7 @@ def for_engines():
 
 
 CALLS = recurrent(qwen(state="bfloat16")) | recurrent(Model(HV=3, K=64, V=256, kda=True)) | others()
-CALLS |= for_engines()
+CALLS |= for_engines() | eight_bits(qwen(K=96, V=160, kda=True))
 
 
 @needs_mosaic

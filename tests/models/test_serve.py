@@ -82,6 +82,13 @@ def test_the_tokens_are_those_of_transformers(dense, server):
     assert generate(server, PROMPTS, 20, stop) == want
 
 
+def test_8_bit_states_give_nearly_the_same_logits(dense, server):
+    options = {"batch": 4, "length": 65, "chunk": 40, "prefixes": 2, "backend": "xla"}
+    compressed = Server(server.model, **options, checkpoint_dtype="int8")
+    assert_greedy(dense[1], PROMPTS, generate(compressed, PROMPTS, 20), 20, margin=0.05)
+    assert compressed.reused and compressed.states[0].recurrent.pool.dtype == np.int8
+
+
 def test_a_step_updates_the_states_in_place(server):
     size = sum(x.nbytes for x in jax.tree.leaves(server.allocate(server.model.weights)))
     for program in (server.decode, server.mixed, server.copy):

@@ -38,7 +38,7 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
 
     replay = find("fused_recurrent_linear_replayssm_decode")
     d, k = (
-        arrays.normal(len(pool), h, RING, size, dtype=case.state) / 16
+        arrays.normal(len(pool), h, RING, size, dtype=case.floats) / 16
         for h, size in ((heads.HV, heads.V), (heads.H, heads.K))
     )
     g = -arrays.normal(len(pool), heads.HV, RING, *[heads.K] * kda, dtype="float32").abs() / 16
@@ -89,7 +89,7 @@ def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     verify, heads, B = find("gdn_replayssm_spec_decode"), case.heads, case.batch
     qkv, *gates = arrays.tokens(case, B * DRAFTS)
     q, k, v = (x[0] for x in split_heads(case, qkv, 1))
-    pools = arrays.normal(case.layers, B + 1, heads.HV, heads.V, heads.K, dtype=case.state)
+    pools = arrays.normal(case.layers, B + 1, heads.HV, heads.V, heads.K, dtype=case.floats)
     d, keys, d_low, k_low = (
         arrays.normal(case.layers, B, h, RING, heads.K) * 0 for h in (heads.HV, heads.H) * 2
     )
@@ -144,7 +144,7 @@ def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | No
 
 def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     """Its kernel folds as ours does. The caller moves its cursors, and that is not timed."""
-    if case.variant or case.state != "bfloat16":
+    if case.variant or case.floats != "bfloat16":
         return None
     verify, entries = find("gated_delta_rule_mtp_ucache_flush"), find("RING_SLOTS")
     (pool, slots), heads, B = arrays.pool(case), case.heads, case.batch

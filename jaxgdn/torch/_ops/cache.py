@@ -10,6 +10,7 @@ from torch import Tensor
 from interop.dlpack import dtype_name
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
+from jaxgdn._ops.states import READ, WRITE
 from jaxgdn._state import cache as state
 from jaxgdn._state.slots import COPY, RESET
 from jaxgdn.torch._runtime import plan
@@ -17,10 +18,13 @@ from jaxgdn.torch._runtime.bridge import Bridge, is_traced, report
 from jaxgdn.torch._runtime.plan import describe
 from pallas_kernels.spec import Ring
 
+#: The slots that `create` compresses at once. Without a kernel, each call copies its rows.
+PIECE = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class ReplayCache:
-    """`jaxgdn.ReplayCache` with tensors. `pool` is the caller's own tensor, not a copy."""
+    """`jaxgdn.ReplayCache` with tensors. `pool` is the caller's own, unless the cache is 8-bit."""
 
     pool: Tensor
     deltas: Tensor
@@ -37,10 +41,20 @@ class ReplayCache:
         ring_length: int = 16,
         ring_dtype: torch.dtype | None = None,
         kda: bool = False,
+        checkpoint_dtype: str | torch.dtype | None = None,
     ) -> "ReplayCache":
         name = None if ring_dtype is None else dtype_name(ring_dtype)
-        rings = state.ring_types(describe("pool", pool), num_key_heads, ring_length, name, kda)
-        return cls(pool, *(pool.new_zeros(s, dtype=getattr(torch, d)) for s, d in rings))
+        states, compressed = describe("pool", pool), state.wants_int8(checkpoint_dtype)
+        rings = state.ring_types(states, num_key_heads, ring_length, name, kda, compressed)
+        ring = Ring(*plan.allocate(rings, pool.device, torch.zeros))
+        if not compressed:
+            return cls(pool, *ring)
+        [heads] = plan.allocate([state.compressed_type(states)], pool.device, torch.zeros)
+        slots = torch.arange(len(pool), dtype=torch.int32, device=pool.device)
+        for first in range(0, len(pool), PIECE):
+            piece = slice(first, first + PIECE)
+            WRITE_BRIDGE(heads, ring.cursors, slots[piece].clone(), pool[piece], backend="auto")
+        return cls(heads, *ring)
 
     @property
     def ring_length(self) -> int:
@@ -55,7 +69,7 @@ def split(held: Tensor | ReplayCache) -> tuple[Tensor, Ring | None]:
     return state.split(held, ReplayCache)
 
 
-FLUSH_BRIDGE = Bridge(FLUSH)
+FLUSH_BRIDGE, READ_BRIDGE, WRITE_BRIDGE = map(Bridge, (FLUSH, READ, WRITE))
 
 
 def flush(
@@ -73,6 +87,8 @@ def read_states(cache: ReplayCache | Tensor, slots: Tensor, *, backend: str = "a
     pool, ring = split(cache)
     _check(RESET, pool, ring, None, slots)
     FLUSH.family(backend)
+    if state.is_8_bit(pool, ring):
+        return READ_BRIDGE(pool, ring, slots, backend=backend)[0]
     inside = slots.long().clamp(0, len(pool) - 1)
     live = inside == slots.long()
     states = pool.detach()[inside].float().masked_fill_(~live[:, None, None, None], 0)

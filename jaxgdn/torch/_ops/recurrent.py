@@ -1,21 +1,33 @@
 """jaxgdn's own recurrent functions on tensors. Each updates its pool or cache in place."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from jaxgdn._ops.decode import DECODE
-from jaxgdn._ops.prefill import PREFILL
+from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, PREFILL_ROWS
 from jaxgdn._ops.replay import REPLAY
+from jaxgdn._ops.states import stand_ins
 from jaxgdn._ops.verify import COMMIT, VERIFY
-from jaxgdn.torch._ops.cache import FLUSH_BRIDGE, ReplayCache, parts, split
+from jaxgdn._state.cache import is_8_bit
+from jaxgdn.torch._ops.cache import (
+    FLUSH_BRIDGE,
+    READ_BRIDGE,
+    WRITE_BRIDGE,
+    ReplayCache,
+    parts,
+    split,
+)
 from jaxgdn.torch._runtime import plan
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import Rule, Saves, Tokens
+from pallas_kernels.spec import Ring, Rule, Saves, Tokens
 
 _DECODE, _REPLAY, _VERIFY, _COMMIT, _PREFILL = map(
     Bridge, (DECODE, REPLAY, VERIFY, COMMIT, PREFILL)
 )
+_COPIES, _ROWS = Bridge(PREFILL_COPIES, "prefill_copies"), Bridge(PREFILL_ROWS, "prefill_rows")
 
 
 def decode(
@@ -130,6 +142,9 @@ def prefill(
     operands = Tokens(qkv, a, b, A_log, dt_bias), states, slots, cu_seqlens, fresh, saves
     options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
     options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
+    if ring and is_8_bit(states, ring):
+        out, chunks = _prefill_copies(*operands, ring, options)
+        return (out, pool, chunks) if chunk_states else (out, pool)
     if ring:
         _PREFILL.validate(*operands, **options)
         family = PREFILL.family(backend)
@@ -140,3 +155,32 @@ def prefill(
         )
     out, chunks = _PREFILL(*operands, **options)
     return (out, pool, chunks) if chunk_states else (out, pool)
+
+
+def _prefill_copies(
+    tokens: Tokens,
+    pool: Tensor,
+    slots: Tensor,
+    cu_seqlens: Tensor,
+    fresh: Tensor | None,
+    saves: Saves,
+    ring: Ring,
+    options: dict[str, Any],
+) -> Sequence[Tensor]:
+    """An 8-bit cache's rows advance as float32 copies."""
+    rows = slots, cu_seqlens, fresh, saves
+    _ROWS.validate(pool, ring, *rows, tokens.qkv, backend="xla", deterministic=False)
+    indices = [
+        x if x is None or x.dtype == torch.int32 else plan.dense_copy(x)
+        for x in (slots, cu_seqlens, fresh, saves.save_slots)
+    ]
+    sources, own, saved, targets = stand_ins(torch, len(pool), *indices)
+    choice = {x: options[x] for x in ("backend", "deterministic")}
+    choice["backend"] = PREFILL.family(choice["backend"])
+    [copies] = READ_BRIDGE(pool, ring, sources, **choice)
+    results = _COPIES(
+        tokens, copies, own, cu_seqlens, fresh, Saves(saves.save_at, saved), **options
+    )
+    WRITE_BRIDGE(pool, ring.cursors, targets, copies, **choice)
+    FLUSH_BRIDGE(pool, ring, slots, drop_drafts=True, **choice)  # For the rows without tokens.
+    return results

@@ -26,7 +26,8 @@ def as_it_lies(field: Field, arg: Arg) -> View | None:
         order[1:] = sorted(order[1:], key=lambda i: -strides[i] * (arg.shape[i] > 1))
     sizes = [arg.shape[axis] for axis in order]
     stored = _enclosing(sizes, [strides[axis] for axis in order])
-    if not stored or not (flags or arg.dtype_name in (*FLOATS, "int32")):
+    as_it_is = flags or arg.dtype_name in (*FLOATS, "int32") or field.name == "pool"
+    if not stored or not as_it_is:
         return None
     gaps = tuple(whole - size for whole, size in zip(stored, sizes, strict=True))
     if any(gaps) and memory not in ("any order", "spaced vectors"):

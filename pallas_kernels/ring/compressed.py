@@ -1,0 +1,217 @@
+"""`Checkpoint`, for a pool of `Compressed` heads.
+
+A step never widens the codes. It rounds its vectors to 16-bit integers, and the tensor cores
+multiply integers. A fold widens a strip, adds the records, and rounds it again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.layouts import BF16, F32, I8, MMA, Tile, floats, load, swizzled
+from pallas_kernels.mosaic.tensor_cores import (
+    exact_terms,
+    integer_matmul,
+    matmul,
+    significant_pairs,
+)
+from pallas_kernels.ring.checkpoint import RECORD_SWIZZLE, Update, stage
+from pallas_kernels.ring.records import CHECKPOINT, SCALES, History, Memory
+from pallas_kernels.ring.rounding import (
+    STRIP,
+    SUMS,
+    Head,
+    Strips,
+    columns_of,
+    nearest,
+    reciprocal,
+    unit_rows,
+)
+from pallas_kernels.spec import TINY, state_shape
+
+#: A vector's largest element becomes this integer.
+FULL_SCALE = 127 * 256
+#: Spare bytes that spread the rows of the digits over the shared-memory banks.
+SKEW = 16
+
+
+class Vectors(NamedTuple):
+    """Vectors times the checkpoint's `scales`, ready to be multiplied."""
+
+    #: [2, vector, K]: the high and the low bytes of their integers.
+    digits: Ref
+    #: [2, vector]: what an integer of one stands for, and the vector's product with `right`.
+    factors: Ref
+
+
+class Staged(NamedTuple):
+    """A fold's scratch."""
+
+    keys: list[Ref]
+    deltas: list[Ref]
+    #: [4, K or V]: the update's decay, key and delta, and one to spare.
+    vectors: Ref
+    sums: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class CompressedCheckpoint:
+    """`pool[slot, head]`."""
+
+    pool: Ref
+    smem: Memory
+    slot: jax.Array
+    head: jax.Array
+    terms = 2
+
+    @property
+    def V(self) -> int:
+        return state_shape(self.pool)[2]
+
+    @property
+    def held(self) -> Head:
+        return self.smem.state
+
+    @property
+    def stored(self) -> Ref:
+        return self.pool.at[self.slot, self.head]
+
+    def fetch(self) -> None:
+        for pieces, barrier in zip(self.held.pieces(self.V), (SCALES, CHECKPOINT), strict=True):
+            copies.copy_bytes_in(self.stored, pieces, self.smem.arrived.at[barrier])
+
+    def scratch(self, count: int) -> Vectors:
+        return Vectors(plgpu.SMEM((2, count, self.pool.shape[3] + SKEW), I8), floats(2, count))
+
+    def prepare(self, vectors: jax.Array, prepared: Vectors) -> None:
+        copies.wait(self.smem.arrived.at[SCALES], 0)
+        shape, tile = vectors.shape, Tile.spanning(vectors.shape[1])
+        scales, right = (tile.load_columns(self.held.columns.at[i], shape) for i in range(2))
+        vectors *= scales
+        unit = jnp.max(jnp.abs(vectors), axis=1) * (1 / FULL_SCALE) + TINY
+        integers = nearest(vectors * tile.rows(reciprocal(unit), shape))
+        for i, digits in enumerate([(integers + 128) >> 8, integers]):
+            store(prepared.digits.at[i, :, : shape[1]], digits)
+        store(prepared.factors.at[0], unit)
+        store(prepared.factors.at[1], jnp.sum(vectors * right, axis=1))
+
+    def multiply(self, prepared: Vectors, products_smem: Ref) -> None:
+        copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
+        shape = self.held.rows.shape[0], prepared.factors.shape[1]
+
+        def share(strip: int) -> jax.Array:
+            columns = slice(strip * STRIP, (strip + 1) * STRIP)
+            digits = [prepared.digits.at[i, :, columns] for i in range(2)]
+            integers = integer_matmul(self.held.codes.at[strip], digits)
+            return integers.astype(F32) * MMA.rows(self.held.steps(strip), shape)
+
+        first, *rest = map(share, range(self.held.strips))
+        unit, along = (MMA.load_columns(prepared.factors.at[i], shape) for i in range(2))
+        products = sum(rest, first) * unit + MMA.rows(self.held.left(), shape) * along
+        store(products_smem.at[:, : shape[1]], products)
+
+    def fold(
+        self, history: History, update: Update | None = None, *, multiplied: bool = True
+    ) -> None:
+        """Records too small to change any code are dropped, since rounding would cost more."""
+
+        def rewrite(state: Strips, keys: jax.Array, staged: Staged) -> None:
+            left, changes = self._survey(history, update, keys, staged)
+            pl.when(changes)(lambda: self.held.round(state, left, staged.sums, self.stored, self.V))
+
+            @pl.when(~changes)
+            def _only_decay() -> None:
+                copies.copy_bytes_out(self.held.pieces(self.V)[0], self.stored)
+                copies.await_copies_out()
+
+        self.advance(history, update, rewrite, multiplied)
+
+    def advance(
+        self, history: History, update: Update | None, use: Callable[..., None], multiplied: bool
+    ) -> None:
+        """Calls `use` with the new state's `Strips`, the decayed keys, and the scratch."""
+        held, (rows, _), V, K = self.held, self.held.rows.shape, self.V, self.pool.shape[3]
+        shape = rows, STRIP
+
+        def run(staged: Staged) -> None:
+            if not multiplied:
+                copies.wait(self.smem.arrived.at[SCALES], 0)
+                copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
+            scales = load(held.columns.at[0]) * history.decay
+            sync()  # The scratch may reuse memory that other warps were still reading.
+            store(held.columns.at[0], scales * update.decay if update else scales)
+            for i, vector in enumerate([update.decay, update.key, update.delta] if update else []):
+                if vector.ndim:
+                    store(staged.vectors.at[i, : vector.size], vector)
+            sync()
+            keys, since = history.keys(), update.decay if update else jnp.float32(1)
+            if since.ndim:
+                since = Tile.spanning(K).load_columns(staged.vectors.at[0, :K], keys.shape)
+            keys *= since
+            stage(keys, staged.keys)
+            stage(history.deltas(pl.ds(0, V)), staged.deltas)
+            plgpu.commit_smem()
+            left = held.left()
+
+            def state(strip: jax.Array) -> jax.Array:
+                columns, values = columns_of(strip), held.widen(strip, left)
+                if update:
+                    delta = MMA.load_rows(staged.vectors.at[2, :rows], shape)
+                    values += delta * MMA.load_columns(staged.vectors.at[1, columns], shape)
+                factors = [x.T for x in staged.deltas], [x.at[:, columns] for x in staged.keys]
+                return matmul(significant_pairs(*factors), values)
+
+            use(state, keys, staged)
+
+        def terms(width: int, count: int) -> list[Any]:
+            return [swizzled((history.depth, width), BF16, RECORD_SWIZZLE)] * min(count, 2)
+
+        deltas = terms(rows, exact_terms(self.smem.deltas.dtype))
+        pl.run_scoped(run, Staged(terms(K, 2), deltas, floats(4, max(K, rows)), SUMS))
+
+    def _survey(
+        self, history: History, update: Update | None, keys: jax.Array, staged: Staged
+    ) -> tuple[jax.Array, jax.Array]:
+        """The new `left`, and whether the records could move any element by half a step.
+
+        `left` is one step of power iteration from `right`, which leaves the old codes out.
+        """
+        held, V, (depth, K) = self.held, self.V, keys.shape
+        tile, facts_smem = Tile.spanning(K), staged.sums.at[2]
+        scales, right = (load(held.columns.at[i], tile.per_column) for i in range(2))
+        right, inverses = right * scales, reciprocal(scales)
+        direction = (right + TINY) * reciprocal(jnp.max(jnp.abs(right)))
+        alongs = jnp.sum(keys * tile.columns(direction, keys.shape), axis=1)
+        reaches = jnp.max(jnp.abs(keys) * tile.columns(inverses, keys.shape), axis=1)
+        store(facts_smem.at[0, :depth], alongs)
+        store(facts_smem.at[1, :depth], reaches)
+        sync()
+
+        def add(totals: Any, delta: jax.Array, along: jax.Array, reach: jax.Array) -> Any:
+            return totals[0] + delta * along, totals[1] + jnp.abs(delta) * reach
+
+        def add_record(j: jax.Array, totals: Any) -> Any:
+            return add(totals, load(history.smem.deltas.at[j]), facts_smem[0, j], facts_smem[1, j])
+
+        *steps, left = (load(held.rows.at[:V, i]) for i in range(held.strips + 1))
+        totals = left * jnp.sum(right * direction), -0.5 * functools.reduce(jnp.minimum, steps)
+        if update:
+            key = load(staged.vectors.at[1, :K], tile.per_column)
+            facts = jnp.sum(key * direction), jnp.max(jnp.abs(key) * inverses)
+            totals = add(totals, update.delta, *facts)
+        left, excess = lax.fori_loop(0, history.count, add_record, totals)
+        store(staged.vectors.at[0, :V], left)
+        store(staged.vectors.at[3, :V], jnp.where(excess <= 0, 0.0, 1.0))
+        sync()
+        moved = jnp.sum(load(staged.vectors.at[3, :V], Tile.spanning(V).per_column))
+        return unit_rows(staged.vectors.at[0, : held.rows.shape[0]], V), moved > 0

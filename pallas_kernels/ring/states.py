@@ -1,0 +1,118 @@
+"""Between plain states and a cache of `Compressed` heads."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.head_blocks import Block, launch_heads
+from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import agree, gather, scatter, sync
+from pallas_kernels.mosaic.launch import Output, round_up
+from pallas_kernels.mosaic.layouts import BAND, F32, MMA, floats, full
+from pallas_kernels.mosaic.warps import store_column_sums
+from pallas_kernels.ring.block import RingBlock, launch_ring
+from pallas_kernels.ring.compressed import CompressedCheckpoint
+from pallas_kernels.ring.rounding import (
+    STRIP,
+    SUMS,
+    Head,
+    Strips,
+    column_totals,
+    unit_rows,
+)
+from pallas_kernels.spec import (
+    LENGTH,
+    POWER_STEPS,
+    Array,
+    Heads,
+    InPlace,
+    Ring,
+    head_size_obstacle,
+    is_live,
+    state_shape,
+)
+
+
+def obstacle(pool: Array, **_: Any) -> str | None:
+    *_, V, K = state_shape(pool)
+    return head_size_obstacle(K, V)
+
+
+def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
+    """The true states, in float32."""
+    _, HV, V, K = state_shape(pool)
+
+    def body(block: Block, r: RingBlock, out: Ref) -> None:
+        slot, out = block.slots[block.row], out.at[block.row, block.head]
+
+        def write(state: Strips, *_: Any) -> None:
+            @pl.loop(0, K // STRIP)
+            def _strip(strip: jax.Array) -> None:
+                indices, inside = _elements(strip, V)
+                scatter(out, indices, state(strip), inside, MMA.layout)
+
+        @pl.when(is_live(slot, pool))
+        def _live() -> None:
+            count = agree(jnp.clip(r.ring.cursors[slot, block.head, LENGTH], 0, ring.length))
+            checkpoint, records, history = r.fetch(block, slot, count)
+            assert isinstance(checkpoint, CompressedCheckpoint)
+            records.wait()
+            checkpoint.advance(history, None, write, multiplied=False)
+
+        @pl.when(~is_live(slot, pool))
+        def _padding() -> None:
+            write(lambda _: full((round_up(V, BAND), STRIP), 0, MMA.layout))
+
+    out = Output((slots.shape[0], HV, V, K), F32)
+    return launch_ring(body, pool, ring, slots, out, name="read_states")
+
+
+def write(pool: InPlace, cursors: InPlace, slots: Array, states: Array) -> tuple[Array, ...]:
+    """Rounds `states` into their slots, and empties those rings."""
+    _, HV, V, K = state_shape(pool)
+    shape = round_up(V, BAND), STRIP
+
+    def body(block: Block, cursors: Ref, states: Ref, held: Head, sums: Ref, vector: Ref) -> None:
+        slot, head = block.slots[block.row], block.head
+
+        def state(strip: jax.Array) -> jax.Array:
+            own = states.at[block.row, head]
+            return gather(own, *_elements(strip, V), MMA.layout).astype(F32)
+
+        def iterate(_: jax.Array, left: jax.Array) -> jax.Array:
+            """The direction of S S^T left."""
+
+            def add(strip: jax.Array, total: jax.Array) -> jax.Array:
+                values = state(strip)
+                store_column_sums(sums.at[0], values * MMA.rows(left, shape))
+                sync()
+                store(sums.at[2, 0], column_totals(sums.at[0]))
+                sync()
+                return total + jnp.sum(values * MMA.load_columns(sums.at[2, 0], shape), axis=1)
+
+            total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, MMA.per_row))
+            store(vector, total)
+            sync()
+            return unit_rows(vector, V)
+
+        @pl.when(is_live(slot, pool))
+        def _live() -> None:
+            left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, MMA.per_row))
+            held.round(state, left, sums, block.pool.at[slot, head], V)
+            for field in range(cursors.shape[2]):
+                cursors[slot, head, field] = jnp.int32(0)
+
+    buffers = pool, slots, cursors, states, Head.scratch(pool), SUMS, floats(shape[0])
+    heads = Heads(HV, HV, K, V)
+    return launch_heads(
+        body, *buffers, name="write_states", heads=heads, head_start=lambda *_: None
+    )
+
+
+def _elements(strip: jax.Array, V: int) -> tuple[list[jax.Array], jax.Array]:
+    """The indices of a strip in a head's state, and which of them exist."""
+    row, column = MMA.indices((round_up(V, BAND), STRIP))
+    return [row, column + strip * STRIP], row < V
