@@ -3,10 +3,10 @@
     python -m benchmarks.serve_speed > benchmarks/results/serve.json
 
 The model has the sizes of Qwen3.5-4B and random bfloat16 weights, and its states are float32
-unless a case has a `checkpoint_dtype`. A case gives as many prompts as its batch holds. `overall` is
-all new tokens over the whole time, prefill included, and `decode` counts only the steps that have a
-full batch and no prefill. Times are the host's, after compiling. The cases compile side by side,
-and run one at a time.
+unless a case has a `checkpoint_dtype`. A case gives as many prompts as its batch holds. `overall`
+is all new tokens over the whole time, prefill included, and `decode` counts only the steps that
+have a full batch and no prefill. Times are the host's, after compiling. The cases compile side by
+side, and run one at a time.
 """
 
 import argparse

@@ -378,6 +378,17 @@ def state_shape(pool: Array) -> tuple[int, ...]:
     return *leading, (height - 8) * K // (K + 2 * Compressed(0, K).strips + 2), K
 
 
+#: What kernels can need of a GPU, and the first compute capability that has it.
+FEATURES = {
+    "cp.async": (8, 0),
+    "clusters": (9, 0),
+    "dependent launch": (9, 0),
+    "TMA": (9, 0),
+    "wgmma": (9, 0),
+}
+HOPPER = 9, 0
+
+
 class Device(NamedTuple):
     """Where an operation runs. A host without a GPU builds kernels for an H100 SXM's sizes."""
 
@@ -388,6 +399,13 @@ class Device(NamedTuple):
     sms: int = 132
     #: The most shared memory that a block can have.
     smem_bytes: int = 227 * 1024
+    #: The features that a kernel is to do without.
+    unused: tuple[str, ...] = ()
+
+    def has(self, feature: str) -> bool:
+        capability = self.capability or (0, 0)
+        dropped = feature == "wgmma" and capability != HOPPER  # Later GPUs have other instructions.
+        return capability >= FEATURES[feature] and not dropped and feature not in self.unused
 
 
 def head_size_obstacle(K: int, V: int) -> str | None:

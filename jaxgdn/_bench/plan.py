@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from jaxgdn._bench import peers
 from jaxgdn._bench.cases import FROM_JAX, Case
 from jaxgdn._bench.runner import Job, Task
-from jaxgdn._core.backends import MOSAIC, TRITON
+from jaxgdn._core.backends import MOSAIC, TENSOR_CORES, TRITON
 from pallas_kernels.spec import Device
 
 TASKS_A_JOB = 16
@@ -32,7 +32,10 @@ def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
     served = [c for c in usual if c.suite in ("replay", "prefill") and c.state != "int8"]
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "kernel", served)
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "host", _host_case(cases))
-    if not (MOSAIC.hardware_obstacle(target) or MOSAIC.software_obstacle()):
+    if not (MOSAIC.hardware_obstacle(target, TENSOR_CORES) or MOSAIC.software_obstacle()):
+        several = [c for c in cases if c.variant in ("", "kda") and c.batch in (1, 8, 64, 256)]
+        several = [c for c in several if c.suite in ("replay", "verify", "prefill")]
+        yield from _tasks("mosaic-portable", "jaxgdn portable", "kernel", several)
         few_heads = [c for c in cases if c.batch == 1 and c.has("tp4", "tp8", "h4")]
         yield from _tasks("mosaic", "jaxgdn unsplit", "kernel", few_heads)
         if not TRITON.software_obstacle(from_torch=True):

@@ -2,17 +2,26 @@
 
 import dataclasses
 import functools
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxgdn._core import packages
 from pallas_kernels.mosaic.compat import version_obstacle
-from pallas_kernels.spec import Device, is_compressed
+from pallas_kernels.spec import HOPPER, Device, is_compressed
 
-HOPPER, AMPERE = (9, 0), (8, 0)
+#: What Hopper's form of a kernel needs: one that only streams memory, and one that multiplies.
+PREFETCH = "TMA", "dependent launch"
+TENSOR_CORES = "wgmma", *PREFETCH, "clusters"
+#: The GPUs that the kernels are compiled for and have not run on, with the shared memory that
+#: NVIDIA's programming guide gives a block of each.
+OTHER_GPUS = {
+    f"sm_{number}": Device(f"an sm_{number} GPU", divmod(number, 10), smem_bytes=kib * 1024)
+    for number, kib in {80: 163, 86: 99, 89: 99, 100: 227, 120: 99}.items()
+}
 
 
 class FallbackWarning(UserWarning):
@@ -50,7 +59,17 @@ def _describe(device: Any) -> Device:
         return Device(device.device_kind)
     major, minor = map(int, device.compute_capability.split("."))
     sizes = device.core_count, device.shared_memory_per_block_optin
-    return Device(device.device_kind, (major, minor), *sizes)
+    return emulated(Device(device.device_kind, (major, minor), *sizes))
+
+
+def emulated(gpu: Device) -> Device:
+    """`gpu`, or the lesser one that JAXGDN_EMULATE names, whose kernels a Hopper can run too."""
+    if not (name := os.environ.get("JAXGDN_EMULATE")):
+        return gpu
+    if name not in OTHER_GPUS or gpu.capability != HOPPER:
+        needs = f"it must be one of {list(OTHER_GPUS)}, and the GPU a Hopper"
+        raise ValueError(f"JAXGDN_EMULATE is {name!r} on {gpu.name}: {needs}")
+    return OTHER_GPUS[name]._replace(name=f"{gpu.name} as {name}", sms=gpu.sms)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,40 +79,56 @@ class Family:
     name: str
     #: Why the installed packages cannot build it. It is told whether the caller uses torch.
     missing: Callable[[bool], str | None] = lambda from_torch: None
-    #: Whether it runs on a compute capability, and what to say if not.
-    serves: Callable[[tuple[int, int]], bool] = lambda capability: True
-    needs: str = ""
+    #: What to call its kernels, if they need an NVIDIA GPU.
+    kernels: str = ""
+    #: The GPU that Mosaic kernels are built for where the device cannot run them.
+    stand_in: Device | None = None
+    #: The features that they do without on any GPU.
+    unused: tuple[str, ...] = ()
+
+    @property
+    def interprets(self) -> bool:
+        return bool(self.stand_in) and not self.kernels
+
+    @property
+    def launches_mosaic(self) -> bool:
+        return bool(self.stand_in and self.kernels)
 
     def software_obstacle(self, from_torch: bool = False) -> str | None:
         return self.missing(from_torch)
 
-    def hardware_obstacle(self, device: Device) -> str | None:
-        if self.serves(device.capability or (0, 0)):
-            return None
-        return f"{self.needs}, and the device is {device.name}"
+    def hardware_obstacle(self, device: Device, needs: Sequence[str] = ()) -> str | None:
+        if self.kernels and not device.has("cp.async"):
+            return (
+                f"{self.kernels} need an NVIDIA GPU from Ampere on, and the device is {device.name}"
+            )
+        if lacking := [feature for feature in needs if not device.has(feature)]:
+            return (
+                f"the {self.name} kernel needs {' and '.join(lacking)}, which {device.name} lacks"
+            )
+        return None
 
 
-XLA, INTERPRET = Family("xla"), Family("interpret", lambda _: version_obstacle())
-MOSAIC = Family(
-    "mosaic",
-    lambda _: version_obstacle(),
-    HOPPER.__eq__,
-    "the Mosaic kernels need a Hopper GPU (H100, H200)",
-)
-TRITON = Family(
-    "triton",
-    packages.triton_obstacle,
-    AMPERE.__le__,
-    "the Triton kernels need an NVIDIA GPU from Ampere on",
-)
-FAMILIES = {family.name: family for family in (MOSAIC, TRITON, XLA, INTERPRET)}
+def _mosaic_missing(from_torch: bool) -> str | None:
+    return version_obstacle()
+
+
+_MOSAIC, _H100, _SMALLEST = "the Mosaic kernels", Device("an H100", HOPPER), OTHER_GPUS["sm_89"]
+MOSAIC = Family("mosaic", _mosaic_missing, _MOSAIC, _H100)
+PORTABLE = Family("mosaic-portable", _mosaic_missing, _MOSAIC, _SMALLEST, ("wgmma", "TMA"))
+TRITON = Family("triton", packages.triton_obstacle, "the Triton kernels")
+XLA = Family("xla")
+INTERPRET = Family("interpret", _mosaic_missing, stand_in=_H100)
+INTERPRET_PORTABLE = Family("interpret-portable", _mosaic_missing, stand_in=_SMALLEST)
+FAMILIES = {x.name: x for x in (MOSAIC, PORTABLE, TRITON, XLA, INTERPRET, INTERPRET_PORTABLE)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     """One way to run an operation.
 
-    `obstacle` and `suits` get the `device` and descriptions of the call's arguments, by name.
+    `obstacle` and `suits` get descriptions of the call's arguments by name, and the `device` that
+    it is `built_for`. An obstacle is also how a kernel says that it needs more shared memory.
     """
 
     name: str
@@ -108,13 +143,30 @@ class Backend:
     varies_because: str | None = None
     #: Whether deterministic mode must give it one row at a time.
     rowwise: bool = False
+    #: The `spec.FEATURES` that a GPU must have for it.
+    needs: tuple[str, ...] = ()
+
+    def hardware_obstacle(self, device: Device) -> str | None:
+        return self.family.hardware_obstacle(device, self.needs)
+
+    def built_for(self, device: Device) -> Device:
+        """A Mosaic kernel can be interpreted or lowered on a host that has no GPU for it."""
+        if not (stand_in := self.family.stand_in):
+            return device
+        if self.family.interprets or self.hardware_obstacle(device):
+            device = stand_in._replace(sms=device.sms)
+        return device._replace(unused=self.family.unused)
 
 
 def mosaic(
-    kernel: Callable[..., Any], names: tuple[str, str] = ("mosaic", "interpret"), **more: Any
-) -> tuple[Backend, Backend]:
-    """A Mosaic kernel, on the GPU and in the interpreter."""
-    return Backend(names[0], MOSAIC, kernel, **more), Backend(names[1], INTERPRET, kernel, **more)
+    kernel: Callable[..., Any], form: str = "", needs: tuple[str, ...] = PREFETCH, **more: Any
+) -> list[Backend]:
+    """A Mosaic kernel, on the GPU and in the interpreter.
+
+    It uses what it `needs`. Unless it is a special `form`, the toolkit also has a portable way.
+    """
+    ways = {MOSAIC: needs, INTERPRET: ()} | ({} if form else {PORTABLE: (), INTERPRET_PORTABLE: ()})
+    return [Backend(x.name + form, x, kernel, needs=own, **more) for x, own in ways.items()]
 
 
 def triton(kernel: Callable[..., Any]) -> Backend:
@@ -130,8 +182,14 @@ def xla(reference: Callable[..., Any], rowwise: bool = False) -> Backend:
 
 
 @functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    warnings.warn(f"jaxgdn: {message}", FallbackWarning, stacklevel=2)
+def warn_once(message: str, category: type[Warning] = FallbackWarning) -> None:
+    warnings.warn(f"jaxgdn: {message}", category, stacklevel=2)
+
+
+def warn_if_untried(device: Device) -> None:
+    if device.has("cp.async") and device.capability != HOPPER:
+        message = f"its kernels have been run only on Hopper GPUs, and this is {device.name}"
+        warn_once(f"{message}. Run `jaxgdn check` once to test them here", UserWarning)
 
 
 def warn_of_xla(operation: str, reason: str) -> None:

@@ -1,5 +1,6 @@
 """An operation: its contract and its backends, and how a JAX call goes through them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxgdn._core import backends, contracts, debug, transforms
-from jaxgdn._core.backends import INTERPRET, TRITON, XLA, Backend, Choice
+from jaxgdn._core.backends import TRITON, XLA, Backend, Choice
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.meshes import on_mesh, replicated
 from jaxgdn._core.operands import as_array, as_kernels_take_it, through_refs, value_of
 from jaxgdn._core.rowwise import rowwise
 from jaxgdn._core.shards import per_shard
 from jaxgdn._core.signature import Signature
+from pallas_kernels.mosaic.compat import lowering_for
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.spec import Device, InPlace
 
@@ -65,11 +67,13 @@ class Operation:
         from_torch: bool = False,
     ) -> Choice:
         """Resolves a backend's name, or raises if it cannot run. No `flat` means usual shapes."""
-        arguments = flat and self.signature.unflatten(flat) | {"device": device}
+        arguments = flat and self.signature.unflatten(flat)
 
         def obstacle(x: Backend) -> str | None:
             missing = x.family.software_obstacle(from_torch)
-            return missing or (x.obstacle(**arguments) if arguments else None)
+            return missing or (
+                x.obstacle(**arguments, device=x.built_for(device)) if arguments else None
+            )
 
         if name != "auto":
             named = self.backend(name)
@@ -85,10 +89,10 @@ class Operation:
             return Choice(name, "it was named")
         reasons: dict[str, None] = {}
         for x in self.backends.values():
-            unsuited = x.suits and not (arguments and x.suits(**arguments))
-            if x.family is INTERPRET or unsuited or (deterministic and x.varies_because):
+            unsuited = x.suits and not (arguments and x.suits(**arguments, device=device))
+            if x.family.interprets or unsuited or (deterministic and x.varies_because):
                 continue
-            if not (reason := x.family.hardware_obstacle(device) or obstacle(x)):
+            if not (reason := x.hardware_obstacle(device) or obstacle(x)):
                 best = f"it is the fastest{' deterministic one' * deterministic} on {device.name}"
                 return Choice(x.name, "; ".join(reasons) or best)
             reasons[reason] = None
@@ -128,7 +132,10 @@ class Operation:
             choice = Choice("xla", "there is nothing to launch")
         elif name == "auto" and choice.backend == "xla" and device.capability and self.has_kernels:
             backends.warn_of_xla(self.name, choice.reason)
-        return Program(self, self.backends[choice.backend], device, bool(deterministic), options)
+        chosen = self.backends[choice.backend]
+        if chosen.family.kernels:
+            backends.warn_if_untried(device)
+        return Program(self, chosen, device, bool(deterministic), options)
 
     @property
     def has_kernels(self) -> bool:
@@ -143,7 +150,7 @@ class Operation:
         debug.report(self.faults, self.signature, _readable(arrays), program.options)
         auto = backend == "auto"
         outputs, new = _run_traced(program, auto, arrays) if traced else run(program, arrays)
-        if program.backend.family is INTERPRET:
+        if program.backend.family.interprets:
             # Its callbacks call JAX, and would deadlock with the caller's next dispatch.
             jax.effects_barrier()
         newest = list(map(_newest, arrays, new))
@@ -182,7 +189,7 @@ class Operation:
         device, options = backends.device_of(first), self.options(flat[len(fields) :])
         program = _program(self, backend, device, deterministic, args, options)
         if not traced:
-            self.refuse(backend, program.backend.family.hardware_obstacle(device))
+            self.refuse(backend, program.backend.hardware_obstacle(device))
         return program, list(map(as_kernels_take_it, fields, arrays)), traced
 
 
@@ -195,12 +202,21 @@ class Program(NamedTuple):
     deterministic: bool
     options: tuple[Any, ...]
 
+    @property
+    def built_for(self) -> Device:
+        return self.backend.built_for(self.device)
+
+    def lowering(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to lower it."""
+        is_mosaic = self.backend.family.launches_mosaic
+        return lowering_for(self.built_for.capability if is_mosaic else None)
+
     def apply(self, arrays: Sequence[Any], sizes: Any = None) -> tuple[Any, list[Any]]:
         """The outputs, and for each operand its new value or else None. See `Target.sizes`."""
         signature, implementation = self.operation.signature, self.backend.implementation
         pairs = zip(signature.operands, arrays, strict=True)
         cells = [InPlace(x) if field.updated and x is not None else x for field, x in pairs]
-        with building(Target(self.device, self.backend.family is INTERPRET, sizes)):
+        with building(Target(self.built_for, self.backend.family.interprets, sizes)):
             if self.deterministic and self.backend.rowwise:
                 outputs = rowwise(signature, implementation, cells, self.options)
             else:
@@ -215,7 +231,7 @@ class Program(NamedTuple):
         name, xla = self.operation.name, self.operation.backends["xla"]
         if self.backend.family is not XLA:
             reference = self._replace(backend=xla).apply if auto else None
-            return transforms.kernel(name, self.apply, reference, arrays)
+            return transforms.kernel(name, self.apply, reference, arrays, self.lowering)
         if auto and self.operation.has_kernels and not self.device.capability:
             return transforms.for_want_of_a_gpu(name, self.apply, arrays)
         return self.apply(arrays)
@@ -229,8 +245,14 @@ def _program(
     return operation.resolve(backend, device, deterministic, args, options)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
 def run(program: Program, arrays: list[Any]) -> tuple[Any, list[Any]]:
+    """On arrays that are not traced."""
+    with program.lowering():
+        return _run(program, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run(program: Program, arrays: list[Any]) -> tuple[Any, list[Any]]:
     return _in_context(program, program.apply, arrays)
 
 

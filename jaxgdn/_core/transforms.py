@@ -5,6 +5,7 @@ it. Unlike `lax.platform_dependent`, it leaves no conditional around the kernel,
 reference only if that is needed. `jax.custom_jvp` cannot hold the refs that kernels update.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -29,17 +30,27 @@ class _Call:
     kernel: Any
     #: On flat arrays, as the kernel's jaxpr is. None if the caller named the kernel.
     reference: Callable[..., list[Any]] | None
+    lowering: Callable[[], contextlib.AbstractContextManager[None]]
 
     def __repr__(self) -> str:
         return self.operation
 
 
-def kernel(operation: str, function: Function, reference: Function | None, arrays: Any) -> Any:
-    """`function(arrays)`. A `reference` stands in for it off CUDA, and for derivatives."""
+def kernel(
+    operation: str,
+    function: Function,
+    reference: Function | None,
+    arrays: Any,
+    lowering: Any = contextlib.nullcontext,
+) -> Any:
+    """`function(arrays)`, lowered within `lowering()`.
+
+    A `reference` stands in for it off CUDA, and for derivatives.
+    """
     leaves, tree = jax.tree.flatten(arrays)
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
     flat = reference and (lambda *x: jax.tree.leaves(reference(jax.tree.unflatten(tree, x))))
-    outputs = _kernel.bind(*leaves, call=_Call(operation, jaxpr, flat))
+    outputs = _kernel.bind(*leaves, call=_Call(operation, jaxpr, flat, lowering))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -56,7 +67,8 @@ def _types(*_: Any, call: _Call) -> tuple[Any, Any]:
 
 def _lower(context: Any, *arrays: Any, call: _Call, cuda: bool) -> Any:
     function = call.reference if call.reference and not cuda else jaxpr_as_fun(call.kernel)
-    return mlir.lower_fun(function)(context, *arrays)
+    with call.lowering():
+        return mlir.lower_fun(function)(context, *arrays)
 
 
 def _in_turn(arrays: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, Any]:

@@ -16,6 +16,8 @@ from pallas_kernels import projection
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.spec import Device
 
+_KERNEL, *_ = backends.mosaic(projection.project, needs=backends.TENSOR_CORES)
+
 
 def project(x: jax.Array, *weights: jax.Array, backend: str) -> tuple[jax.Array, ...]:
     """`x @ weight` for each, in the weights' dtype, which if float32 is not cut to TF32."""
@@ -29,9 +31,9 @@ def project(x: jax.Array, *weights: jax.Array, backend: str) -> tuple[jax.Array,
 
 
 def _has_kernel(backend: str, device: Device) -> bool:
-    mosaic = backends.MOSAIC
-    is_chosen = backend == "mosaic" or (backend == "auto" and not mosaic.hardware_obstacle(device))
-    return is_chosen and not mosaic.software_obstacle()
+    """It has no portable form, since only on Hopper is it known to beat XLA's products."""
+    is_chosen = backend == "mosaic" or (backend == "auto" and not _KERNEL.hardware_obstacle(device))
+    return is_chosen and not backends.MOSAIC.software_obstacle()
 
 
 def _is_on_one_device(x: jax.Array) -> bool:
@@ -55,7 +57,7 @@ def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _launch(device: Device, x: jax.Array, weights: list[jax.Array]) -> tuple[jax.Array, ...]:
     def kernel(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        with building(Target(device)):
+        with building(Target(_KERNEL.built_for(device))):
             return projection.project(arrays[0], arrays[1:])
 
     def reference(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:

@@ -21,7 +21,7 @@ def _contract(
 FLUSH = Operation(
     "flush",
     _contract,
-    *backends.mosaic(replay.flush, obstacle=ring_obstacle),
+    *backends.mosaic(replay.flush, needs=backends.TENSOR_CORES, obstacle=ring_obstacle),
     backends.xla(xla.flush, rowwise=True),
     faults=ring_faults,
 )

@@ -82,7 +82,7 @@ _TRITON = backends.Backend(
 FUSED = Operation(
     "fused_decode",
     _contract,
-    *backends.mosaic(fused.fused_decode, obstacle=fused.obstacle),
+    *backends.mosaic(fused.fused_decode, needs=backends.TENSOR_CORES, obstacle=fused.obstacle),
     _TRITON,
     backends.xla(xla.fused_decode, rowwise=True),
     faults=_faults,

@@ -145,15 +145,17 @@ def _backends(kernel: Callable[..., Any], reference: Callable[..., Any]) -> tupl
     return (
         *backends.mosaic(
             functools.partial(kernel, form="split"),
-            ("mosaic-split", "interpret-split"),
+            "-split",
+            backends.TENSOR_CORES,
             obstacle=chunked.split_obstacle,
             suits=chunked.prefers_split,
             varies_because="where it cuts a sequence depends on the batch",
         ),
-        *backends.mosaic(kernel, obstacle=chunked.obstacle),
+        *backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=chunked.obstacle),
         *backends.mosaic(
             functools.partial(kernel, form="fused"),
-            ("mosaic-fused", "interpret-fused"),
+            "-fused",
+            backends.TENSOR_CORES,
             obstacle=chunked.obstacle,
         ),
         backends.xla(reference),

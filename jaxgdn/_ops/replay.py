@@ -46,7 +46,7 @@ def contract(
 REPLAY = Operation(
     "replay_decode",
     contract,
-    *backends.mosaic(replay.replay_decode, obstacle=ring_obstacle),
+    *backends.mosaic(replay.replay_decode, needs=backends.TENSOR_CORES, obstacle=ring_obstacle),
     backends.triton(triton.decode),
     backends.xla(xla.replay_decode, rowwise=True),
     faults=ring_faults,

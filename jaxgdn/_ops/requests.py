@@ -107,7 +107,9 @@ def _verify_obstacle(ring: RequestRing, **more: Any) -> str | None:
 VERIFY_REQUESTS = Operation(
     "verify_requests",
     _verify,
-    *backends.mosaic(_on_a_ring(verify_kernel.verify), obstacle=_verify_obstacle),
+    *backends.mosaic(
+        _on_a_ring(verify_kernel.verify), needs=backends.TENSOR_CORES, obstacle=_verify_obstacle
+    ),
     backends.xla(_on_a_ring(xla_ring.verify)),
 )
 ACCEPT = Operation(

@@ -32,7 +32,7 @@ def _write(
 READ = Operation(
     "read_states",
     _read,
-    *backends.mosaic(kernels.read, obstacle=ring_obstacle),
+    *backends.mosaic(kernels.read, needs=backends.TENSOR_CORES, obstacle=ring_obstacle),
     backends.xla(xla_ring.read_states, rowwise=True),
 )
 WRITE = Operation(

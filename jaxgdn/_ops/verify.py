@@ -55,7 +55,9 @@ def _commit(ring: Updated[Ring], slots: Slots, accepted: Accepted) -> tuple[()]:
 VERIFY = Operation(
     "verify",
     _verify,
-    *backends.mosaic(verify_kernel.verify, obstacle=verify_kernel.obstacle),
+    *backends.mosaic(
+        verify_kernel.verify, needs=backends.TENSOR_CORES, obstacle=verify_kernel.obstacle
+    ),
     backends.xla(xla.verify, rowwise=True),
     faults=drafts.verify_faults,
     notes=drafts.note_verify,

@@ -9,11 +9,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, peek
+from pallas_kernels.mosaic.intrinsics import await_inputs, peek, sync
 from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.spec import Array, Heads, InPlace, is_live
 
-#: The largest cluster that every Hopper GPU can schedule.
+#: The largest cluster that every GPU with clusters can schedule.
 MAX_GROUP = 8
 
 
@@ -56,31 +56,39 @@ def launch_heads(
     name: str,
     heads: Heads,
     head_start: Callable[..., None],
-    set_up: Callable[..., None] = lambda *refs: None,
+    set_up: Callable[..., None] = lambda *refs, again: None,
     meet: bool = False,
     frugal: bool = False,
 ) -> tuple[Array, ...]:
     """Runs `set_up(*refs)` and then `body(block, *refs)`, with `refs` as for `launch`.
 
     Before their inputs are ready, the first blocks call `head_start(block, slot, *refs)` to
-    prefetch. With `meet`, the blocks of a key head form a cluster, so that one of them can
-    overwrite what all of them read.
+    prefetch. With `meet`, the first head of each group can overwrite what all of them read. Their
+    blocks then form a cluster. Without clusters one block takes them in turn, and the first last.
     """
-    grid, cluster = (slots.shape[0], heads.HV), heads.group if meet else 1
+    together = heads.group if meet else 1
+    cluster, turns = (together, 1) if target.has("clusters") else (1, together)
+    grid = slots.shape[0], heads.HV // turns
     group = plgpu.ClusterBarrier(collective_axes=("cluster",)) if cluster > 1 else None
 
     def frame(index: jax.Array, pool: Ref, slots: Ref, group: Ref, *refs: Any) -> None:
         row, head = unravel(index, grid)
-        block = Block(heads, row, head, pool, slots, group)
+        block = Block(heads, row, head * turns + turns - 1, pool, slots, group)
 
         @pl.when(index < resident_blocks())
         def _early() -> None:
             slot = peek(slots.at[row])
             pl.when(is_live(slot, pool))(lambda: head_start(block, slot, *refs))
 
-        set_up(*refs)
+        set_up(*refs, again=False)
         await_inputs()
-        body(block, *refs)
+
+        def take_turn(i: jax.Array) -> None:
+            body(block._replace(head=block.head - i), *refs)
+            sync()
+            set_up(*refs, again=True)
+
+        pl.loop(0, turns)(take_turn) if turns > 1 else body(block, *refs)
 
     size = {"blocks": grid[0] * grid[1], "cluster": cluster}
     return launch(frame, pool, slots, group, *buffers, name=name, frugal=frugal, **size)

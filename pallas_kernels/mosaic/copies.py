@@ -1,8 +1,8 @@
-"""Asynchronous copies (TMA) between a window of a global array and shared memory.
+"""Asynchronous copies between a window of a global array and shared memory.
 
 Pallas's own copies take only dense arrays. A torch pool has a stride of its own, so on the GPU
-these functions describe the window to the copy engine themselves. The interpreter gets Pallas's
-copies and barriers, and checks those for races.
+these functions describe the window to the copy engine (TMA) themselves, or else have the threads
+copy it. The interpreter gets Pallas's copies and barriers, and checks those for races.
 """
 
 import dataclasses
@@ -19,10 +19,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
+from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx, size_of, sync
 from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms, widest_swizzle
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.target import has, interpreting
+from pallas_kernels.mosaic.thread_copies import Run
 
 _REF = ref_type(writes=True)
 _pointer = mgpu.utils.memref_ptr
@@ -44,18 +46,21 @@ class Barriers:
             return plgpu.Barrier(num_arrivals=arrivals, num_barriers=self.count)
         return plgpu.SMEM((self.count, 2), I32)
 
-    def initialize(self, ref: Ref) -> None:
-        """Every thread of the block calls this before any use."""
+    def initialize(self, ref: Ref, again: bool = False) -> None:
+        """Every thread of the block calls this before any use, or `again` after the last."""
+        engine = has("TMA")
+        arrivals = self.copies * (1 if engine else THREADS) + THREADS * self.warpgroups
 
         def initialize(_: Any, words: ir.Value) -> None:
             first, i32 = _pointer(words), ir.IntegerType.get_signless(32)
             with mgpu.single_thread():
                 for i in range(self.count):
                     barrier = mgpu.utils.getelementptr(first, [2 * i], i32)
-                    nvvm.mbarrier_init(
-                        barrier, mgpu.c(self.copies + THREADS * self.warpgroups, i32)
-                    )
-            nvvm.fence_mbarrier_init()
+                    if again:
+                        run_ptx("mbarrier.inval.shared.b64 [$0];", [barrier], "r,~{memory}")
+                    nvvm.mbarrier_init(barrier, mgpu.c(arrivals, i32))
+            if engine:
+                nvvm.fence_mbarrier_init()
             gpu.barrier()
 
         if not interpreting():
@@ -67,11 +72,21 @@ def wait(barrier: Ref, passed: Index) -> None:
     if interpreting():
         plgpu.barrier_wait(barrier)
         return
+    sleeps = has("TMA")
 
     @plgpu.inline_mgpu(arg_types=(_REF, SCALAR))
     def spin(_: Any, words: ir.Value, parity: Any) -> None:
-        bit = arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item())
-        _barrier(words).wait_parity(bit)
+        if sleeps:
+            bit = arith.trunci(ir.IntegerType.get_signless(1), parity.registers.item())
+            _barrier(words).wait_parity(bit)
+            return
+        ptx = """{
+            .reg .b32 bit; .reg .pred p; and.b32 bit, $1, 1;
+            again: mbarrier.test_wait.parity.shared.b64 p, [$0], bit; @p bra passed;
+            nanosleep.u32 20; bra again;
+            passed: bar.warp.sync -1;
+        }"""
+        run_ptx(ptx, [_pointer(words), parity.registers.item()], "r,r,~{memory}")
 
     spin(barrier, jnp.asarray(passed, I32))
 
@@ -86,12 +101,14 @@ def arrive(barrier: Ref) -> None:
 def copy_in(source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
     """Fills the swizzled matrix `smem` from the last two axes of `source`, starting at `corner`.
 
-    The window must lie inside `source`, and start a multiple of `widest_swizzle` into its row.
+    The window must be whole rows of a dense matrix.
     """
     if interpreting():
         plgpu.copy_gmem_to_smem(_window(source, corner, smem), smem, barrier)
-    else:
+    elif has("TMA"):
         _copy(source, corner, smem, barrier)
+    else:
+        _by_threads(_window(source, corner, smem), [(0, smem)], barrier, swizzled=True)
 
 
 def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None:
@@ -103,6 +120,10 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
             smem[i] = source[i]
 
         plgpu.barrier_arrive(barrier)
+        return
+    size = count * size_of(source.at[0])
+    if not has("TMA"):
+        _by_threads(source, [(0, smem.at[: source.shape[0]])], barrier, limit=size)
         return
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), SCALAR, _REF, _REF))
@@ -117,28 +138,31 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
         with mgpu.single_thread():
             run_ptx(ptx, operands, "r,l,r,r")
 
-    copy(source, count * (source.shape[1] * jnp.dtype(source.dtype).itemsize), smem, barrier)
+    copy(source, size, smem, barrier)
 
 
 def copy_bytes_in(source: Ref, pieces: Pieces, barrier: Ref) -> None:
     """Fills each piece with the bytes at its offset in `source`. They pass `barrier` once."""
     if interpreting():
         for offset, smem in pieces:
-            raw = source[...].ravel()[offset : offset + _size(smem)]
+            raw = source[...].ravel()[offset : offset + size_of(smem)]
             raw = raw if smem.dtype == raw.dtype else raw.reshape(math.prod(smem.shape), -1)
             smem[...] = lax.bitcast_convert_type(raw, smem.dtype).reshape(smem.shape)
         plgpu.barrier_arrive(barrier)
         return
-    refs, total = [barrier, *(smem for _, smem in pieces)], sum(_size(x) for _, x in pieces)
+    if not has("TMA"):
+        _by_threads(source, pieces, barrier)
+        return
+    refs, total = [barrier, *(smem for _, smem in pieces)], sum(size_of(x) for _, x in pieces)
     ptx = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {total};"
     for i, (offset, smem) in enumerate(pieces, 2):
         ptx += f"""cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
-            [${i}], [$0 + {offset}], {_size(smem)}, [$1];"""
+            [${i}], [$0 + {offset}], {size_of(smem)}, [$1];"""
     _in_one_thread(ptx, source, refs, writes=False)
 
 
 def copy_bytes_out(pieces: Pieces, target: Ref) -> None:
-    """The reverse, after `plgpu.commit_smem`. `await_copies_out` frees the pieces again."""
+    """The reverse, after `commit_smem`. `await_copies_out` frees the pieces again."""
     if interpreting():
         raw = target[...].ravel()
         for offset, smem in pieces:
@@ -146,29 +170,57 @@ def copy_bytes_out(pieces: Pieces, target: Ref) -> None:
             raw = lax.dynamic_update_slice(raw, piece, [offset])
         target[...] = raw.reshape(target.shape)
         return
+    if not has("TMA"):
+        _by_threads(target, pieces, None)
+        return
     ptx = "".join(
-        f"cp.async.bulk.global.shared::cta.bulk_group [$0 + {offset}], [${i}], {_size(smem)};"
+        f"cp.async.bulk.global.shared::cta.bulk_group [$0 + {offset}], [${i}], {size_of(smem)};"
         for i, (offset, smem) in enumerate(pieces, 1)
     )
     _in_one_thread(f"{ptx} cp.async.bulk.commit_group;", target, [x for _, x in pieces], True)
 
 
 def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
-    """From swizzled `smem`, after `plgpu.commit_smem`. `await_copies_out` frees it again."""
+    """From swizzled `smem`, after `commit_smem`. `await_copies_out` frees it again."""
     if interpreting():
         plgpu.copy_smem_to_gmem(smem, _window(target, corner, smem))
-    else:
+    elif has("TMA"):
         _copy(target, corner, smem, None)
+    else:
+        _by_threads(_window(target, corner, smem), [(0, smem)], None, swizzled=True)
 
 
-def await_copies_out(pending: int = 0) -> None:
-    """Waits until all but the last `pending` copies have read their source. Includes a `sync`."""
+def await_copies_out() -> None:
+    """Waits until the copies have read their source. Includes a `sync`."""
     # The interpreter takes a copy that is still writing when its kernel ends for a fault.
-    plgpu.wait_smem_to_gmem(pending, wait_read_only=not interpreting())
+    if interpreting() or has("TMA"):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
+    else:
+        sync()
 
 
-def _size(ref: Ref) -> int:
-    return math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
+def _by_threads(
+    array: Ref, pieces: Pieces, barrier: Ref, *, swizzled: bool = False, limit: Any = None
+) -> None:
+    """Into the pieces, or out of them if `barrier` is None."""
+    refs, swizzle, kind = [smem for _, smem in pieces], None, _REF
+    if swizzled:
+        [(_, columns)], dtype = (x.shape for x in refs), refs[0].dtype
+        swizzle = columns * jnp.dtype(dtype).itemsize, widest_swizzle(columns, dtype)
+        kind = plgpu.RefType(swizzle_transforms(dtype, swizzle[1]))
+    barriers, limits = ([] if x is None else [x] for x in (barrier, limit))
+    types = [kind] * len(refs), [_REF] * len(barriers), [SCALAR] * len(limits)
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=not barriers), *types))
+    def copy(_: Any, memory: ir.Value, memrefs: Any, words: Any, ends: Any) -> None:
+        end = ends[0].registers.item() if ends else None
+        for (offset, ref), smem in zip(pieces, memrefs, strict=True):
+            run = Run(memory, smem, size_of(ref), offset, swizzle, end)
+            thread_copies.fetch(run) if words else thread_copies.send(run)
+        if words:
+            thread_copies.arrive_when_fetched(words[0])
+
+    copy(array, refs, barriers, limits)
 
 
 def _in_one_thread(ptx: str, array: Ref, smem: Sequence[Ref], writes: bool) -> None:

@@ -4,8 +4,7 @@ The bytes travel as they lie, swizzled or not. A block may wait only for blocks 
 Those have started before it, so none waits for ever however few SMs are free.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, await_inputs, run_ptx, scatter, sync
+from pallas_kernels.mosaic.intrinsics import SCALAR, await_inputs, run_ptx, scatter, size_of, sync
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
 from pallas_kernels.mosaic.layouts import F32, I32, THREADS, iota, per_thread
-from pallas_kernels.mosaic.target import Live, interpreting
+from pallas_kernels.mosaic.target import Live, has, interpreting
 from pallas_kernels.mosaic.tiles import TILE_TYPE
 from pallas_kernels.spec import Array
 
@@ -39,15 +39,19 @@ def lowered_flags(count: int) -> Array:
 
 
 def send(pairs: Pairs) -> None:
-    """After `plgpu.commit_smem`. When it returns, the shared memory is free again."""
+    """After `commit_smem`. When it returns, the shared memory is free again."""
     if interpreting():
         for target, smem in pairs:
             plgpu.copy_smem_to_gmem(smem, target)
         plgpu.wait_smem_to_gmem(0)
         return
+    if not has("TMA"):
+        _by_threads(pairs, [])
+        sync()
+        return
     copy = "cp.async.bulk.global.shared::cta.bulk_group [${}], [${}], {};"
     ptx = "".join(copy.format(*x) for x in _operands(pairs)) + "cp.async.bulk.commit_group;"
-    _in_one_thread(f"{ptx} cp.async.bulk.wait_group.read 0;", pairs, [], writes=True)
+    _in_one_thread(f"{ptx} cp.async.bulk.wait_group.read 0;", pairs, [])
     sync()
 
 
@@ -56,10 +60,12 @@ def raise_flag(flag: Ref) -> None:
     if interpreting():
         flag[...] = jnp.int32(1)
         return
+    # What the threads have stored precedes the `sync` in `send`, and so the release covers it.
+    ptx = "cp.async.bulk.wait_group 0; fence.proxy.async.global;" if has("TMA") else ""
+    ptx += "st.release.gpu.b32 [$0], 1;"
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
     def run(_: Any, memref: ir.Value) -> None:
-        ptx = "cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.b32 [$0], 1;"
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l,~{memory}")
 
@@ -100,12 +106,15 @@ def receive(pairs: Pairs, barrier: Ref) -> None:
         for source, smem in pairs:
             plgpu.copy_gmem_to_smem(source, smem, barrier)
         return
+    if not has("TMA"):
+        _by_threads(pairs, [barrier])
+        return
     ptx, last = "", 2 * len(pairs)
     for source, smem, size in _operands(pairs):
         ptx += f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [${last}], {size};
             cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
                 [${smem}], [${source}], {size}, [${last}];"""
-    _in_one_thread(ptx, pairs, [barrier], writes=False)
+    _in_one_thread(ptx, pairs, [barrier])
 
 
 def _never_sent() -> None:
@@ -114,19 +123,36 @@ def _never_sent() -> None:
 
 def _operands(pairs: Pairs) -> list[tuple[int, int, int]]:
     """The numbers of each pair's two addresses, and its size in bytes."""
-    sizes = (math.prod(smem.shape) * jnp.dtype(smem.dtype).itemsize for _, smem in pairs)
-    return [(2 * i, 2 * i + 1, size) for i, size in enumerate(sizes)]
+    return [(2 * i, 2 * i + 1, size_of(smem)) for i, (_, smem) in enumerate(pairs)]
 
 
-def _in_one_thread(ptx: str, pairs: Pairs, barriers: list[Ref], writes: bool) -> None:
-    outer, plain = ref_type(writes=writes), ref_type(writes=True)
+def _inline(code: Callable[..., None], pairs: Pairs, barriers: list[Ref]) -> None:
+    """`code` gets the references of each pair, and then the barrier if they are received."""
+    outer, plain = ref_type(writes=not barriers), ref_type(writes=True)
     types = [kind for _, x in pairs for kind in (outer, plain if x.dtype == F32 else TILE_TYPE)]
+    run = plgpu.inline_mgpu(arg_types=types + [plain] * len(barriers))(lambda _, *refs: code(*refs))
+    run(*(ref for pair in pairs for ref in pair), *barriers)
+
+
+def _by_threads(pairs: Pairs, barriers: list[Ref]) -> None:
+    def copy(*memrefs: ir.Value) -> None:
+        for memory, smem, size in _operands(pairs):
+            run = thread_copies.Run(memrefs[memory], memrefs[smem], size)
+            if barriers:
+                thread_copies.fetch(run)
+                thread_copies.arrive_when_fetched(memrefs[-1])
+            else:
+                thread_copies.send(run)
+
+    _inline(copy, pairs, barriers)
+
+
+def _in_one_thread(ptx: str, pairs: Pairs, barriers: list[Ref]) -> None:
     constraints = "l,r," * len(pairs) + "r," * len(barriers) + "~{memory}"
 
-    @plgpu.inline_mgpu(arg_types=types + [plain] * len(barriers))
-    def run(_: Any, *memrefs: ir.Value) -> None:
+    def run(*memrefs: ir.Value) -> None:
         pointers = [mgpu.utils.memref_ptr(x) for x in memrefs]
         with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
             run_ptx(f"{{ {ptx} }}", pointers, constraints)
 
-    run(*(ref for pair in pairs for ref in pair), *barriers)
+    _inline(run, pairs, barriers)

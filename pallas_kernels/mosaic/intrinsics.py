@@ -1,5 +1,6 @@
 """GPU operations that Pallas does not offer, each with a plain twin for the interpreter."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +15,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.layouts import I32, per_thread, swizzle_transforms
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.layouts import I32, THREADS, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.target import has, interpreting
 
 Index = jax.Array | int
 SCALAR = plgpu.Layout.WG_SPLAT(())
@@ -26,6 +27,11 @@ def sync() -> None:
     """A barrier for the warpgroup: its earlier loads and stores precede its later ones."""
     if not interpreting():
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def commit_smem() -> None:
+    """A `sync` that also shows shared memory to Hopper's tensor cores and its copy engine."""
+    plgpu.commit_smem() if interpreting() or has("TMA") else sync()
 
 
 def agree(count: jax.Array) -> jax.Array:
@@ -76,7 +82,7 @@ def await_inputs() -> None:
     Every kernel calls this before it reads or writes global memory. It is what allows a launch
     to overlap the kernel before it (programmatic dependent launch).
     """
-    if not interpreting():
+    if not interpreting() and has("dependent launch"):
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
 
@@ -105,15 +111,24 @@ def prefetch(*refs: Ref) -> None:
     """
     if interpreting():
         return
+    in_bulk = has("TMA")
+
+    def instructions(size: int) -> str:
+        if size <= CACHE_LINE:
+            return "prefetch.global.L2 [$0];"
+        if in_bulk:
+            return f"cp.async.bulk.prefetch.L2.global [$0], {size};"
+        ptx = f".reg .b32 t, x; .reg .b64 line; mov.b32 t, %tid.x; and.b32 t, t, {THREADS - 1};"
+        for first in range(0, size, THREADS * CACHE_LINE):
+            ptx += f"""mad.lo.s32 x, t, {CACHE_LINE}, {first}; min.s32 x, x, {size - 1};
+                mad.wide.s32 line, x, 1, $0; prefetch.global.L2 [line];"""
+        return f"{{ {ptx} }}"
 
     @plgpu.inline_mgpu(arg_types=[ref_type(writes=False)] * len(refs))
     def start(_: Any, *memrefs: ir.Value) -> None:
-        with mgpu.single_thread():
+        with mgpu.single_thread() if in_bulk else contextlib.nullcontext():
             for ref, memref in zip(refs, memrefs, strict=True):
-                size = math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
-                ptx = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
-                ptx = ptx if size > CACHE_LINE else "prefetch.global.L2 [$0];"
-                run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l")
+                run_ptx(instructions(size_of(ref)), [mgpu.utils.memref_ptr(memref)], "l")
 
     start(*refs)
 
@@ -208,6 +223,11 @@ def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
             llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, one, llvm.AtomicOrdering.monotonic)
 
     _at_each_register(add, counts, indices, per_thread(), mask, writes=True)
+
+
+def size_of(ref: Ref) -> int:
+    """In bytes."""
+    return math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
 
 
 def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:

@@ -65,6 +65,11 @@ def interpreting() -> bool:
     return current().interpret
 
 
+def has(feature: str) -> bool:
+    """Whether the kernel may use one of `spec.FEATURES`."""
+    return current().device.has(feature)
+
+
 def fixed(value: T) -> T:
     """A choice that depends on a call's size, and is compiled in. Each value costs a compile."""
     sizes = current().sizes

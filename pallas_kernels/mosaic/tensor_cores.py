@@ -4,18 +4,22 @@ A float32 number is exactly the sum of three bfloat16 numbers, and the tensor co
 those exactly and add in float32.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, I8, I32, MMA, full, load
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.target import has, interpreting
 
 Operand = jax.Array | Ref
 Pair = tuple[Operand, Operand]
@@ -102,6 +106,8 @@ def matmuls(*sums: tuple[Iterable[Pair], jax.Array | None]) -> list[jax.Array]:
             sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
             for pairs, start in zip(products, starts, strict=True)
         ]
+    if not has("wgmma"):
+        return [functools.reduce(_add_by_warps, *x) for x in zip(products, starts, strict=True)]
 
     def accumulate(totals: list[Ref]) -> None:
         for total, pairs in zip(totals, products, strict=True):
@@ -109,3 +115,23 @@ def matmuls(*sums: tuple[Iterable[Pair], jax.Array | None]) -> list[jax.Array]:
                 plgpu.wgmma(total, left, right)
 
     return pl.run_state(accumulate)([plgpu.ACC.init(start) for start in starts])
+
+
+def _add_by_warps(total: jax.Array, pair: Pair) -> jax.Array:
+    """Each warp loads its own rows of the left operand, and all of the right one."""
+    (left, right), layout = pair, plgpu.Layout.MMA_LHS(BF16)
+
+    @plgpu.inline_mgpu(
+        arg_types=(MMA.layout,), return_type=plgpu.ShapeDtypeStruct(left.shape, BF16, layout=layout)
+    )
+    def rename(_: Any, array: Any) -> Any:
+        """The two layouts put the same elements in the same registers."""
+        like = mgpu.FragmentedArray.splat(mgpu.c(0, array.mlir_dtype), left.shape, layout.to_mgpu())
+        return with_registers(like, [*array.registers.flat], None)
+
+    left = rename(left) if in_registers(left) else load(left, layout, BF16)
+    return plgpu.mma(total, left, load(right, plgpu.Layout.MMA_RHS(BF16), BF16))
+
+
+def in_registers(x: Operand) -> bool:
+    return isinstance(getattr(x, "aval", None), jax.core.ShapedArray)

@@ -1,7 +1,8 @@
 """Products of tiles, which run on the tensor cores while the threads do other work.
 
 Pallas's own products keep a 64-bit descriptor for each instruction, and zero each accumulator
-first. A kernel with dozens of products then runs out of registers.
+first. A kernel with dozens of products then runs out of registers. Without wgmma, each warp loads
+the operands itself, and a product has finished once it has begun.
 """
 
 import itertools
@@ -19,7 +20,8 @@ from jaxlib.mlir.dialects import llvm, vector
 from pallas_kernels.mosaic.compat import Layout, Ref
 from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.target import has, interpreting
+from pallas_kernels.mosaic.tensor_cores import in_registers
 from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
 
 T = TypeVar("T")
@@ -60,8 +62,9 @@ def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Ar
         return sum(terms, jnp.zeros(SQUARE, F32) if start is None else start)
 
     operands = [x for product in products for x in product[:2]]
-    types = [MMA.layout if _in_registers(x) else TILE_TYPE for x in operands]
+    types = [MMA.layout if in_registers(x) else TILE_TYPE for x in operands]
     starts = [] if start is None else [start]
+    ptx = (_ptx if has("wgmma") else _warp_ptx)(products, bool(starts))
 
     @plgpu.inline_mgpu(arg_types=([MMA.layout] * len(starts), types), return_type=_RESULT)
     def issue(_: Any, totals: list[Any], values: list[Any]) -> Any:
@@ -69,14 +72,14 @@ def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Ar
         for x in values:
             is_array = isinstance(x, mgpu.FragmentedArray)
             words += words_of(x) if is_array else [mgpu.utils.memref_ptr(x)]
-        return _update(_ptx(products, bool(totals)), 1, totals, words)[0]
+        return _update(ptx, 1, totals, words)[0]
 
     return issue(starts, operands)
 
 
 def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
     """Waits for all sums but the `running` ones that began last."""
-    if interpreting() or not totals:
+    if interpreting() or not totals or not has("wgmma"):
         return list(totals)
 
     @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(totals), return_type=[_RESULT] * len(totals))
@@ -159,10 +162,6 @@ def _kind(dtype: Any) -> str:
     return "bf16" if dtype == BF16 else "f16"
 
 
-def _in_registers(x: Any) -> bool:
-    return isinstance(getattr(x, "aval", None), jax.core.ShapedArray)
-
-
 def _update(ptx: str, count: int, old: Sequence[Any], words: list[ir.Value]) -> list[Any]:
     """Runs PTX on `count` results, which start as `old` if given. The `words` are numbered next."""
     f32, size = ir.F32Type.get(), count * _SHARE
@@ -188,7 +187,7 @@ def _ptx(products: Sequence[Product], accumulate: bool) -> str:
     total = _vector(names, _SHARE)
     ptx = ".reg .b32 a, b, t; .reg .b64 left, right; wgmma.fence.sync.aligned;"
     for x, _, transposed in products:
-        fragments = [_vector(names, 4) for _ in range(4)] if _in_registers(x) else None
+        fragments = [_vector(names, 4) for _ in range(4)] if in_registers(x) else None
         ptx += "" if fragments else f"bfe.u32 a, {next(names)}, 4, 14;"
         ptx += f"bfe.u32 b, {next(names)}, 4, 14;"
         kind = _kind(x.dtype)
@@ -200,6 +199,47 @@ def _ptx(products: Sequence[Product], accumulate: bool) -> str:
                 {"" if fragments else "0,"} {int(not transposed)};"""
             accumulate = True
     return f"{{ {ptx} wgmma.commit_group.sync.aligned; }}"
+
+
+def _warp_ptx(products: Sequence[Product], accumulate: bool) -> str:
+    """`_ptx` with `mma`. Neighbours with the same right operand load it once.
+
+    A lane names 16 bytes of one of the four 8 x 8 blocks that `ldmatrix` loads: `down` has the
+    second block below the first, and `across` beside it.
+    """
+    names = (f"${i}" for i in itertools.count(_SHARE))
+    ptx = f""".reg .b32 t, x, y, down, across, own, at, a<{4 * len(products)}>, b<4>;
+        .reg .f32 sum<{_SHARE}>; mov.b32 t, %tid.x; shfl.sync.bfly.b32 t, t, 0, 31, -1;
+        and.b32 x, t, 7; mul.lo.s32 x, x, 144;
+        bfe.u32 y, t, 4, 1; shl.b32 at, y, 4; xor.b32 down, x, at; mad.lo.s32 across, y, 1024, x;
+        bfe.u32 y, t, 3, 1; shl.b32 at, y, 4; xor.b32 across, across, at;
+        mad.lo.s32 down, y, 1024, down; bfe.u32 y, t, 5, 2; mad.lo.s32 own, y, 2048, down;"""
+    ptx += "".join(f"mov.f32 sum{i}, {f'${i}' if accumulate else '0.0'};" for i in range(_SHARE))
+
+    def load(words: str, tile: str, lane: str, rows: int, columns: int, how: str = "") -> str:
+        return f"""xor.b32 at, {lane}, {32 * columns}; add.s32 at, at, {tile};
+            ldmatrix.sync.aligned.m8n8.x4{how}.shared.b16 {words}, [at + {2048 * rows}];"""
+
+    for _, same in itertools.groupby(products, lambda x: (id(x.right), x.transposed)):
+        lefts: list[Any] = []
+        for product in same:
+            is_array = in_registers(product.left)
+            lefts.append([_vector(names, 4) for _ in range(4)] if is_array else next(names))
+            right, kind = next(names), _kind(product.left.dtype)
+        for step in range(4):
+            fragments = []
+            for i, left in enumerate(lefts):
+                loaded = _vector((f"a{4 * i + j}" for j in range(4)), 4)
+                fragments.append(loaded if isinstance(left, str) else left[step])
+                ptx += load(loaded, left, "own", 0, step) if isinstance(left, str) else ""
+            for n in range(4):
+                where = ("across", n, step) if product.transposed else ("down", step, n, ".trans")
+                ptx += load("{b0, b1, b2, b3}", right, *where)
+                for fragment, half in itertools.product(fragments, range(2)):
+                    total = _vector((f"sum{8 * n + 4 * half + j}" for j in range(4)), 4)
+                    ptx += f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
+                        {total}, {fragment}, {{b{2 * half}, b{2 * half + 1}}}, {total};"""
+    return f"{{ {ptx} {''.join(f'mov.f32 ${i}, sum{i};' for i in range(_SHARE))} }}"
 
 
 def _vector(names: Iterator[str], size: int) -> str:

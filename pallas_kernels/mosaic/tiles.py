@@ -26,7 +26,7 @@ from pallas_kernels.mosaic.layouts import (
     swizzle_transforms,
     swizzled,
 )
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tensor_cores import narrow
 
 TILE = 64
@@ -72,11 +72,11 @@ def put(tile: Ref, value: jax.Array, transposed: bool = False) -> None:
     if interpreting():
         tile[...] = lax.bitcast_convert_type(value.T if transposed else value, tile.dtype)
         return
+    ptx = _matrix_ptx("st", transposed) if has("wgmma") else _store_words_ptx(transposed)
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE, MMA.layout))
     def run(_: Any, memref: ir.Value, array: Any) -> None:
-        operands = [*words_of(array), mgpu.utils.memref_ptr(memref)]
-        run_ptx(_matrix_ptx("st", transposed), operands, "r," * 17 + "~{memory}")
+        run_ptx(ptx, [*words_of(array), mgpu.utils.memref_ptr(memref)], "r," * 17 + "~{memory}")
 
     run(tile, value)
 
@@ -188,3 +188,21 @@ def _matrix_ptx(way: str, transposed: bool) -> str:
         ends = f"{words}, [x]" if way == "ld" else f"[x], {words}"
         ptx += f"{way}matrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ends};"
     return f"{{ {ptx} }}"
+
+
+def _store_words_ptx(transposed: bool) -> str:
+    """`_matrix_ptx`'s store, for a GPU without `stmatrix`. Register 2 c + h is an 8 x 8 block."""
+    ptx = """.reg .b32 t, x, row, warp, first, word; mov.b32 t, %tid.x;
+        bfe.u32 row, t, 2, 3; bfe.u32 warp, t, 5, 2; and.b32 t, t, 3;
+        mad.lo.s32 first, t, 4, $16; mad.lo.s32 first, row, 144, first;"""
+    if transposed:
+        ptx += "shl.b32 x, warp, 5; xor.b32 first, first, x;"
+    else:
+        ptx += "mad.lo.s32 first, warp, 2048, first;"
+    ptx += "shfl.sync.bfly.b32 first, first, 0, 31, -1;"  # It keeps the sums from being reused.
+    for i in range(16):
+        piece, rows = divmod(i, 2)[:: -1 if transposed else 1]
+        move = "movmatrix.sync.aligned.m8n8.trans.b16" if transposed else "mov.b32"
+        ptx += f"""{move} word, ${i}; xor.b32 x, first, {16 * piece};
+            st.shared.b32 [x + {1024 * rows}], word;"""
+    return f"{{ {ptx} bar.warp.sync -1; }}"

@@ -15,11 +15,12 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic import copies, thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type, store
 from pallas_kernels.mosaic.intrinsics import (
     SCALAR,
     Index,
+    commit_smem,
     gather,
     prefetch_at,
     run_ptx,
@@ -33,7 +34,7 @@ from pallas_kernels.mosaic.layouts import (
     load,
     per_thread,
 )
-from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
 
 #: Moves 16-bit rows in whole cache lines.
@@ -135,7 +136,7 @@ def await_fetches() -> None:
     """Waits for this warpgroup's fetches, and shows them to the tensor cores. Includes a `sync`."""
     if not interpreting():
         plgpu.inline_mgpu()(lambda _: run_ptx("cp.async.wait_all;", [], "~{memory}"))()
-    plgpu.commit_smem()
+    commit_smem()
 
 
 def arrive_when_fetched(barrier: Ref) -> None:
@@ -149,8 +150,7 @@ def arrive_when_fetched(barrier: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
     def arrive(_: Any, words: ir.Value) -> None:
-        ptx = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
-        run_ptx(ptx, [mgpu.utils.memref_ptr(words)], "r,~{memory}")
+        thread_copies.arrive_when_fetched(words)
 
     arrive(barrier)
 
@@ -158,8 +158,8 @@ def arrive_when_fetched(barrier: Ref) -> None:
 def publish() -> None:
     """Shows the tensor cores all the shared memory that this thread can see."""
     if interpreting():
-        plgpu.commit_smem()
-    else:
+        commit_smem()
+    elif has("wgmma"):
         plgpu.inline_mgpu()(lambda _: run_ptx("fence.proxy.async.shared::cta;", [], "~{memory}"))()
 
 

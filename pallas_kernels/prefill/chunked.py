@@ -13,7 +13,7 @@ from pallas_kernels.norm import gated_norm
 from pallas_kernels.prefill.chain import chain
 from pallas_kernels.prefill.epilogue import norm_long
 from pallas_kernels.prefill.fused import fused, owns_heads, shortest_long
-from pallas_kernels.prefill.jobs import prepare_all
+from pallas_kernels.prefill.jobs import prepare_all, shared_memory
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
 from pallas_kernels.prefill.scan import scan
@@ -37,16 +37,23 @@ WORTHWHILE_PIECES = 6
 Bundle = TypeVar("Bundle", bound=Tokens | ReadyTokens | Gate)
 
 
-def obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
+def obstacle(
+    tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule, device: Device, **_: Any
+) -> str | None:
     if tokens[0].dtype == jnp.float32:
         return "the Mosaic prefill kernel serves bfloat16 and float16 activations, not float32"
-    return head_size_obstacle(K=pool.shape[3], V=pool.shape[2])
+    V, K = pool.shape[2:]
+    if reason := head_size_obstacle(K, V):
+        return reason
+    if shared_memory(Problem.of(tokens, pool, slots, rule), 1) > device.smem_bytes:
+        return f"a chunk of prefill at K = {K} does not fit in shared memory"
+    return None
 
 
-def split_obstacle(tokens: Tokens | ReadyTokens, pool: Array, **_: Any) -> str | None:
+def split_obstacle(pool: Array, **more: Any) -> str | None:
     if pool.shape[3] > WIDEST_KEYS:
         return f"prefill splits a sequence for K up to {WIDEST_KEYS}, not {pool.shape[3]}"
-    return obstacle(tokens, pool)
+    return obstacle(pool=pool, **more)
 
 
 def prefers_split(

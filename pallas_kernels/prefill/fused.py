@@ -48,8 +48,10 @@ def _plan(problem: Problem) -> tuple[Pipeline, tuple[Stages, Ref, Ref]]:
 
 
 def owns_heads(problem: Problem) -> bool:
-    """Whether a block has all the bands of its head."""
-    return _plan(problem)[0].workers == problem.bands
+    """Whether a block has room for all the bands of its head."""
+    pipeline, smem = _plan(problem)
+    fits = shared_bytes(smem) <= target.current().device.smem_bytes
+    return fits and pipeline.workers == problem.bands
 
 
 def shortest_long(problem: Problem) -> int:

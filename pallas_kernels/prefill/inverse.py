@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import select_vectors, sync, with_registers
+from pallas_kernels.mosaic.intrinsics import commit_smem, select_vectors, sync, with_registers
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tensor_cores import narrow, split
@@ -41,12 +41,12 @@ def invert(
     sync()
     inverse = _invert_blocks_of_16(get(rounded, F16))
     put(shared, inverse)
-    plgpu.commit_smem()
+    commit_smem()
 
     def replace(inverse: jax.Array) -> jax.Array:
         sync()
         put(shared, inverse)
-        plgpu.commit_smem()
+        commit_smem()
         return inverse
 
     def join(half: int, inverse: jax.Array) -> jax.Array:

@@ -87,19 +87,20 @@ class Jobs(NamedTuple):
 
 
 def preparers(problem: Problem) -> int:
-    """The warpgroups of a block that prepare. KDA needs more registers than three can have."""
-    return min(slots(problem), 2 if problem.heads.kda else 3)
+    """The warpgroups of a block that prepare. KDA and `mma` need more registers than three get."""
+    return min(slots(problem), 2 if problem.heads.kda or not target.has("wgmma") else 3)
 
 
 def slots(problem: Problem) -> int:
-    """How many chunks a block's shared memory holds, with a tile of v and barriers beside each."""
-    room = target.current().device.smem_bytes - 2048
+    """How many chunks a block's shared memory holds."""
+    room = target.current().device.smem_bytes
+    return next((count for count in (3, 2) if shared_memory(problem, count) <= room), 1)
 
-    def size(count: int) -> int:
-        values = () if problem.heads.kda else tiles(count, dtype=F16)
-        return shared_bytes((memory(problem, count), values))
 
-    return next((count for count in (3, 2) if size(count) <= room), 1)
+def shared_memory(problem: Problem, chunks: int) -> int:
+    """The bytes of some chunks, with barriers. In a scan, KDA's v takes its scratch's place."""
+    values = () if problem.heads.kda and chunks > 1 else tiles(chunks, dtype=F16)
+    return shared_bytes((memory(problem, chunks), values)) + 2048
 
 
 def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Stored:

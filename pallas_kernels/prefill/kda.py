@@ -15,10 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import gather, scatter, select_vectors, sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, gather, scatter, select_vectors, sync
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
 from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two, split
 from pallas_kernels.mosaic.tile_products import (
@@ -84,7 +83,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
                 (first, second), split(key * jnp.exp2(-exponent), 2), strict=True
             ):
                 put(tile, term)
-            plgpu.commit_smem()
+            commit_smem()
             head, tail = split(key * later, 2)
             kk = begin(gram([tail, head, head], [first, second, first]), kk)
             query = narrow(get(q[i], F16).astype(F32) * later, BF16)
@@ -102,7 +101,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         sync()
         for key, tile, factor in zip(k, scaled, factors, strict=True):
             put(tile, get(key, F16) * factor)
-        plgpu.commit_smem()
+        commit_smem()
         qk = begin(gram([get(x, F16) * y for x, y in zip(q, factors, strict=True)], scaled))
         qk, kk = finish([qk, begin(gram(scaled, scaled))])
         earlier = above_diagonal() < MMA.rows(-(token & (half - 1)), SQUARE)
@@ -124,7 +123,7 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
             terms = split(key.astype(F32) * until, 2, F16)
             for tile, term in zip((scaled[i], g[i]), terms, strict=True):
                 put(tile, term)
-        plgpu.commit_smem()
+        commit_smem()
         return [
             [Product(tail, x), Product(head, y), Product(head, x)]
             for x, y in zip(scaled, g, strict=True)
@@ -172,7 +171,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
     for window, tile, rule in zip(span.decays, g, rules, strict=True):
         log_decays = rule(window.read(MMA) if wide else get(tile, gate_dtype).astype(F32))
         put(tile, jnp.maximum(narrow(log_decays, F16), F16(_strongest(span) * LOG2_E * GAIN)))
-    plgpu.commit_smem()
+    commit_smem()
 
 
 def _gate_rule(span: Span, first: int) -> Callable[[jax.Array], jax.Array]:

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
+from pallas_kernels.mosaic.target import has
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.advance import Band, advance
@@ -103,5 +104,5 @@ class Pipeline:
 
 def limit_registers(warpgroups: int, registers: int, action: Any) -> None:
     """Three warpgroups start with 168 each, which is too few for one that holds a band."""
-    if warpgroups > 2:
+    if warpgroups > 2 and has("wgmma"):
         plgpu.set_max_registers(registers, action=action)

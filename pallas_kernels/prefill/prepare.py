@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax.experimental.pallas import mosaic_gpu as plgpu
-
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import floats
 from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import begin, finish, gram, multiply
@@ -35,7 +33,7 @@ def prepare(
     same_keys: Any = False,
     wait: Callable[[], None] = await_fetches,
 ) -> None:
-    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `plgpu.commit_smem`.
+    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `commit_smem`.
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
     GDN awaits them through `wait`, which may do other work before it calls `await_fetches`.
@@ -56,4 +54,4 @@ def prepare(
     [to_output] = finish([to_output])
     sync()
     put(queries, to_output)
-    plgpu.commit_smem()
+    commit_smem()

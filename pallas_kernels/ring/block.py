@@ -1,6 +1,5 @@
 """What the ring kernels share: their limits, their launch and their first copies."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from pallas_kernels.common.fusion import prefetch_conv_state
 from pallas_kernels.common.head_blocks import Block, launch_heads, resident_blocks
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import agree, peek, prefetch
-from pallas_kernels.mosaic.launch import Count, ceil_div, round_up
-from pallas_kernels.mosaic.layouts import BAND
-from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.launch import Count, ceil_div, shared_bytes
+from pallas_kernels.mosaic.target import Live, current, has
+from pallas_kernels.ring import solve
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.compressed import CompressedCheckpoint
 from pallas_kernels.ring.records import ARRIVED, History, Memory, Records
@@ -32,6 +31,8 @@ from pallas_kernels.spec import (
 )
 
 MAX_RING, MAX_DRAFT = 32, 16
+#: The block's own barriers, and its cluster's.
+BARRIER_BYTES = 1024 + 8
 
 
 def ring_obstacle(
@@ -39,20 +40,30 @@ def ring_obstacle(
 ) -> str | None:
     """Why the ring kernels cannot serve this cache, or None if they can."""
     heads = Heads.of(ring, pool)
-    K, V, probes = heads.K, heads.V, round_up(2 * max_draft, 8)
+    K, V = heads.K, heads.V
     if obstacle := head_size_obstacle(K, V):
         return obstacle
     if ring.length > MAX_RING:
         return f"the Mosaic kernels serve rings of up to {MAX_RING} records, not {ring.length}"
     if max_draft > MAX_DRAFT:
         return f"the Mosaic kernel verifies up to {MAX_DRAFT} drafts, not {max_draft}"
-    # An upper bound on the scratch of `solve`; that of a fold always fits.
-    buffers = jax.tree.leaves(Memory.of(pool, ring))
-    held = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
-    per_probe = (10 + 4 * heads.kda) * K + 4 * (round_up(V, BAND) + MAX_RING + probes)
-    if held + probes * per_probe + 8192 > device.smem_bytes:
-        return f"{max_draft} drafts at K = {K}, V = {V} with this ring do not fit in shared memory"
+    if shared_memory(pool, ring, device, max_draft) > device.smem_bytes:
+        sizes = f"{max_draft} drafts" if max_draft > 1 else "steps"
+        return f"{sizes} at K = {K}, V = {V} with this ring do not fit in shared memory"
     return None
+
+
+def shared_memory(pool: Array, ring: Ring, device: Device, tokens: int) -> int:
+    """The most bytes that a ring kernel's block takes."""
+    smem = Memory.of(pool, ring, device)
+    checkpoint = _checkpoint(pool, smem, None, None)
+    throughout, *stages = map(shared_bytes, solve.scratch(checkpoint, Heads.of(ring, pool), tokens))
+    scoped = max(throughout + max(stages), shared_bytes(checkpoint.fold_scratch()))
+    return shared_bytes(smem) + scoped + BARRIER_BYTES
+
+
+def _checkpoint(pool: Ref, smem: Memory, slot: Any, head: Any) -> Checkpoint | CompressedCheckpoint:
+    return (CompressedCheckpoint if is_compressed(pool) else Checkpoint)(pool, smem, slot, head)
 
 
 def _read(ref: Ref) -> jax.Array:
@@ -96,8 +107,7 @@ class RingBlock(NamedTuple):
         A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
         From here on it uses the history's `count`, on which all its warps agree.
         """
-        kind = CompressedCheckpoint if is_compressed(block.pool) else Checkpoint
-        checkpoint = kind(block.pool, self.smem, slot, block.head)
+        checkpoint = _checkpoint(block.pool, self.smem, slot, block.head)
         records = self.records(block, self.which(block, slot))
         records.fetch(count)
         logs = records.load_logs()
@@ -151,7 +161,7 @@ def launch_ring(
         exists = is_live(which, r.ring.cursors)
         pl.when(exists)(lambda: prefetch(*(x.at[which, block.head] for x in small)))
 
-    smem = Memory.of(pool, ring)._replace(arrived=ARRIVED.scratch())
+    smem = Memory.of(pool, ring, current().device)._replace(arrived=ARRIVED.scratch())
     return launch_heads(
         body if ring.cursors is None else with_lookahead,
         pool,
@@ -161,7 +171,7 @@ def launch_ring(
         name=name,
         heads=heads,
         head_start=head_start,
-        set_up=lambda r, *_: ARRIVED.initialize(r.smem.arrived),
+        set_up=lambda r, *_, again: ARRIVED.initialize(r.smem.arrived, again),
         meet=meet,
-        frugal=is_compressed(pool),
+        frugal=is_compressed(pool) or not has("wgmma"),
     )

@@ -14,11 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import store_swizzled, sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, store_swizzled, sync
 from pallas_kernels.mosaic.launch import ceil_div, round_up
 from pallas_kernels.mosaic.layouts import BAND, BF16, F32, MMA, Tile, floats, load, swizzled
 from pallas_kernels.mosaic.tensor_cores import (
@@ -84,7 +83,7 @@ class Checkpoint:
         state_smem, count = self.smem.state, terms_smem.shape[0] // self.terms
         for passed, first_row in enumerate(self.slabs):
             if passed:
-                plgpu.commit_smem()  # Every warp has finished with the slab that this one replaces.
+                commit_smem()  # Every warp has finished with the slab that this one replaces.
                 self.fetch(first_row)
             copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
 
@@ -98,7 +97,7 @@ class Checkpoint:
         self, history: History, update: Update | None = None, *, multiplied: bool = True
     ) -> None:
         """Stores the state that `history` and then `update` lead to as the new checkpoint."""
-        _, _, V, K = self.pool.shape
+        K = self.pool.shape[3]
         kept = history.decay * update.decay if update else history.decay
 
         def share(vectors_smem: Ref, keys_smem: list[Ref]) -> None:
@@ -117,7 +116,7 @@ class Checkpoint:
             vectors_smem, keys_smem, deltas_smem = scratch
             shape, rows = (BAND, math.gcd(K, PANEL)), _nth(i, BAND, first_row)
             stage(history.deltas(pl.ds(rows.start, height)), deltas_smem)
-            plgpu.commit_smem()
+            commit_smem()
 
             @pl.loop(0, K // shape[1])
             def _panel(j: jax.Array) -> None:
@@ -132,7 +131,7 @@ class Checkpoint:
                 panel = self.smem.state.at[_nth(i, BAND), columns]
                 store(panel, load(panel, MMA.layout) * scale + added)
 
-            plgpu.commit_smem()  # For the copy out, and before the next deltas are staged.
+            commit_smem()  # For the copy out, and before the next deltas are staged.
             band_smem = self.smem.state.at[pl.ds(_nth(i, BAND).start, height)]
             copies.copy_out(band_smem, self.pool, (self.slot, self.head, rows.start, 0))
 
@@ -150,14 +149,21 @@ class Checkpoint:
                 _each_band(self._height(first_row), functools.partial(rewrite, scratch, first_row))
                 copies.await_copies_out()
 
+        pl.run_scoped(run, *self.fold_scratch())
+
+    def fold_scratch(self) -> tuple[Any, ...]:
+        (depth, V), K = self.smem.deltas.shape, self.pool.shape[3]
         delta_terms = min(self.terms, exact_terms(self.smem.deltas.dtype))
-        deltas = [swizzled((history.depth, BAND), BF16, RECORD_SWIZZLE)] * delta_terms
-        keys = [swizzled((history.depth, K), BF16, RECORD_SWIZZLE)] * self.terms
-        pl.run_scoped(run, floats(4, max(K, round_up(V, BAND))), keys, deltas)
+        keys, deltas = staging(depth, K, self.terms), staging(depth, BAND, delta_terms)
+        return floats(4, max(K, round_up(V, BAND))), keys, deltas
 
     def _height(self, first_row: int) -> int:
         """Rows in the slab that starts here."""
         return min(self.smem.state.shape[0], self.pool.shape[2] - first_row)
+
+
+def staging(depth: int, width: int, terms: int) -> list[Any]:
+    return [swizzled((depth, width), BF16, RECORD_SWIZZLE)] * terms
 
 
 def stage(records: jax.Array, terms_smem: list[Ref]) -> None:

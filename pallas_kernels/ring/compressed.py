@@ -17,15 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import sync
-from pallas_kernels.mosaic.layouts import BF16, F32, I8, MMA, Tile, floats, load, swizzled
+from pallas_kernels.mosaic.intrinsics import commit_smem, sync
+from pallas_kernels.mosaic.layouts import F32, I8, MMA, Tile, floats, load
 from pallas_kernels.mosaic.tensor_cores import (
     exact_terms,
     integer_matmul,
     matmul,
     significant_pairs,
 )
-from pallas_kernels.ring.checkpoint import RECORD_SWIZZLE, Update, stage
+from pallas_kernels.ring.checkpoint import Update, stage, staging
 from pallas_kernels.ring.records import CHECKPOINT, SCALES, History, Memory
 from pallas_kernels.ring.rounding import (
     STRIP,
@@ -160,7 +160,7 @@ class CompressedCheckpoint:
             keys *= since
             stage(keys, staged.keys)
             stage(history.deltas(pl.ds(0, V)), staged.deltas)
-            plgpu.commit_smem()
+            commit_smem()
             left = held.left()
 
             def state(strip: jax.Array) -> jax.Array:
@@ -173,11 +173,12 @@ class CompressedCheckpoint:
 
             use(state, keys, staged)
 
-        def terms(width: int, count: int) -> list[Any]:
-            return [swizzled((history.depth, width), BF16, RECORD_SWIZZLE)] * min(count, 2)
+        pl.run_scoped(run, self.fold_scratch())
 
-        deltas = terms(rows, exact_terms(self.smem.deltas.dtype))
-        pl.run_scoped(run, Staged(terms(K, 2), deltas, floats(4, max(K, rows)), SUMS))
+    def fold_scratch(self) -> Staged:
+        (depth, K), rows = self.smem.keys.shape, self.held.rows.shape[0]
+        deltas = staging(depth, rows, min(self.terms, exact_terms(self.smem.deltas.dtype)))
+        return Staged(staging(depth, K, self.terms), deltas, floats(4, max(K, rows)), SUMS)
 
     def _survey(
         self, history: History, update: Update | None, keys: jax.Array, staged: Staged

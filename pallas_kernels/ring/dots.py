@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.intrinsics import commit_smem
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import BF16, Tile, floats, full, load
 from pallas_kernels.mosaic.tensor_cores import exact_terms, significant_pairs, split
@@ -94,7 +94,7 @@ class HeadGate(NamedTuple):
         multiply(right, own)
         await_history()
         multiply(terms(keys_smem, exact_terms(keys_smem.dtype)), slice(depth))
-        plgpu.commit_smem()
+        commit_smem()
         first, *rest = (load(self.shares.at[warp], _DOTS.layout) for warp in range(4))
         since = _DOTS.load_rows(self.logs, shape) - _DOTS.load_columns(self.logs.at[own], shape)
         scales = _DOTS.load_rows(self.scales, shape)
@@ -136,7 +136,7 @@ class ChannelGates(NamedTuple):
         (count, K), depth = probes.raw_smem.shape, history.depth
         tile, shape = Tile.spanning(K), (count, K)
         store(self.scales.at[:count], probes.scales)
-        plgpu.commit_smem()
+        commit_smem()
         await_history()
         keys = history.keys()
         normalized = load(probes.raw_smem, tile.layout) * tile.rows(probes.scales, shape)

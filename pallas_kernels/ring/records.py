@@ -15,10 +15,11 @@ from pallas_kernels.mosaic.intrinsics import gather, sync
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import BAND, THREADS, Tile, full, iota, load, swizzled
 from pallas_kernels.ring.rounding import Head
-from pallas_kernels.spec import Array, Heads, Ring, is_compressed
+from pallas_kernels.spec import Array, Device, Heads, Ring, is_compressed
 
-#: The most of a checkpoint that is in shared memory at once. An SM still holds two blocks.
-SLAB_BYTES = 72 * 1024
+#: The most of a checkpoint that is in shared memory at once, so that Hopper's SM holds two blocks.
+#: A smaller GPU takes less, to leave the second figure for all else.
+SLAB_BYTES, OTHER_BYTES = 72 * 1024, 64 * 1024
 #: A row and a column for each record.
 _PAIRS = Tile.spanning(16)
 #: The barriers of a ring kernel.
@@ -44,9 +45,9 @@ class Memory(NamedTuple):
     arrived: Ref = None
 
     @classmethod
-    def of(cls, pool: Array, ring: Ring) -> "Memory":
-        heads = Heads.of(ring, pool)
-        bands = SLAB_BYTES // (BAND * heads.K * pool.dtype.itemsize)
+    def of(cls, pool: Array, ring: Ring, device: Device) -> "Memory":
+        heads, slab = Heads.of(ring, pool), min(SLAB_BYTES, device.smem_bytes - OTHER_BYTES)
+        bands = max(slab // (BAND * heads.K * pool.dtype.itemsize), 1)
         rows = min(round_up(heads.V, BAND), bands * BAND)
         depth = round_up(ring.length, 16)  # The tensor cores fold 16 records at once.
         deltas, keys, ages = (plgpu.SMEM((depth, x.shape[-1]), x.dtype) for x in ring[:3])

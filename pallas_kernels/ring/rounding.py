@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import BAND, BF16, F32, I8, I32, MMA, Tile, floats, iota, load
 from pallas_kernels.mosaic.warps import store_column_sums
@@ -128,7 +128,7 @@ class Head(NamedTuple):
             store(self.codes.at[strip], nearest(values * inverses))
 
         store(self.rows.at[:, self.strips], left)
-        plgpu.commit_smem()
+        commit_smem()
         scales, codes = self.pieces(V)
         copies.copy_bytes_out([*codes, *scales], target)
         copies.await_copies_out()

@@ -66,9 +66,9 @@ def solve(
     paths, ancestors = _paths(tokens, parents)
     kind = ChannelGates if heads.kda else HeadGate
 
-    def probe(probes_smem: Ref, prepared: Any, dots_smem: Ref, *scratch: Ref) -> list[jax.Array]:
+    def probe(probes_smem: Ref, prepared: Any, dots_smem: Ref, *own: Ref) -> list[jax.Array]:
         """Lays out what the checkpoint is to multiply, takes the dots, and returns the keys."""
-        gate = kind.of(*scratch)
+        gate = kind.of(*own)
         for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
             store(probes_smem.at[p], x)
         gate.share(history, [path for path in paths for _ in "kq"])
@@ -108,14 +108,22 @@ def solve(
         return outputs, deltas
 
     def run(probes_smem: Ref, *both: Any) -> Solution:
-        # The two stages share memory: one KiB more would cost each SM a block.
-        scratch = kind.scratch(depth, count, heads.K)
-        keys = pl.run_scoped(functools.partial(probe, probes_smem, *both), *scratch)
-        products = floats(round_up(heads.V, BAND), count + SKEW)
-        return Solution(*pl.run_scoped(functools.partial(advance, *both), products), keys)
+        keys = pl.run_scoped(functools.partial(probe, probes_smem, *both), *first)
+        return Solution(*pl.run_scoped(functools.partial(advance, *both), second), keys)
 
+    throughout, first, second = scratch(checkpoint, heads, len(tokens))
+    return pl.run_scoped(run, *throughout)
+
+
+def scratch(checkpoint: Checkpoint | CompressedCheckpoint, heads: Heads, tokens: int) -> Any:
+    """What `solve` holds throughout, and then what its two stages hold in turn."""
+    count, depth = round_up(2 * tokens, 8), checkpoint.smem.keys.shape[0]
     dots = floats(dot_rows(depth, count), count)
-    return pl.run_scoped(run, floats(*shape), checkpoint.scratch(count), dots)
+    return (
+        (floats(count, heads.K), checkpoint.scratch(count), dots),
+        (ChannelGates if heads.kda else HeadGate).scratch(depth, count, heads.K),
+        floats(round_up(heads.V, BAND), count + SKEW),
+    )
 
 
 def _paths(

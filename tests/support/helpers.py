@@ -23,7 +23,7 @@ def backends(*names, gpu_only=()):
 
     Without a GPU, "triton" runs in Triton's interpreter unless it is in `gpu_only`.
     """
-    on_gpu = ("mosaic", "mosaic-split", "mosaic-fused", *gpu_only)
+    on_gpu = ("mosaic", "mosaic-portable", "mosaic-split", "mosaic-fused", *gpu_only)
     marked = [pytest.param(n, marks=pytest.mark.gpu if n in on_gpu else ()) for n in names]
     return pytest.mark.parametrize("backend", marked)
 

@@ -100,7 +100,8 @@ def watch(cpu_backend="xla"):
         import jaxgdn_plugins.sglang
         from jaxgdn.torch._plugins import serving
 
-        serving.BACKEND = "mosaic" if sglang_engine.ON_GPU else cpu_backend
+        if not sglang_engine.ON_GPU:
+            serving.backend = lambda: cpu_backend
         jaxgdn_plugins.sglang.stand_ins.clear()
         jaxgdn_plugins.warn_once.cache_clear()
         jaxgdn_plugins.say_once.cache_clear()

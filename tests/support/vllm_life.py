@@ -132,7 +132,8 @@ class Life:
 
 def use_backend(backend):
     if serving := sys.modules.get("jaxgdn.torch._plugins.serving"):
-        serving.BACKEND = backend or "mosaic"
+        own = vars(serving).setdefault("own_backend", serving.backend)
+        serving.backend = (lambda: backend) if backend else own
 
 
 def compiles():

@@ -1,17 +1,26 @@
 """What both plug-ins do before they serve: find out whether our kernels can, and compile them."""
 
+import functools
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from interop import plugin
-from jaxgdn.torch._runtime import rehearsal
+from jaxgdn._core import backends
+from jaxgdn.torch._runtime import plan, rehearsal
 from jaxgdn.torch._runtime.plan import BOUNDARY
 from jaxgdn_plugins import Engine, warn_once
 
-#: Every call names it, because "auto" could end on XLA, which breaks an engine's CUDA graphs.
-BACKEND = "mosaic"
+
+@functools.cache
+def backend() -> str:
+    """Every call names it, because "auto" could end on XLA, which breaks an engine's graphs."""
+    if not torch.cuda.is_available():
+        return backends.MOSAIC.name
+    gpu = plan.device_of(torch.device("cuda", torch.cuda.current_device()))
+    is_hopper = not backends.MOSAIC.hardware_obstacle(gpu, backends.TENSOR_CORES)
+    return (backends.MOSAIC if is_hopper else backends.PORTABLE).name
 
 
 def warm_up(engine: Engine, what: str, device: torch.device, calls: Callable[[], object]) -> bool:
@@ -31,9 +40,10 @@ def obstacle(
     try:
         with rehearsal.rehearse(device) as planned:
             calls()
-        if BACKEND == "mosaic" and (reason := plugin.obstacle()):
+        launches = backends.FAMILIES[backend()].launches_mosaic
+        if launches and (reason := plugin.obstacle()):
             return reason
-        if compile_too and BACKEND == "mosaic":
+        if compile_too and launches:
             rehearsal.compile_all(planned, progress=False)
     except Exception as error:  # Whatever the cause, the engine's own kernels can still serve.
         return str(error) or repr(error)

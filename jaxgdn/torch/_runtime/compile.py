@@ -29,7 +29,8 @@ class Form(NamedTuple):
         return repr((_source(), plugin.versions(), names, rest, self.types, self.choices))
 
     def lower(self) -> Schedule:
-        return schedule(lambda x: self.program.apply(x, iter(self.choices)), list(self.types))
+        with self.program.lowering():
+            return schedule(lambda x: self.program.apply(x, iter(self.choices)), list(self.types))
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from interop.dlpack import ALIGNMENT, dtype_name
-from jaxgdn._core import contracts
+from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.operation import Operation, Program
@@ -87,7 +87,7 @@ def plan(
         device_of(next(filter(None, args)).device),
     )
     program = operation.resolve(backend, device, deterministic, args, options, from_torch=True)
-    operation.refuse(backend, program.backend.family.hardware_obstacle(device))
+    operation.refuse(backend, program.backend.hardware_obstacle(device))
     return Plan(program, args, results, into)
 
 
@@ -108,7 +108,7 @@ def device_of(device: torch.device) -> Device:
         return Device(device.type)
     gpu = torch.cuda.get_device_properties(device)
     sizes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
-    return Device(gpu.name, (gpu.major, gpu.minor), *sizes)
+    return backends.emulated(Device(gpu.name, (gpu.major, gpu.minor), *sizes))
 
 
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -61,7 +61,7 @@ def compile_all(calls: Calls, progress: bool) -> int:
     forms, count = {}, 0
     for planned, tensors in calls:
         family = planned.program.backend.family
-        if family is backends.MOSAIC and not plugin.obstacle():
+        if family.launches_mosaic and not plugin.obstacle():
             forms[direct.sketch(planned)[0]] = planned.device.index or 0
         elif family is backends.TRITON:  # It compiles when first called, here on padding alone.
             given = [

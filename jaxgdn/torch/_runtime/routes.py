@@ -22,7 +22,7 @@ def route(plan: Plan) -> Route:
         return lambda *_: plan.allocate(torch.empty)
     if family is backends.TRITON:
         return _triton(plan)
-    if family is backends.MOSAIC:
+    if family.launches_mosaic:
         if not (reason := plugin.obstacle()):
             return direct.route(plan)
         how = "calls go through DLPack, slowly and without CUDA graphs"

@@ -37,7 +37,7 @@ def _or_the_original(ours: Callable[..., Any]) -> Hook:
     def hook(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         if not (refused and _form(args, kwargs) in refused):
             try:
-                return ours(*args, **kwargs, backend=serving.BACKEND)
+                return ours(*args, **kwargs, backend=serving.backend())
             except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
                 if not refused:
                     serving.decline(SGLANG, f"A call of {original.__name__}", str(error))

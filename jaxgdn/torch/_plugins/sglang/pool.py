@@ -58,7 +58,7 @@ class Records:
         heads = {"H": params.shape.num_k_heads_per_tp, "kda": params.is_kda}
         length = 16 if self.drafts <= 8 else 32
         self.rings = RequestRings(
-            pool, requests, **heads, ring_length=length, backend=serving.BACKEND
+            pool, requests, **heads, ring_length=length, backend=serving.backend()
         )
         self.requests = pool.new_zeros(requests, dtype=torch.int32)
         self.parents = self.requests.new_zeros(requests, self.drafts) if tree else None

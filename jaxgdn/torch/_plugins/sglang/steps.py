@@ -84,14 +84,14 @@ class Step(NamedTuple):
             *(self.tokens(self.qkv), ends, cache.temporal, ring, *rows),
             rule=rule,
             norm=None,
-            backend=serving.BACKEND,
+            backend=serving.backend(),
             deterministic=deterministic,
         )
         return out.transpose(0, 1)
 
     def prefill(self, prompts: Prompts, deterministic: bool) -> Tensor:
         slots, cu_seqlens, resumes, fresh, saves = prompts
-        options: dict[str, Any] = saves._asdict() | {"backend": serving.BACKEND}
+        options: dict[str, Any] = saves._asdict() | {"backend": serving.backend()}
         held = self.layer.conv_weights, self.layer.bias, self.conv_state
         qkv = causal_conv1d_fn(
             self.qkv.T, *held, cu_seqlens, None, slots, resumes, self.activation, **options
@@ -117,7 +117,7 @@ class Step(NamedTuple):
             retrieve_next_token=children,
             retrieve_next_sibling=siblings,
             retrieve_parent_token=parents,
-            backend=serving.BACKEND,
+            backend=serving.backend(),
         ).mT.flatten(0, 1)
         tokens = self.tokens(torch.nn.functional.pad(qkv, (0, 0, 0, spare)) if spare else qkv)
         rows = drafts.slots, drafts.requests, drafts.cu_seqlens, parents

@@ -34,7 +34,7 @@ class Gate(NamedTuple):
         """It overwrites `x`."""
         operands = x, self.z, self.weight.unsqueeze(0), None
         kind: dict[str, Any] = {"norm": self.norm, "centered": False, "gate_first": False}
-        _NORM(*operands, out=x, backend=serving.BACKEND, **kind)
+        _NORM(*operands, out=x, backend=serving.backend(), **kind)
         return x
 
 
@@ -98,14 +98,16 @@ def _decode(call: Call, steps: Steps) -> None:
     z, norm_weight, norm = call.gate or (None, None, None)
     ends = Ends(z, call.conv_weight, None, norm_weight, call.window)
     operands = call.tokens, ends, call.pool, call.ring, *steps
-    _FUSED(*operands, out=call.out.unsqueeze(1), rule=call.rule, norm=norm, backend=serving.BACKEND)
+    _FUSED(
+        *operands, out=call.out.unsqueeze(1), rule=call.rule, norm=norm, backend=serving.backend()
+    )
 
 
 def _prefill(call: Call, prompts: Prompts) -> None:
     conv = call.tokens.qkv, call.conv_weight, None, call.window
-    [qkv] = _CONV_PREFILL(*conv, *prompts, activation="silu", backend=serving.BACKEND)
+    [qkv] = _CONV_PREFILL(*conv, *prompts, activation="silu", backend=serving.backend())
     operands = call.tokens._replace(qkv=qkv), call.pool, *prompts
-    _PREFILL(*operands, out=call.out, rule=call.rule, chunk_states=False, backend=serving.BACKEND)
+    _PREFILL(*operands, out=call.out, rule=call.rule, chunk_states=False, backend=serving.backend())
 
 
 def _verify(call: Call, drafts: Drafts) -> None:
@@ -118,10 +120,10 @@ def _verify(call: Call, drafts: Drafts) -> None:
         query_start_loc=drafts.cu_seqlens,
         max_query_len=call.max_drafts,
         num_accepted_tokens=drafts.accepted,
-        backend=serving.BACKEND,
+        backend=serving.backend(),
     )
     operands = *call.tokens[1:], call.pool, drafts.slots, drafts.cu_seqlens, drafts.accepted
-    verify_into_slots(qkv, *operands, call.out, rule=call.rule, backend=serving.BACKEND)
+    verify_into_slots(qkv, *operands, call.out, rule=call.rule, backend=serving.backend())
 
 
 def _picked(tokens: Tokens, pick: Callable[[Tensor], Tensor]) -> Tokens:

@@ -190,7 +190,7 @@ def take_over(cls: type) -> str | None:
         return f"the plug-in does not know the layer {name}"
     if name in op_registry_oot:
         return f"another plug-in has replaced {name}"
-    if not (current_platform.is_cuda() and current_platform.is_device_capability(90)):
-        return "our kernels need a Hopper GPU"
+    if not (current_platform.is_cuda() and current_platform.has_device_capability(80)):
+        return "our kernels need an NVIDIA GPU from Ampere on"
     PluggableLayer.register_oot(type(name, (HOOKS[name], cls), {"__module__": __name__}), name)
     return None
