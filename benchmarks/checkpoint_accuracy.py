@@ -23,6 +23,7 @@ FORMATS: dict[str, tuple[str, Any]] = {
     "bfloat16": ("bfloat16", None),
     "bfloat16, ring": ("bfloat16", {}),
     "int8": ("float32", {"checkpoint_dtype": "int8"}),
+    "int8, float16 ring": ("float32", {"checkpoint_dtype": "int8", "ring_dtype": "float16"}),
 }
 
 

@@ -186,7 +186,7 @@ class Server:
             return jax.jit(each, in_shardings=ins, out_shardings=outs, **more)
 
         sizes = self.batch + self.prefixes, -(-self.length // 64) * 64
-        ring = {
+        ring: Any = {
             "ring_length": 16 if self.replay else None,
             "checkpoint_dtype": self.checkpoint_dtype,
         }

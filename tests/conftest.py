@@ -29,13 +29,14 @@ if not shutil.which("nvidia-smi"):
 import hypothesis
 import jax
 import pytest
+from helpers import here, is_portable_gpu
 
 from jaxgdn._cli.info import versions
 from jaxgdn._core import backends
 from jaxgdn._core.operation import Operation
 from pallas_kernels.spec import Device
 
-SPLIT = "mosaic-split"
+FORMS = "mosaic-split", "mosaic-fused"
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -79,23 +80,13 @@ def room_for_programs():
         gc.collect()
 
 
-def is_portable_gpu():
-    device = backends.device_of()
-    return device.has("cp.async") and not device.has("wgmma")
-
-
 @pytest.fixture(autouse=True)
 def portable_for_mosaic(request, monkeypatch):
-    """On any other GPU than Hopper, or under JAXGDN_EMULATE, GPU tests run the portable kernels."""
     if request.node.get_closest_marker("gpu") and is_portable_gpu():
         choose, family = Operation.choose, Operation.family
-
-        def portable(name):
-            return "mosaic-portable" if name in ("mosaic", "mosaic-fused") else name
-
-        monkeypatch.setattr(Operation, "family", lambda self, name: family(self, portable(name)))
+        monkeypatch.setattr(Operation, "family", lambda self, name: family(self, here(name)))
         monkeypatch.setattr(
-            Operation, "choose", lambda self, name, *a, **k: choose(self, portable(name), *a, **k)
+            Operation, "choose", lambda self, name, *a, **k: choose(self, here(name), *a, **k)
         )
 
 
@@ -118,7 +109,7 @@ def pytest_runtest_setup(item):
     if reason := family.software_obstacle():
         pytest.skip(reason)
     if item.get_closest_marker("gpu"):
-        if is_portable_gpu() and (item.get_closest_marker("hopper") or backend_of(item) == SPLIT):
+        if is_portable_gpu() and (item.get_closest_marker("hopper") or backend_of(item) in FORMS):
             pytest.skip("it tests what only Hopper has")
         needs = family if family is backends.TRITON else backends.MOSAIC
         if reason := needs.hardware_obstacle(backends.device_of()) or needs.software_obstacle():

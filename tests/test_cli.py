@@ -8,13 +8,15 @@ import pytest
 from helpers import needs_mosaic
 from oracle import f64
 
+import jaxgdn
 from benchmarks import tables
 from jaxgdn._bench import cases, peers, plan, runner, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import HIDDEN, SUITES, Case
-from jaxgdn._cli import bench, info, reference
+from jaxgdn._cli import bench, info, reference, trials
 from jaxgdn._cli.main import main
 from jaxgdn._core import packages
+from jaxgdn._core.operation import OPERATIONS
 from jaxgdn_plugins import Engine
 from pallas_kernels.spec import Device
 
@@ -34,19 +36,48 @@ def test_info_says_what_the_plug_ins_would_take_over(capsys, monkeypatch):
         return capsys.readouterr().out.splitlines()[-3:]
 
     monkeypatch.delenv("JAXGDN_PLUGIN", raising=False)
-    monkeypatch.setattr(info, "device_of", lambda: Device("A100", (8, 0)))
+    monkeypatch.setattr(info, "device_of", lambda: Device("T4", (7, 5)))
     switch, sglang, vllm = lines({"SGLang": "1.0.1"})
     assert switch == "The plug-ins are off; JAXGDN_PLUGIN=1 turns them on."
-    assert "would keep its own kernels, because the Mosaic kernels need a Hopper GPU" in sglang
+    assert (
+        "would keep its own kernels, because the Mosaic kernels need an NVIDIA GPU from" in sglang
+    )
     assert vllm == "vLLM is not installed."
 
     monkeypatch.setenv("JAXGDN_PLUGIN", "1")
-    monkeypatch.setattr(info, "device_of", lambda: Device("H100", (9, 0)))
+    monkeypatch.setattr(info, "device_of", lambda: Device("A100", (8, 0)))
     monkeypatch.setattr(info.plugin, "obstacle", lambda: None)
     switch, sglang, vllm = lines({"SGLang": "0.5.19", "vLLM": "0.36.0"})
     assert switch == "The plug-ins are on."
     assert sglang.startswith("SGLang 0.5.19 would hand over") and "verify with its commit" in sglang
     assert vllm.endswith("knows only vLLM 0.35.0, and this is 0.36.0.")
+
+
+def test_check_covers_every_kernel_and_passes(capsys):
+    assert main(["check"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| ok |" in line]
+    checked = {name for row in rows for name in row[0].removeprefix("| ").split(", ")}
+    with_kernels = {name for name, x in OPERATIONS.items() if x.has_kernels}
+    assert with_kernels & {*jaxgdn.__all__, "write_states"} == checked
+
+
+@pytest.mark.gpu
+def test_check_runs_the_kernels(capsys):
+    assert main(["check"]) == 0
+    assert capsys.readouterr().out.count("| mosaic") == len(trials.TRIALS)
+
+
+def test_check_reports_every_failure(capsys, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("an illegal\ninstruction")
+
+    runs = broken, lambda *_, **__: [(np.nan, 1.0), (1.0, 1.0)], lambda *_, **__: [(1.1, 1.0)]
+    cases = [trials.Trial("decode", "", run) for run in runs]
+    monkeypatch.setattr(trials, "TRIALS", [*cases, trials.TRIALS[0]])
+    assert main(["check"]) == 1
+    text = capsys.readouterr().out
+    assert "| FAILED with RuntimeError: an illegal instruction |" in text and "3 of 4" in text
+    assert text.count("| MISMATCH |") == 2 and text.count("| ok |") == 1
 
 
 def test_demo_passes_and_can_fail(capsys, monkeypatch):

@@ -5,10 +5,10 @@ import platform
 
 import jaxgdn
 from interop import plugin
-from jaxgdn._core.backends import MOSAIC, device_of
+from jaxgdn._core.backends import MOSAIC, OTHER_GPUS, device_of
 from jaxgdn._core.operation import OPERATIONS
 from jaxgdn_plugins import SGLANG, SWITCH, VLLM, Engine, is_on
-from pallas_kernels.spec import Device
+from pallas_kernels.spec import FEATURES, Device
 
 
 def versions() -> dict[str, str]:
@@ -22,10 +22,23 @@ def versions() -> dict[str, str]:
     return found
 
 
+def machine(device: Device) -> list[str]:
+    """The lines that a bug report needs."""
+    lines = [", ".join(f"{name} {version}" for name, version in versions().items())]
+    if not device.capability:
+        return [*lines, f"Device: {device.name}"]
+    name = "sm_{}{}".format(*device.capability)
+    sizes = f"{device.sms} SMs, {device.smem_bytes // 1024} KiB of shared memory a block"
+    features = ", ".join(filter(device.has, FEATURES)) or "no feature that the kernels need"
+    return [*lines, f"Device: {device.name} ({name}), with {sizes}, and {features}"]
+
+
 def run() -> int:
     device = device_of()
-    print(", ".join(f"{name} {version}" for name, version in versions().items()))
-    print(f"Device: {device.name}. At the head sizes of Qwen3-Next, backend='auto' picks:")
+    print(*machine(device), sep="\n")
+    print(f"The kernels have run on an H100, and are only compiled for {', '.join(OTHER_GPUS)}.")
+    print("`jaxgdn check` tests them here.\n")
+    print("At the head sizes of Qwen3-Next, backend='auto' picks:")
     groups: dict[tuple[str, str], list[str]] = {}
     for operation in [x for x in OPERATIONS.values() if x.has_kernels]:
         groups.setdefault(operation.choose("auto", device, False), []).append(operation.name)

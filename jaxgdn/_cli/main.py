@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jaxgdn
 from jaxgdn._bench.cases import SUITES
-from jaxgdn._cli import bench, demo, info
+from jaxgdn._cli import bench, check, demo, info
 
 
 def _positive(text: str) -> int:
@@ -25,6 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "info", help="say which backend each operation gets here, and why"
     )
     command.set_defaults(run=info.run)
+
+    command = commands.add_parser(
+        "check", help="run every operation that this device gets, and compare it with float64"
+    )
+    command.set_defaults(run=check.run)
 
     command = commands.add_parser(
         "demo", help="serve requests through Qwen3-Next layers, and check them"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from interop import plugin
 from jaxgdn._core import backends, contracts, debug, transforms
 from jaxgdn._core.backends import TRITON, XLA, Backend, Choice
 from jaxgdn._core.contracts import Arg, Result
@@ -208,8 +209,10 @@ class Program(NamedTuple):
 
     def lowering(self) -> contextlib.AbstractContextManager[None]:
         """The context in which to lower it."""
-        is_mosaic = self.backend.family.launches_mosaic
-        return lowering_for(self.built_for.capability if is_mosaic else None)
+        if not self.backend.family.launches_mosaic:
+            return contextlib.nullcontext()
+        plugin.speed_up_lowering()
+        return lowering_for(self.built_for.capability)
 
     def apply(self, arrays: Sequence[Any], sizes: Any = None) -> tuple[Any, list[Any]]:
         """The outputs, and for each operand its new value or else None. See `Target.sizes`."""

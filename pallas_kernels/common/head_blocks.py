@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, peek, sync
+from pallas_kernels.mosaic.intrinsics import await_inputs, commit_smem, peek
 from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.spec import Array, Heads, InPlace, is_live
 
@@ -85,7 +85,7 @@ def launch_heads(
 
         def take_turn(i: jax.Array) -> None:
             body(block._replace(head=block.head - i), *refs)
-            sync()
+            commit_smem()
             set_up(*refs, again=True)
 
         pl.loop(0, turns)(take_turn) if turns > 1 else body(block, *refs)

@@ -36,8 +36,7 @@ def lowering_for(capability: tuple[int, int] | None) -> Iterator[None]:
 
     It would ask JAX's default device, and take a Hopper where that is no GPU.
     """
-    if capability:
-        _let_us_name_the_gpu()
+    _let_us_name_the_gpu()
     token = _capability.set(capability)
     try:
         yield

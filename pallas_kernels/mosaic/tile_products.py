@@ -6,7 +6,7 @@ the operands itself, and a product has finished once it has begun.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref
 from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tensor_cores import in_registers
 from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
@@ -87,6 +87,19 @@ def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
         return _update(f"wgmma.wait_group.sync.aligned {running};", len(arrays), arrays, [])
 
     return wait(*totals)
+
+
+def repeat(count: int, step: Callable[[Any, list[Any]], list[Any]], sums: int = 0) -> list[Any]:
+    """Passes `sums` totals through `step(i, totals)`, as the `start` of its products.
+
+    With `mma` this is a real loop, or the kernel would outgrow the instruction cache.
+    """
+    if not has("wgmma"):
+        return lax.fori_loop(0, count, step, [full(SQUARE, 0, MMA.layout)] * sums)
+    totals: list[Any] = [None] * sums
+    for i in range(count):
+        totals = step(i, totals)
+    return totals
 
 
 def now(values: T) -> T:

@@ -101,28 +101,30 @@ def quarters(width: int) -> Layout:
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
 
 
-def store_row_products(shares_smem: Ref, pairs: Sequence[tuple[Any, Any]]) -> None:
-    """Each warp sets its matrix of `shares_smem` to its share of the sum of `left @ right.T`.
+def store_row_products(first_smem: Ref, others_smem: Ref, pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Each warp stores its share of the sum of `left @ right.T`: one matrix, and a stack of three.
 
     The operands are bfloat16, in `quarters`. Their columns may meet in any order, so a thread's
     own serve as they are.
     """
     if interpreting():
-        total = sum(jnp.dot(x, y.T, preferred_element_type=F32) for x, y in pairs)
-        shares_smem[...] = jnp.zeros(shares_smem.shape, F32).at[0].set(total)
+        share = sum(jnp.dot(x, y.T, preferred_element_type=F32) for x, y in pairs) / 4
+        first_smem[...], others_smem[...] = share, jnp.broadcast_to(share, others_smem.shape)
         return
     layout = quarters(pairs[0][0].shape[1])
 
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), [(layout, layout)] * len(pairs)))
-    def run(_: Any, memref: ir.Value, arrays: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=([ref_type(writes=True)] * 2, [(layout, layout)] * len(pairs)))
+    def run(_: Any, memrefs: Any, arrays: Any) -> None:
         i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
         operands = [(_words(x), _words(y)) for x, y in arrays]
-        (warp, row, _), _ = ir.MemRefType(memref.type).get_strides_and_offset()
-        place = f"""{{ .reg .b32 t, x; mov.b32 t, %tid.x; and.b32 x, t, 3; mad.lo.s32 $0, x, 8, $1;
-            bfe.u32 x, t, 2, 3; mad.lo.s32 $0, x, {4 * row}, $0;
-            bfe.u32 x, t, 5, 2; mad.lo.s32 $0, x, {4 * warp}, $0; }}"""
-        corner = llvm.inline_asm(i32, [mgpu.utils.memref_ptr(memref)], place, "=r,r")
-        groups, columns = (size // 8 for size in shares_smem.shape[1:])
+        (warp, row, _), _ = ir.MemRefType(memrefs[1].type).get_strides_and_offset()
+        place = f"""{{ .reg .b32 t, x, y; .reg .pred p; mov.b32 t, %tid.x;
+            bfe.u32 x, t, 5, 2; setp.eq.u32 p, x, 0; sub.s32 x, x, 1;
+            mad.lo.s32 y, x, {4 * warp}, $2; selp.b32 y, $1, y, p;
+            and.b32 x, t, 3; mad.lo.s32 y, x, 8, y;
+            bfe.u32 x, t, 2, 3; mad.lo.s32 $0, x, {4 * row}, y; }}"""
+        corner = llvm.inline_asm(i32, [*map(mgpu.utils.memref_ptr, memrefs)], place, "=r,r,r")
+        groups, columns = (size // 8 for size in first_smem.shape)
         for i, j in itertools.product(range(0, groups, 2), range(columns)):
             total = [mgpu.c(0, f32)] * 4
             for left, right in operands:
@@ -134,7 +136,7 @@ def store_row_products(shares_smem: Ref, pairs: Sequence[tuple[Any, Any]]) -> No
                 ptx = f"st.shared.v2.f32 [$0 + {32 * ((i + half) * row + j)}], {{$1, $2}};"
                 run_ptx(ptx, [corner, *total[2 * half : 2 * half + 2]], "r,f,f,~{memory}")
 
-    run(shares_smem, list(pairs))
+    run([first_smem, others_smem], list(pairs))
 
 
 def multiply_fragments(

@@ -17,7 +17,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import commit_smem, gather, scatter, select_vectors, sync
+from pallas_kernels.mosaic.intrinsics import (
+    Index,
+    commit_smem,
+    gather,
+    scatter,
+    select_vectors,
+    sync,
+)
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
 from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two, split
 from pallas_kernels.mosaic.tile_products import (
@@ -27,6 +34,7 @@ from pallas_kernels.mosaic.tile_products import (
     gram,
     multiply,
     now,
+    repeat,
     row_squares,
 )
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, row_numbers
@@ -72,12 +80,11 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         token = row_numbers()
         middle = (token & -block) + block // 2
         ones = passed(middle) * MMA.rows(jnp.where(token < middle, -1.0, 1.0).astype(F16), SQUARE)
-        kk: Any = None
-        qk: Any = None
-        for i in range(len(k)):
-            [exponent] = multiply([Product(ones, g[i])])
-            key, later = get(k[i], F16).astype(F32), jnp.exp2(exponent)
-            if i:
+
+        def add(i: Index, sums: list[Any]) -> list[Any]:
+            [exponent], (kk, qk) = multiply([Product(ones, chunk.mixers.at[i])]), sums
+            key, later = get(chunk.k.at[i], F16).astype(F32), jnp.exp2(exponent)
+            if kk is not None:
                 sync()  # Slower warps may still be multiplying by the last keys.
             for tile, term in zip(
                 (first, second), split(key * jnp.exp2(-exponent), 2), strict=True
@@ -85,9 +92,11 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
                 put(tile, term)
             commit_smem()
             head, tail = split(key * later, 2)
-            kk = begin(gram([tail, head, head], [first, second, first]), kk)
-            query = narrow(get(q[i], F16).astype(F32) * later, BF16)
-            kk, qk = finish([kk, begin(gram([query, query], [second, first]), qk)])
+            kk = begin(gram([head, tail, head], [second, first, first]), kk)
+            query = narrow(get(chunk.q.at[i], F16).astype(F32) * later, BF16)
+            return finish([kk, begin(gram([query, query], [second, first]), qk)])
+
+        kk, qk = repeat(len(k), add, sums=2)
         # Other pairs may have overflowed.
         above, behind = above_diagonal(), MMA.rows(token & (block - 1), SQUARE)
         inside = (above <= 0) & (above >= -behind)
@@ -113,19 +122,24 @@ def pairs(span: Span, chunk: Chunk, scratch: Ref) -> Pairs:
         sync()
         put(chunk.mixers.at[len(k)], qk)
         ones, (row, column) = [passed(0), passed(CHUNK)], MMA.indices(SQUARE)
-        for i in range(len(k)):
-            since, until = decays(*((x, g[i]) for x in ones))
+
+        def decay(i: Index, _: list[Any]) -> list[Any]:
+            own = chunk._replace(scales=None).at(i)
+            since, until = decays(*((x, own.mixers) for x in ones))
             sync()
             scatter(chunk.scales, [DECAY + i, column], since, row == CHUNK - 1, MMA.layout)
-            key, since = get(k[i], F16), narrow(since, F16)
-            put(k[i], key * since)
-            put(q[i], get(q[i], F16) * since)
+            key, since = get(own.k, F16), narrow(since, F16)
+            put(own.k, key * since)
+            put(own.q, get(own.q, F16) * since)
             terms = split(key.astype(F32) * until, 2, F16)
-            for tile, term in zip((scaled[i], g[i]), terms, strict=True):
+            for tile, term in zip((scratch.at[i], own.mixers), terms, strict=True):
                 put(tile, term)
+            return []
+
+        repeat(len(k), decay)
         commit_smem()
         return [
-            [Product(tail, x), Product(head, y), Product(head, x)]
+            [Product(head, y), Product(tail, x), Product(head, x)]
             for x, y in zip(scaled, g, strict=True)
         ]
 

@@ -49,13 +49,13 @@ class HeadGate(NamedTuple):
     #: For each row of the dots: its log decay until the history ends, and its scale.
     logs: Ref
     scales: Ref
-    #: Each warp's share of the raw products.
+    #: Three warps' shares of the raw products. The other one's waits in the dots' place.
     shares: Ref
 
     @staticmethod
     def scratch(depth: int, count: int, K: int) -> list[Any]:
         rows = dot_rows(depth, count)
-        return [floats(2, rows), floats(4, rows, count)]
+        return [floats(2, rows), floats(3, rows, count)]
 
     @classmethod
     def of(cls, vectors: Ref, shares: Ref) -> "HeadGate":
@@ -63,6 +63,7 @@ class HeadGate(NamedTuple):
 
     def share(self, history: History, paths: Sequence[jax.Array]) -> None:
         """Before a `sync`, and then `decays`."""
+        assert history.ages is not None
         store(self.logs.at[: history.depth], history.ages)
         store(self.scales.at[: history.depth], full((history.depth,), 1, _DOTS.per_row))
         for p, path in enumerate(paths):
@@ -87,7 +88,7 @@ class HeadGate(NamedTuple):
 
         def multiply(left: list[jax.Array], rows: slice) -> None:
             pairs = significant_pairs(left, right, probes.precision)
-            store_row_products(self.shares.at[:, rows], pairs)
+            store_row_products(dots_smem.at[rows], self.shares.at[:, rows], pairs)
 
         store(self.scales.at[own], probes.scales)
         right = terms(probes.raw_smem, probes.terms)
@@ -95,11 +96,11 @@ class HeadGate(NamedTuple):
         await_history()
         multiply(terms(keys_smem, exact_terms(keys_smem.dtype)), slice(depth))
         commit_smem()
-        first, *rest = (load(self.shares.at[warp], _DOTS.layout) for warp in range(4))
+        others = (load(self.shares.at[i], _DOTS.layout) for i in range(3))
         since = _DOTS.load_rows(self.logs, shape) - _DOTS.load_columns(self.logs.at[own], shape)
         scales = _DOTS.load_rows(self.scales, shape)
         scales *= _DOTS.load_columns(self.scales.at[own], shape)
-        store(dots_smem, sum(rest, first) * scales * jnp.exp(since))
+        store(dots_smem, sum(others, load(dots_smem, _DOTS.layout)) * scales * jnp.exp(since))
 
     def scale(self, history: History, p: int) -> jax.Array:
         return self.scales[history.depth + p]

@@ -109,7 +109,8 @@ def solve(
 
     def run(probes_smem: Ref, *both: Any) -> Solution:
         keys = pl.run_scoped(functools.partial(probe, probes_smem, *both), *first)
-        return Solution(*pl.run_scoped(functools.partial(advance, *both), second), keys)
+        outputs, deltas = pl.run_scoped(functools.partial(advance, *both), second)
+        return Solution(outputs, deltas, keys)
 
     throughout, first, second = scratch(checkpoint, heads, len(tokens))
     return pl.run_scoped(run, *throughout)

@@ -37,7 +37,7 @@ from pallas_kernels.spec import (
 
 
 def obstacle(pool: Array, **_: Any) -> str | None:
-    *_, V, K = state_shape(pool)
+    V, K = state_shape(pool)[2:]
     return head_size_obstacle(K, V)
 
 

@@ -5,6 +5,7 @@ import re
 
 import engines
 import pytest
+from helpers import here
 
 torch = pytest.importorskip("torch")
 
@@ -102,7 +103,9 @@ def test_a_life_on_the_references(on, off, setup):
 )
 def test_a_life_on_the_kernels(on, off, setup):
     rounds = 4 if setup.get("drafts") else 20
-    compare_lives(on, off, "mosaic", {"rounds": rounds, "stretch": 64, "max_tokens": 512} | setup)
+    compare_lives(
+        on, off, here("mosaic"), {"rounds": rounds, "stretch": 64, "max_tokens": 512} | setup
+    )
 
 
 def test_loading_starts_neither_jax_nor_cuda(on):

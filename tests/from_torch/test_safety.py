@@ -14,6 +14,7 @@ from helpers import (
     backends,
     compiled_backends,
     conv_inputs,
+    here,
     ints,
     qwen,
 )
@@ -182,7 +183,7 @@ def test_padding_in_reset_and_copy_writes_no_slot(backend, monkeypatch):
 
 
 DUPLICATES = """
-import torch, jaxgdn.torch as gdn
+import sys, torch, jaxgdn.torch as gdn
 rows, H, HV, K = 2048, 2, 4, 64
 new = lambda *shape: torch.randn(shape, device="cuda")
 for kda in (False, True):
@@ -194,19 +195,22 @@ for kda in (False, True):
     path, one = torch.tensor([[1, -1]], device="cuda").repeat(rows, 1), [x[:1] for x in tokens[:3]]
     ends = new(rows, HV, K), *tokens[1:3], new(width, 4), *tokens[3:], new(K), new(3, width, 3)
     for _ in range(100):
-        gdn.replay_decode(*one, *tokens[3:], cache, slots[:1], backend="mosaic")
-        gdn.flush(cache, slots, backend="mosaic")
-        gdn.replay_decode(*tokens, cache, slots, backend="mosaic")
-        gdn.fused_decode(tokens[0], *ends, cache, slots, backend="mosaic")
-        gdn.verify(*tokens, cache, slots, cu, max_draft=2, backend="mosaic")
-        gdn.commit(cache, slots, path, backend="mosaic")
+        gdn.replay_decode(*one, *tokens[3:], cache, slots[:1], backend=sys.argv[1])
+        gdn.flush(cache, slots, backend=sys.argv[1])
+        gdn.replay_decode(*tokens, cache, slots, backend=sys.argv[1])
+        gdn.fused_decode(tokens[0], *ends, cache, slots, backend=sys.argv[1])
+        gdn.verify(*tokens, cache, slots, cu, max_draft=2, backend=sys.argv[1])
+        gdn.commit(cache, slots, path, backend=sys.argv[1])
     assert torch.equal(cache.pool[[0, 2]], others) and not cache.cursors[[0, 2]].any()
 """
 
 
 @backends("mosaic")
 def test_duplicate_live_slots_hang_no_ring_kernel(backend):
-    assert subprocess.run([sys.executable, "-c", DUPLICATES], timeout=150).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", DUPLICATES, here(backend)], timeout=150).returncode
+        == 0
+    )
 
 
 COLD_CAPTURE = """
@@ -230,7 +234,7 @@ assert not xla_bridge.backends_are_initialized()
 
 @backends("mosaic", "triton", gpu_only=["triton"])
 def test_a_graph_can_be_captured_straight_after_warm_up(backend):
-    assert subprocess.run([sys.executable, "-c", COLD_CAPTURE, backend]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", COLD_CAPTURE, here(backend)]).returncode == 0
 
 
 @pytest.mark.parametrize(

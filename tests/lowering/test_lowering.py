@@ -11,6 +11,7 @@ import pytest
 from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
 
 import jaxgdn
+from jaxgdn._ops.engine_conv import CONV_ROLL, CONV_SPECULATE
 from jaxgdn._ops.engine_drafts import INTO_SLOTS, RECORD
 from jaxgdn._ops.gates import GDN_GATING
 from jaxgdn._ops.prefill import NORMED_PREFILL
@@ -93,7 +94,12 @@ def for_engines():
     raw = cache.deltas, cache.keys, cache.log_decays, normal(2, 2, 5), SLOTS
     held = cache.pool, (cache.deltas, cache.keys, cache.log_decays, cache.cursors), (SLOTS, SLOTS)
     rule, writes = {"rule": Rule()}, {"update": True, "round_beta": True}
+    x, weight, _, _ = conv_inputs(4)
+    taps, chains = (weight, None, normal(2, 130, 4), SLOTS), x.reshape(2, 2, 130).swapaxes(1, 2)
+    silu, links = {"activation": "silu"}, (tree[:, :2],) * 2
     return {
+        "roll": (CONV_ROLL, (x, *taps, CU, SLOTS), silu | {"max_draft": 2}, 1),
+        "speculate": (CONV_SPECULATE, (chains, *taps, None, None, links), silu, 1),
         "record": (RECORD, (split, cache.pool, SLOTS, CU, tree, scratch, raw), rule | writes, 1),
         "into-slots": (INTO_SLOTS, ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
         "accept": (ACCEPT, (*held, SLOTS, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 1),

@@ -96,6 +96,8 @@ def test_on_an_explicit_mesh_the_pool_stays_where_it_is():
 
     def run(pool):
         cache = jaxgdn.ReplayCache.create(pool, num_key_heads=2, checkpoint_dtype="int8")
+        if any(jax.typeof(pool).sharding.spec):
+            cache = jax.reshard(cache, P(None, "tp"))
         _, cache = jaxgdn.prefill(*tokens, cache, ints(1), offsets(2), backend="xla")
         _, cache = jaxgdn.replay_decode(*tokens, cache, ints(1, 0), backend="xla")
         return cache.pool, jaxgdn.read_states(cache, ints(1, 0), backend="xla")

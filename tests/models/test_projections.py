@@ -37,6 +37,7 @@ def check(products, x, weights):
 
 @backends("interpret", "mosaic")
 @pytest.mark.parametrize(("rows", "splits"), [(67, 1), (3, 2)])
+@pytest.mark.hopper
 def test_ragged_edges(backend, rows, splits):
     x, weights = inputs(rows, 264, [72, 8])
     config = projection.Config(bands=2 // splits, splits=splits, stages=2)
@@ -45,6 +46,7 @@ def test_ragged_edges(backend, rows, splits):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("depth", "widths", "dtype"),
     [

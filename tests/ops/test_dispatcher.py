@@ -19,7 +19,7 @@ from oracle import Oracle
 
 import jaxgdn
 from jaxgdn._core import packages
-from jaxgdn._core.backends import TRITON
+from jaxgdn._core.backends import TRITON, emulated, warn_once
 from jaxgdn._ops.decode import DECODE
 from pallas_kernels.spec import Device
 
@@ -64,16 +64,57 @@ def test_the_choice_follows_the_devices_own_sizes(on_gpu):
         assert choice.backend == replay or (not replay and "shared memory" in choice.reason)
 
 
-def test_auto_on_other_gpus(on_gpu):
-    on_gpu((8, 9))
-    dispatcher = jaxgdn.Dispatcher()
-    portable = "xla" if TRITON.software_obstacle() else "triton"
-    assert [dispatcher.explain(m).backend for m in ("decode", "replay_decode", "verify")] == [
-        portable,
-        portable,
-        "xla",
-    ]
-    assert "Hopper" in dispatcher.explain("verify").reason
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("capability", "decode", "lacks"),
+    [
+        ((8, 0), "mosaic-portable", "wgmma and TMA and dependent launch and clusters"),
+        ((8, 9), "mosaic-portable", "wgmma and TMA and dependent launch and clusters"),
+        ((10, 0), "mosaic", "wgmma"),
+        ((12, 0), "mosaic", "wgmma"),
+    ],
+)
+def test_auto_on_other_gpus(on_gpu, capability, decode, lacks):
+    on_gpu(capability)
+    explain = jaxgdn.Dispatcher().explain
+    assert explain("decode").backend == explain("commit").backend == decode
+    for method in ("replay_decode", "fused_decode", "flush", "verify", "prefill"):
+        assert explain(method) == (
+            "mosaic-portable",
+            f"the mosaic kernel needs {lacks}, which a GPU lacks",
+        )
+
+
+@needs_mosaic
+def test_what_outgrows_a_small_gpu_takes_the_next_backend(on_gpu):
+    on_gpu((8, 9), 58, 99 * 1024)
+    model, explain = qwen(K=256, V=256), jaxgdn.Dispatcher().explain
+    backend, reason = explain("replay_decode", *model.tokens(1), cache_for(model, 1, 16), ints(0))
+    assert backend == ("xla" if TRITON.software_obstacle() else "triton")
+    assert "do not fit in shared memory" in reason
+    backend, reason = explain("prefill", *long_prompt(model))
+    assert backend == "xla" and "does not fit in shared memory" in reason
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("capability", "count"), [((8, 6), 1), ((9, 0), 0)])
+def test_a_gpu_that_was_only_compiled_for_warns_once(on_gpu, recwarn, capability, count):
+    on_gpu(capability, 7)
+    warn_once.cache_clear()
+    for batch in (1, 2):
+        jax.eval_shape(jaxgdn.decode, *Model().tokens(batch), Model().pool(2), ints(*range(batch)))
+    assert sum("Run `jaxgdn check`" in str(w.message) for w in recwarn) == count
+
+
+def test_a_hopper_can_stand_in_for_a_lesser_gpu(monkeypatch):
+    hopper = Device("an H100", (9, 0), 114)
+    monkeypatch.setenv("JAXGDN_EMULATE", "sm_120")
+    assert emulated(hopper) == Device("an H100 as sm_120", (12, 0), 114, 99 * 1024)
+    with pytest.raises(ValueError, match="JAXGDN_EMULATE is 'sm_120' on an A100"):
+        emulated(AMPERE)
+    monkeypatch.setenv("JAXGDN_EMULATE", "a100")
+    with pytest.raises(ValueError, match=r"must be one of \['sm_80'"):
+        emulated(hopper)
 
 
 def test_falling_back_on_a_gpu_warns_once(on_gpu, recwarn):
@@ -82,7 +123,7 @@ def test_falling_back_on_a_gpu_warns_once(on_gpu, recwarn):
     for batch in (1, 2):
         jaxgdn.decode(*model.tokens(batch), model.pool(2), ints(*range(batch)))
     [warning] = [w for w in recwarn if w.category is jaxgdn.FallbackWarning]
-    assert "Hopper" in str(warning.message)
+    assert "from Ampere on" in str(warning.message)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from oracle import f64
 
 import jaxgdn
-from jaxgdn._core.backends import MOSAIC
+from jaxgdn._core.backends import MOSAIC, device_of
 
 #: Relative error of a result that was rounded to each dtype once.
 ROUNDING = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
@@ -26,6 +26,16 @@ def backends(*names, gpu_only=()):
     on_gpu = ("mosaic", "mosaic-portable", "mosaic-split", "mosaic-fused", *gpu_only)
     marked = [pytest.param(n, marks=pytest.mark.gpu if n in on_gpu else ()) for n in names]
     return pytest.mark.parametrize("backend", marked)
+
+
+def is_portable_gpu():
+    return device_of().has("cp.async") and not device_of().has("wgmma")
+
+
+def here(backend):
+    """On a GPU other than Hopper, or under JAXGDN_EMULATE, GPU tests run the portable kernels."""
+    is_hoppers = backend in ("mosaic", "mosaic-fused")
+    return "mosaic-portable" if is_hoppers and is_portable_gpu() else backend
 
 
 needs_mosaic = pytest.mark.skipif(bool(MOSAIC.software_obstacle()), reason="this JAX is too old")
