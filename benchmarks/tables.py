@@ -133,12 +133,12 @@ def serve_table() -> str:
     cases, lines = json.loads(RESULTS.with_name("serve.json").read_text())["cases"], []
     for ours in (case for case in cases if case["backend"] == "mosaic"):
         rivals = [x for x in cases if (x["backend"], x["batch"]) == ("xla", ours["batch"])]
-        cells = [str(ours["batch"])]
+        cells = [f"{ours.get('checkpoint_dtype', 'float32')}, {ours['batch']}"]
         for rate in ("decode", "overall"):
             best = max(rival[rate] for rival in rivals)
             cells += [f"{ours[rate]:,.0f}", f"{best:,.0f}", speed_up(ours[rate] / best)]
         lines.append(cells)
-    return markdown(["Batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
+    return markdown(["States, batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
 
 
 def engine_runs(engine: str, model: str = "") -> dict[str, Row]:

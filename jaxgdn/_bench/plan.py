@@ -32,16 +32,17 @@ def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
     served = [c for c in usual if c.suite in ("replay", "prefill") and c.state != "int8"]
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "kernel", served)
     yield from _tasks("jaxgdn-as-sglang", "jaxgdn as sglang", "host", _host_case(cases))
-    if not (MOSAIC.hardware_obstacle(target, TENSOR_CORES) or MOSAIC.software_obstacle()):
+    if MOSAIC.hardware_obstacle(target) or MOSAIC.software_obstacle():
+        return
+    if not MOSAIC.hardware_obstacle(target, TENSOR_CORES):  # Elsewhere "auto" is the portable form.
         several = [c for c in cases if c.variant in ("", "kda") and c.batch in (1, 8, 64, 256)]
-        several = [c for c in several if c.suite in ("replay", "verify", "prefill")]
+        several = [c for c in several if c.suite in ("decode", "replay", "verify", "prefill")]
         yield from _tasks("mosaic-portable", "jaxgdn portable", "kernel", several)
         few_heads = [c for c in cases if c.batch == 1 and c.has("tp4", "tp8", "h4")]
         yield from _tasks("mosaic", "jaxgdn unsplit", "kernel", few_heads)
-        if not TRITON.software_obstacle(from_torch=True):
-            steps = [c for c in usual if c.suite in ("decode", "replay") and c.batch >= 32]
-            steps = [c for c in steps if c.state != "int8"]
-            yield from _tasks("triton", "jaxgdn triton", "kernel", steps)
+    if not TRITON.software_obstacle(from_torch=True):
+        steps = [c for c in usual if c.suite in ("decode", "replay") and c.state != "int8"]
+        yield from _tasks("triton", "jaxgdn triton", "kernel", steps)
 
 
 def of_peer(cases: Sequence[Case], install: str) -> Iterator[Task]:

@@ -123,7 +123,7 @@ def split(state: Any, kind: Any = ReplayCache) -> tuple[Array, Ring | None]:
 
 def is_8_bit(pool: Array, ring: Ring | None) -> bool:
     """For what `split` gives, which may not have been checked yet."""
-    return bool(ring) and str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
+    return ring is not None and str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
 
 
 def join(pool: Array, ring: Ring | None) -> Any:

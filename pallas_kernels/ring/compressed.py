@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
-from pallas_kernels.mosaic.layouts import F32, I8, MMA, Tile, floats, full, load
+from pallas_kernels.mosaic.layouts import F32, I8, MMA, Tile, floats, load
 from pallas_kernels.mosaic.tensor_cores import (
     exact_terms,
     integer_matmul,
@@ -109,14 +109,15 @@ class CompressedCheckpoint:
         copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
         shape = self.held.rows.shape[0], prepared.factors.shape[1]
 
-        def add(strip: jax.Array, total: jax.Array) -> jax.Array:
-            digits = [prepared.digits.at[i, :, columns_of(strip)] for i in range(2)]
+        def share(strip: int) -> jax.Array:
+            columns = slice(strip * STRIP, (strip + 1) * STRIP)
+            digits = [prepared.digits.at[i, :, columns] for i in range(2)]
             integers = integer_matmul(self.held.codes.at[strip], digits)
-            return total + integers.astype(F32) * MMA.rows(self.held.steps(strip), shape)
+            return integers.astype(F32) * MMA.rows(self.held.steps(strip), shape)
 
-        total = lax.fori_loop(0, self.held.strips, add, full(shape, 0, MMA.layout))
+        first, *rest = map(share, range(self.held.strips))
         unit, along = (MMA.load_columns(prepared.factors.at[i], shape) for i in range(2))
-        products = total * unit + MMA.rows(self.held.left(), shape) * along
+        products = sum(rest, first) * unit + MMA.rows(self.held.left(), shape) * along
         store(products_smem.at[:, : shape[1]], products)
 
     def fold(

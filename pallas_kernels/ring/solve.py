@@ -66,8 +66,11 @@ def solve(
     paths, ancestors = _paths(tokens, parents)
     kind = ChannelGates if heads.kda else HeadGate
 
-    def probe(probes_smem: Ref, prepared: Any, dots_smem: Ref, *own: Ref) -> list[jax.Array]:
-        """Lays out what the checkpoint is to multiply, takes the dots, and returns the keys."""
+    def probe(probes_smem: Ref, prepared: Any, dots_smem: Ref, *own: Ref) -> None:
+        """Lays out what the checkpoint is to multiply, and takes the dots.
+
+        It leaves the normalised keys in the probes' place, which spares registers.
+        """
         gate = kind.of(*own)
         for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
             store(probes_smem.at[p], x)
@@ -79,9 +82,10 @@ def solve(
         terms = exact_terms(tokens[0].dtype), checkpoint.terms
         probes = Probes(probes_smem, scales, path, len(tokens), *terms)
         gate.take_dots(history, probes, await_history, dots_smem)
-        keys = [load(probes_smem.at[p]) * gate.scale(history, p) for p in range(0, probe_count, 2)]
+        own_scales = [gate.scale(history, p) for p in range(0, probe_count, 2)]
         sync()
-        return keys
+        for t, (token, scale) in enumerate(zip(tokens, own_scales, strict=True)):
+            store(probes_smem.at[t], token.k * scale)
 
     def advance(prepared: Any, dots_smem: Ref, products_smem: Ref) -> tuple[list[Any], list[Any]]:
         def add_record(j: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
@@ -108,9 +112,9 @@ def solve(
         return outputs, deltas
 
     def run(probes_smem: Ref, *both: Any) -> Solution:
-        keys = pl.run_scoped(functools.partial(probe, probes_smem, *both), *first)
+        pl.run_scoped(functools.partial(probe, probes_smem, *both), *first)
         outputs, deltas = pl.run_scoped(functools.partial(advance, *both), second)
-        return Solution(outputs, deltas, keys)
+        return Solution(outputs, deltas, [load(probes_smem.at[t]) for t in range(len(tokens))])
 
     throughout, first, second = scratch(checkpoint, heads, len(tokens))
     return pl.run_scoped(run, *throughout)

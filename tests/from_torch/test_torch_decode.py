@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROUNDING, Model, assert_close, assert_same_bits, backends, ints
+from helpers import ROUNDING, Model, assert_close, assert_same_bits, backends, here, ints
 from oracle import Oracle
 
 torch = pytest.importorskip("torch")
@@ -263,7 +263,7 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()):
 
 @launched
 def test_a_long_capture_succeeds_in_torchs_default_mode(backend):
-    assert subprocess.run([sys.executable, "-c", LONG_CAPTURE, backend]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", LONG_CAPTURE, here(backend)]).returncode == 0
 
 
 @pytest.mark.gpu

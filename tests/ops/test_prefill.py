@@ -14,6 +14,7 @@ from helpers import (
     cast,
     e,
     ints,
+    is_portable_gpu,
     offsets,
     plain_tokens,
     qwen,
@@ -388,7 +389,8 @@ def test_many_tiny_sequences_need_memory_for_their_tokens_only(backend):
     run = jax.jit(functools.partial(jaxgdn.prefill, chunk_states=True, backend=backend))
     arguments = *tokens, pool, slots, offsets(*[2] * count)
     temporary = run.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < 2 * count * 512
+    # With little shared memory every sequence of a whole chunk has temporaries.
+    assert temporary < 2 * count * (1024 if is_portable_gpu() else 512)
     out, new, states = run(*arguments)
     oracle = Oracle(pool[-1:])
     last = [x[-2:] for x in tokens[:3]]
