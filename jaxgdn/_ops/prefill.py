@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from jaxgdn._core import backends, contracts, debug
 from jaxgdn._core.backends import Backend
-from jaxgdn._core.contracts import Result
+from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.norm import check_norm
 from jaxgdn._ops.states import READ, WRITE, stand_ins
-from jaxgdn._state.cache import ReplayCache, is_8_bit, join, ring_faults, split
+from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
 from jaxgdn._xla import prefill as xla
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
@@ -35,6 +35,7 @@ from pallas_kernels.spec import (
     Tokens,
     Tracks,
     Updated,
+    is_compressed,
     state_rows,
 )
 
@@ -255,7 +256,7 @@ def _run(
 ) -> tuple[Any, ...]:
     """The outputs, and then the new pool or cache."""
     (pool, ring), slots = split(states), rows[0]
-    if ring and is_8_bit(pool, ring):
+    if ring and is_compressed(Arg.of("pool", pool)):
         return _run_on_copies(operation, inputs, pool, ring, rows, saves, options)
     if ring:
         operation.validate(*inputs, pool, *rows, saves, **options)  # Refs change at once.

@@ -121,11 +121,6 @@ def split(state: Any, kind: Any = ReplayCache) -> tuple[Array, Ring | None]:
     return parts(state, kind) if isinstance(state, kind) else (state, None)
 
 
-def is_8_bit(pool: Array, ring: Ring | None) -> bool:
-    """For what `split` gives, which may not have been checked yet."""
-    return ring is not None and str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
-
-
 def join(pool: Array, ring: Ring | None) -> Any:
     """The reverse of `split`."""
     return ReplayCache(pool, *ring) if ring else pool

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxgdn._core.operands import as_array, as_kernels_take_it, value_of
 from jaxgdn._ops.flush import FLUSH, flush
 from jaxgdn._ops.states import READ
-from jaxgdn._state.cache import ReplayCache, is_8_bit, join, split
+from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.slots import RESET
 from jaxgdn._xla.indexing import where_rows
-from pallas_kernels.spec import is_live
+from pallas_kernels.spec import is_compressed, is_live
 
 
 def read_states(
@@ -23,7 +23,7 @@ def read_states(
     """
     FLUSH.family(backend)
     slots = checked_slots(cache, None, slots)
-    if is_8_bit(*split(cache)):
+    if is_compressed(split(cache)[0]):
         return READ(*split(cache), slots, backend=backend)[0]
     pool, ring = split(rows_of(cache, slots))
     states = pool.astype(jnp.float32)

@@ -20,7 +20,6 @@ from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, READY_PREFILL
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.states import READ, WRITE
 from jaxgdn._ops.verify import COMMIT, VERIFY
-from jaxgdn._state.cache import is_8_bit
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
 from jaxgdn.torch._runtime.rehearsal import compile_all, ladder, prompt_sizes
@@ -89,7 +88,7 @@ def warm_up(
     """
     pool, ring = split(state)
     contracts.pool(held := describe("state", pool))
-    compressed = is_8_bit(pool, ring)
+    compressed = bool(ring) and pool.dtype == torch.int8
     contracts.require(not (sglang and compressed), "SGLang's names do not take an 8-bit cache")
     slot_count, HV, V, K = contracts.as_states(held, compressed).shape
     H = contracts.count("num_key_heads", num_key_heads)

@@ -87,7 +87,7 @@ def read_states(cache: ReplayCache | Tensor, slots: Tensor, *, backend: str = "a
     pool, ring = split(cache)
     _check(RESET, pool, ring, None, slots)
     FLUSH.family(backend)
-    if state.is_8_bit(pool, ring):
+    if pool.dtype == torch.int8:
         return READ_BRIDGE(pool, ring, slots, backend=backend)[0]
     inside = slots.long().clamp(0, len(pool) - 1)
     live = inside == slots.long()

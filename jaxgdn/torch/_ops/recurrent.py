@@ -11,7 +11,6 @@ from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, PREFILL_ROWS
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.states import stand_ins
 from jaxgdn._ops.verify import COMMIT, VERIFY
-from jaxgdn._state.cache import is_8_bit
 from jaxgdn.torch._ops.cache import (
     FLUSH_BRIDGE,
     READ_BRIDGE,
@@ -142,7 +141,7 @@ def prefill(
     operands = Tokens(qkv, a, b, A_log, dt_bias), states, slots, cu_seqlens, fresh, saves
     options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
     options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
-    if ring and is_8_bit(states, ring):
+    if ring and getattr(states, "dtype", None) == torch.int8:
         out, chunks = _prefill_copies(*operands, ring, options)
         return (out, pool, chunks) if chunk_states else (out, pool)
     if ring:
