@@ -84,9 +84,10 @@ def room_for_programs():
 def portable_for_mosaic(request, monkeypatch):
     if request.node.get_closest_marker("gpu") and is_portable_gpu():
         choose, family = Operation.choose, Operation.family
-        monkeypatch.setattr(Operation, "family", lambda self, name: family(self, here(name)))
+        names = {name: here(name) for name in ("mosaic", *FORMS)}  # torch.compile can follow this.
+        monkeypatch.setattr(Operation, "family", lambda self, name: family(self, names.get(name, name)))
         monkeypatch.setattr(
-            Operation, "choose", lambda self, name, *a, **k: choose(self, here(name), *a, **k)
+            Operation, "choose", lambda self, name, *a, **k: choose(self, names.get(name, name), *a, **k)
         )
 
 

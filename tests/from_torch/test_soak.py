@@ -40,6 +40,7 @@ class Server:
             norm_weight=self.norm,
             num_experts=EXPERTS,
             top_k=TOP_K,
+            backend=self.backend,
             progress=False,
         )
 

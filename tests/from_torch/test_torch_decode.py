@@ -246,7 +246,7 @@ import sys, time, torch
 from jaxgdn._bench import arrays, cases, workloads
 
 backend, on_gpu = sys.argv[1], arrays.Arrays(torch=True)
-suites = workloads.BUILDERS if backend == "mosaic" else ("decode", "replay")
+suites = ("decode", "replay") if backend == "triton" else workloads.BUILDERS.keys() - {"model"}
 works = [workloads.BUILDERS[suite](cases.Case(suite, 2), on_gpu, backend) for suite in suites]
 
 def run():

@@ -72,7 +72,8 @@ def test_a_graph_serves_other_slots():
         gdn.prefill(*inputs[:5], cache, slots, cu, backend="mosaic")
         return gdn.replay_decode(*inputs[5:], cache, slots, backend="mosaic")[0]
 
-    gdn.warm_up(cache, *inputs[3:5], num_key_heads=1, max_batch=2, max_tokens=8, progress=False)
+    sizes = {"num_key_heads": 1, "max_batch": 2, "max_tokens": 8}
+    gdn.warm_up(cache, *inputs[3:5], **sizes, backend="mosaic", progress=False)
     forms = compiled.cache_info().misses
     graph, out = capture(serve)
     assert compiled.cache_info().misses == forms

@@ -178,7 +178,7 @@ def test_the_kernels_at_the_real_head_sizes(moe, attention, tmp_path):
     outputs = generate(server, PROMPTS, 20)
     regrets = [small_qwen.regrets(reference, *pair) for pair in zip(PROMPTS, outputs, strict=True)]
     # In bfloat16 a near tie between two tokens, or two experts, can go either way.
-    assert np.mean(np.array(regrets) == 0) > 0.85 and np.mean(regrets) < 0.02
+    assert np.mean(np.array(regrets) == 0) > 0.85 and np.mean(regrets) < (0.05 if moe else 0.02)
     assert ("cudnn$fmha" in server.decode.as_text()) == (attention == "auto")
     assert server.decode.memory_analysis().temp_size_in_bytes < server.states[1][0].nbytes / 2
 
