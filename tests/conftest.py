@@ -85,9 +85,13 @@ def portable_for_mosaic(request, monkeypatch):
     if request.node.get_closest_marker("gpu") and is_portable_gpu():
         choose, family = Operation.choose, Operation.family
         names = {name: here(name) for name in ("mosaic", *FORMS)}  # torch.compile can follow this.
-        monkeypatch.setattr(Operation, "family", lambda self, name: family(self, names.get(name, name)))
         monkeypatch.setattr(
-            Operation, "choose", lambda self, name, *a, **k: choose(self, names.get(name, name), *a, **k)
+            Operation, "family", lambda self, name: family(self, names.get(name, name))
+        )
+        monkeypatch.setattr(
+            Operation,
+            "choose",
+            lambda self, name, *a, **k: choose(self, names.get(name, name), *a, **k),
         )
 
 
@@ -128,6 +132,7 @@ def triton_interpreter(request, monkeypatch):
         allow_scalar_masks(monkeypatch)
         device = Device("Triton's interpreter", (8, 0))
         monkeypatch.setattr(backends, "device_of", lambda array=None: device)
+        monkeypatch.setattr(backends, "warn_if_untried", lambda device: None)
 
 
 @pytest.fixture(autouse=True)

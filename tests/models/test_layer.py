@@ -123,8 +123,8 @@ def test_decode_reaches_triton(backend, family, ring_length, named, deterministi
 
 def test_torch_callers_have_no_fused_triton_step():
     pytest.importorskip("torch")
-    choice = FUSED.choose("auto", Device("A100", (8, 0)), False, from_torch=True)
-    assert choice.backend == "xla" and "no conv or norm" in choice.reason
+    with pytest.raises(ValueError, match="no conv or norm"):
+        FUSED.choose("triton", Device("A100", (8, 0)), False, from_torch=True)
 
 
 def test_either_part_of_a_step_may_be_empty():

@@ -86,6 +86,28 @@ def test_auto_on_other_gpus(on_gpu, capability, decode, lacks):
 
 
 @needs_mosaic
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (qwen(H=16, HV=32), {}),
+        (qwen(H=30, HV=30, K=96, V=192), {"beta_scale": 2.0}),
+        (qwen(H=32, HV=32, kda=True), {}),
+        (qwen(H=64, HV=64, kda=True), {"lower_bound": -5.0}),
+    ],
+    ids=["qwen", "olmo", "kimi", "glm"],
+)
+def test_the_smallest_gpu_serves_every_family(on_gpu, model, options):
+    on_gpu((8, 9), 58, 99 * 1024)
+    explain, rows = jaxgdn.Dispatcher().explain, (cache_for(model, 1, 16), ints(0))
+    choices = (
+        explain("prefill", *long_prompt(model), **options),
+        explain("replay_decode", *model.tokens(1), *rows, **options),
+        explain("verify", *model.tokens(8), *rows, offsets(8), max_draft=8, **options),
+    )
+    assert {choice.backend for choice in choices} == {"mosaic-portable"}
+
+
+@needs_mosaic
 def test_what_outgrows_a_small_gpu_takes_the_next_backend(on_gpu):
     on_gpu((8, 9), 58, 99 * 1024)
     model, explain = qwen(K=256, V=256), jaxgdn.Dispatcher().explain
@@ -163,6 +185,11 @@ def install(monkeypatch, tmp_path):
     packages.import_failure.cache_clear()
 
 
+@pytest.fixture
+def no_mosaic(monkeypatch):
+    monkeypatch.setattr("jaxgdn._core.backends.version_obstacle", lambda: "JAX is too old")
+
+
 def jax_triton(*version):
     return f"__version_info__, __version__ = {version}, '{'.'.join(map(str, version))}'"
 
@@ -187,6 +214,7 @@ def test_a_jax_triton_that_fails_to_import_is_an_obstacle(on_gpu, install):
         ((0, 12, 1), (0, 5), "triton"),
     ],
 )
+@pytest.mark.usefixtures("no_mosaic")
 def test_jax_triton_must_match_jax(jax_version, version, backend_name, install, monkeypatch):
     install(triton="", jax_triton=jax_triton(*version))
     monkeypatch.setattr(jax, "__version_info__", jax_version)
@@ -196,7 +224,7 @@ def test_jax_triton_must_match_jax(jax_version, version, backend_name, install, 
 
 
 @pytest.mark.parametrize("source", [None, "raise ImportError"])
-def test_torch_callers_need_no_jax_triton(source, install):
+def test_torch_callers_need_no_jax_triton(source, install, no_mosaic):
     install(triton="", jax_triton=source)
     assert DECODE.choose("auto", AMPERE, False).backend == "xla"
     for name in ("auto", "triton"):

@@ -127,7 +127,7 @@ def test_a_copied_slot_has_its_records(flushed, backend):
     for i in range(3):
         _, cache = step(*plain_tokens(e(0, 64), e(i, 64), np.full(64, i + 1)), cache, ints(0))
     if flushed:
-        cache = jaxgdn.flush(cache, ints(0))
+        cache = jaxgdn.flush(cache, ints(0), backend="xla" if backend == "triton" else backend)
     cache = jaxgdn.reset(jaxgdn.copy_slots(cache, ints(0, -1, 0), ints(2, 1, -1)), ints(0, -1))
     read = plain_tokens(e(1, 64), e(5, 64), np.zeros(64))
     outputs = [step(*read, cache, ints(slot))[0] for slot in range(3)]
