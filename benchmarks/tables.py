@@ -1,16 +1,17 @@
-"""Rewrites the manual's tables of timings from benchmarks/results.
+"""Rewrites the manual's tables of figures from benchmarks/results.
 
     python -m benchmarks.tables [RUN.json ...]
 
 Each file of `jaxgdn bench` that is named is first merged into kernels.json: its rows replace the
-ones of the same subject and case.
+ones of the same subject and case. Of a run under JAXGDN_EMULATE, only jaxgdn's own rows are kept.
 
 A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
 usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
 is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
 eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
 `<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
-`<!-- serve -->` is the whole model of serve.json.
+`<!-- serve -->` is the whole model of serve.json, and `<!-- portable SUITE [VARIANT ...] -->` the
+portable kernels. `<!-- checkpoints STEPS -->` and `<!-- logits -->` are the errors of 8 bits.
 """
 
 import itertools
@@ -25,7 +26,7 @@ from jaxgdn._bench.runner import Row
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-PAGES = PAGE, ROOT / "docs/sglang.md", ROOT / "docs/vllm.md", ROOT / "docs/whole_model.md"
+PAGES = PAGE, *(ROOT / f"docs/{name}.md" for name in ("sglang", "vllm", "whole_model", "accuracy"))
 #: The bfloat16 rate that an H100 sustains.
 TENSOR_TFLOPS = 790
 #: Starts the name of a figure of the plug-ins that is no time.
@@ -41,6 +42,7 @@ LIBRARIES = {
 }
 #: SGLang's two ways to prepare MoE routing do different work, so each has a ratio of its own.
 SORT, ALIGN = "SGLang sort", "SGLang align"
+PORTABLE = "jaxgdn portable"
 ABSENT = "| The results file has no such case |\n| --- |\n"
 
 
@@ -77,15 +79,22 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
 
 
-def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
+def kernel_cases(
+    rows: Sequence[Row], suite: str, variants: Sequence[str]
+) -> dict[str, dict[str, Row]]:
+    """By case, and then by column."""
     cases: dict[str, dict[str, Row]] = {}
     for variant, row in itertools.product(variants, rows):
         if (row["suite"], row["variant"] or "-", row["timer"]) == (suite, variant, "kernel"):
             case = cases.setdefault(label(row), {})
             case[column(row)] = min(case.get(column(row), row), row, key=time_of)
-    cases = {name: case for name, case in cases.items() if "jaxgdn" in case}
+    return {name: case for name, case in cases.items() if "jaxgdn" in case}
+
+
+def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
+    cases = kernel_cases(rows, suite, variants)
     found = dict.fromkeys(name for case in cases.values() for name in case)
-    others = [name for name in found if name.startswith("jaxgdn ")]
+    others = [x for x in found if x.startswith("jaxgdn ") and not x.startswith(PORTABLE)]
     peers = [name for name in LIBRARIES.values() if name in found]
     groups = [[name] for name in (ALIGN, SORT) if name in found] + [peers] * bool(peers)
     compared = [name for group in groups for name in (*group, "Ratio")]
@@ -98,6 +107,26 @@ def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> st
             cells += [*(times.get(p, "") for p in group), ratio(fastest, ours) if fastest else ""]
         lines.append([*cells, *(times.get(other, "") for other in others)])
     return markdown([name.removeprefix("jaxgdn ") for name in header], lines)
+
+
+def portable_table(rows: Sequence[Row], suite: str, *variants: str) -> str:
+    """The other tables have the rivals' times, so this one has only their ratios."""
+    cases = {k: x for k, x in kernel_cases(rows, suite, variants).items() if PORTABLE in x}
+    found = dict.fromkeys(name for case in cases.values() for name in case)
+    peer = "FLA" if suite == "prefill" else "SGLang"
+    rivals = {"jaxgdn": "Hopper's", "jaxgdn triton": "Our Triton", peer: peer}
+    columns = [(PORTABLE, rival, title) for rival, title in rivals.items() if rival in found]
+    columns.insert(0, (PORTABLE, "", "Portable"))
+    for form in (name for name in found if name.startswith(f"{PORTABLE} as ")):
+        columns += [(form, "", form.replace(f"{PORTABLE} as", "As")), (form, peer, peer)]
+
+    def cell(case: dict[str, Row], ours: str, rival: str) -> str:
+        if ours not in case or (rival and rival not in case):
+            return ""
+        return ratio(case[rival], case[ours]) if rival else f"{case[ours]['us']:,.1f}"
+
+    lines = [[name, *(cell(case, *x[:2]) for x in columns)] for name, case in cases.items()]
+    return markdown(["Case", *(title for *_, title in columns)], lines)
 
 
 def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
@@ -139,6 +168,30 @@ def serve_table() -> str:
             cells += [f"{ours[rate]:,.0f}", f"{best:,.0f}", speed_up(ours[rate] / best)]
         lines.append(cells)
     return markdown(["States, batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
+
+
+def checkpoints_table(steps: int) -> str:
+    """GDN's errors in each format, and then int8's as a share of bfloat16's, in GDN and KDA."""
+    rows = json.loads(RESULTS.with_name("checkpoint_accuracy.json").read_text())["rows"]
+    gdn, kda = (
+        {row["format"]: row["errors"] for row in rows if (row["kda"], row["steps"]) == (x, steps)}
+        for x in (False, True)
+    )
+    lines = []
+    for name in gdn["int8"]:
+        shares = (x["int8"][name] / x["bfloat16"][name] for x in (gdn, kda))
+        errors = (
+            f"{errors[name]:.1e}".replace("e-0", "e-").replace("e+0", "e")
+            for errors in gdn.values()
+        )
+        lines.append([name, *errors, *(f"**{x:.2f}**" if x > 1 else f"{x:.2f}" for x in shares)])
+    return markdown(["Input", *gdn, "Share", "Share in KDA"], lines)
+
+
+def logits_table() -> str:
+    formats = json.loads(RESULTS.with_name("serve_accuracy.json").read_text())["formats"]
+    lines = [[name, f"{x['error']:.2%}", f"{x['same_token']:.1%}"] for name, x in formats.items()]
+    return markdown(["States", "Error of the logits", "Same likeliest token"], lines)
 
 
 def engine_runs(engine: str, model: str = "") -> dict[str, Row]:
@@ -183,8 +236,12 @@ def limits_table(limits: dict[str, float]) -> str:
 def merge(run: pathlib.Path) -> None:
     """The results keep their header, so their memory limits stay those of the full run."""
     header, new = (json.loads(file.read_text()) for file in (RESULTS, run))
-    if new["device"] != header["device"]:
-        raise ValueError(f"{run} is of {new['device']}, and the results of {header['device']}")
+    device, _, emulated = new["device"].partition(" as ")
+    if device != header["device"]:
+        raise ValueError(f"{run} is of {device}, and the results of {header['device']}")
+    if emulated:
+        subject = {"subject": f"{PORTABLE} as {emulated}"}
+        new["rows"] = [row | subject for row in new["rows"] if row["subject"] == "jaxgdn"]
     limits = header["memory_limit_gbps"]
     rows = [*header.pop("rows"), *(report.with_rates(row, limits) for row in new["rows"])]
     latest = {(row["subject"], row["timer"], report.case_of(row)): row for row in rows}
@@ -211,6 +268,12 @@ def updated_page(page: pathlib.Path = PAGE) -> str:
             return model_table(rows)
         if kind == "serve":
             return serve_table()
+        if kind == "portable":
+            return portable_table(rows, *names)
+        if kind == "checkpoints":
+            return checkpoints_table(int(*names))
+        if kind == "logits":
+            return logits_table()
         if kind == "host":
             return host_table(rows)
         if kind == "limits":

@@ -175,6 +175,11 @@ def test_a_run_is_merged_into_the_results(tmp_path, monkeypatch):
     page = tables.updated_page()
     assert page.count("| 1 x 8,192 | 1,234.5 |") == 2 and page.count("| 12.3 | **0.01** |") == 1
 
+    run.write_text(json.dumps({"device": f"{before['device']} as sm_89", "rows": new}))
+    tables.merge(run)
+    subjects = [row["subject"] for row in json.loads(results.read_text())["rows"]]
+    assert len(subjects) == len(before["rows"]) + 2 and "jaxgdn portable as sm_89" in subjects
+
     run.write_text(json.dumps(before | {"device": "another GPU"}))
     with pytest.raises(ValueError, match="another GPU"):
         tables.merge(run)
