@@ -505,7 +505,7 @@ def test_exporting_auto_for_cuda_from_a_cpu_warns(cpu_host, unwarned):
 
 @needs_mosaic
 @pytest.mark.portability
-@pytest.mark.parametrize("backend_name", ["mosaic", "auto"])
+@pytest.mark.parametrize("backend_name", ["mosaic", "mosaic-portable", "auto"])
 def test_the_kernels_export(backend_name, hopper_host):
     call = calls()["decode"]
     assert "mosaic_gpu" in export(call.on(backend_name), call.args, "cuda")
