@@ -13,12 +13,14 @@ if "JAXGDN_CACHE_DIR" not in os.environ:  # The user's own cache is neither read
     atexit.register(shutil.rmtree, os.environ["JAXGDN_CACHE_DIR"], ignore_errors=True)
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    # The suite's time goes to compiling small programs that each run a few times.
+    # The suite's time goes to compiling small programs that each run a few times. XLA's older
+    # emitters take half as long for that; the demos and the notebooks run on the usual ones.
     os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O0")
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
     )
     # The first process makes a compile cache, and xdist's workers inherit it.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -29,7 +31,7 @@ if not shutil.which("nvidia-smi"):
 import hypothesis
 import jax
 import pytest
-from helpers import here, is_portable_gpu
+from helpers import USUAL_EMITTERS, here, is_portable_gpu
 
 from jaxgdn._cli.info import versions
 from jaxgdn._core import backends
@@ -57,6 +59,15 @@ with contextlib.suppress(ImportError):
     driver.TMA_TF32 = getattr(driver, "TMA_TF32", 11)
 
 
+def pytest_configure(config):
+    """With a worker for every core, threads only get in each other's way, so each keeps to one."""
+    worker = getattr(config, "workerinput", None)
+    if worker and hasattr(os, "sched_setaffinity") and not shutil.which("nvidia-smi"):
+        cores = sorted(os.sched_getaffinity(0))
+        if worker["workercount"] == len(cores):
+            os.sched_setaffinity(0, {cores[int(worker["workerid"][2:]) % len(cores)]})
+
+
 def pytest_collection_finish():
     """JAX's caches hold millions of objects, and the usual pace of full collections is slow."""
     gc.freeze()
@@ -78,6 +89,23 @@ def room_for_programs():
     if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test whose programs run for longer than they take to compile."""
+    from jax._src import compiler
+
+    usual = compiler.get_compile_options
+
+    def options(*args, **kwargs):
+        chosen = usual(*args, **kwargs)
+        changes = USUAL_EMITTERS | {"xla_backend_optimization_level": 1}
+        chosen.env_option_overrides = [*chosen.env_option_overrides, *changes.items()]
+        return chosen
+
+    if USUAL_EMITTERS:
+        monkeypatch.setattr(compiler, "get_compile_options", options)
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from helpers import (
     cache_for,
     compiled_backends,
     ints,
+    memory_of,
     offsets,
 )
 from oracle import Oracle
@@ -132,7 +133,7 @@ def test_refs_are_read_and_written_in_place(layer, state):
 def test_the_cost_follows_the_rows(layer):
     big, slots = jax.eval_shape(lambda: layer.init_state(4096, ring_length=4)), ints(1, 2)
     big = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), big)
-    memory = jax.jit(jaxgdn.LayerState.take).lower(big, slots).compile().memory_analysis()
+    memory = memory_of(jax.jit(jaxgdn.LayerState.take).lower(big, slots))
     assert memory.temp_size_in_bytes < big.conv.nbytes / 8
     assert_updated_in_place(lambda state: state.put(slots + 2, state.take(slots)), big)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import ints, lower_for_cuda, needs_mosaic, offsets
+from helpers import ints, lower_for_cuda, memory_of, needs_mosaic, offsets
 
 import jaxgdn
 
@@ -240,7 +240,7 @@ def assert_compiles_without_copies(step, ring, dtype):
     temporary = []
     for num_slots in (NUM_SLOTS, 10 * NUM_SLOTS):
         state, call = arguments(num_slots, ring, dtype)
-        memory = jax.jit(step, donate_argnums=0).lower(state, call).compile().memory_analysis()
+        memory = memory_of(jax.jit(step, donate_argnums=0).lower(state, call))
         assert memory.alias_size_in_bytes >= sum(map(size_of, jax.tree.leaves(state)))
         temporary.append(memory.temp_size_in_bytes)
     growth = (temporary[1] - temporary[0]) / (9 * NUM_SLOTS)

@@ -19,6 +19,7 @@ from helpers import (
     e,
     every_backend,
     ints,
+    memory_of,
     offsets,
     plain_tokens,
     qwen,
@@ -242,6 +243,7 @@ def test_reading_takes_padding_and_repeats(backend):
 
 @compiled_backends
 @pytest.mark.parametrize("kda", [False, True])
+@pytest.mark.usefixtures("optimised")
 def test_no_worse_than_bfloat16_after_4096_steps(kda, backend):
     inputs = [name for name in checkpoint_accuracy.INPUTS if name != "Decay of 1 a step"]
     inputs, size = (inputs, 128) if backend == "mosaic" else (inputs[kda::2], 64)
@@ -250,6 +252,7 @@ def test_no_worse_than_bfloat16_after_4096_steps(kda, backend):
 
 
 @compiled_backends
+@pytest.mark.usefixtures("optimised")
 def test_the_error_levels_off_and_a_slow_decay_does_not_stall(backend):
     inputs = ["Weak decay", "Almost no writes, weak decay"]
     found = checkpoint_accuracy.errors(inputs, ["int8"], [4096, 32768], 64, False, backend)
@@ -282,8 +285,8 @@ def test_no_call_copies_the_pool(name, backend):
 
 def test_creation_makes_no_float_copy():
     pool = jax.ShapeDtypeStruct((512, 2, 64, 64), jnp.bfloat16)
-    program = jax.jit(functools.partial(create, Model())).lower(pool).compile()
-    assert program.memory_analysis().temp_size_in_bytes < pool.size / 8
+    memory = memory_of(jax.jit(functools.partial(create, Model())).lower(pool))
+    assert memory.temp_size_in_bytes < pool.size / 8
 
 
 def test_its_pool_does_not_pass_for_a_state():

@@ -15,6 +15,7 @@ from helpers import (
     e,
     ints,
     is_portable_gpu,
+    memory_of,
     offsets,
     plain_tokens,
     qwen,
@@ -68,6 +69,7 @@ def test_float16_and_options(kda, backend):
 @compiled
 @both_gates
 @pytest.mark.parametrize("log_rate", [-9, -2, 3])
+@pytest.mark.usefixtures("optimised")
 def test_long_sequences_at_any_decay(log_rate, kda, backend):
     check(qwen(H=2, HV=6, log_rate=log_rate, kda=kda), [1500, 0, 700], ints(4, 2, 0), backend)
 
@@ -176,6 +178,7 @@ def test_a_repeated_key_with_a_ready_made_beta_of_almost_2(kda, backend):
 
 @compiled
 @both_gates
+@pytest.mark.usefixtures("optimised")
 def test_repeated_keys_over_a_long_sequence(kda, backend):
     tokens = parallel_keys(kda, [0.97, 1.9], 4096, 0.02, -1e-4)
     one_head(backend, tokens, [4096] * 6, compare=True, l2norm=True, beta_scale=2.0)
@@ -377,7 +380,7 @@ def test_temporary_memory_is_linear_in_tokens(backend):
         lowered = run.lower(
             *types, model.A_log, model.dt_bias, model.pool(1), ints(0), offsets(count)
         )
-        return lowered.compile().memory_analysis().temp_size_in_bytes
+        return memory_of(lowered).temp_size_in_bytes
 
     assert temporary(327_680) <= 10 * temporary(32_768)
 

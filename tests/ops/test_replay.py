@@ -147,6 +147,7 @@ def test_float32_is_neither_tf32_nor_float16(backend):
 
 @compiled_decode_backends
 @pytest.mark.parametrize("kda", [False, True])
+@pytest.mark.usefixtures("optimised")
 def test_error_after_4096_steps_of_weak_decay(kda, backend):
     model, steps = Model(K=128, V=128, kda=kda, dtype="bfloat16", log_rate=-9.0), 4096
     tokens, cache = model.tokens(steps), cache_for(model, 1, 16)

@@ -21,6 +21,7 @@ from helpers import (
     every_decode_backend,
     ints,
     lower_for_cuda,
+    memory_of,
     needs_mosaic,
     offsets,
 )
@@ -471,7 +472,7 @@ def test_refs_need_no_room_for_a_copy(name, backend):
     state, call = arguments(NUM_SLOTS, CASES[name].ring, dtype)
     refs = jax.tree.map(lambda x: jax.new_ref(jnp.zeros(x.shape, x.dtype)), state)
     step = jax.jit(lambda *args: CASES[name].step(*args, backend=backend)[0])
-    memory = step.lower(refs, call).compile().memory_analysis()
+    memory = memory_of(step.lower(refs, call))
     size = max(map(size_of, jax.tree.leaves(state)))
     assert memory.alias_size_in_bytes >= size > 8 * memory.temp_size_in_bytes
 

@@ -1,6 +1,7 @@
 """Random inputs, tolerances and backend lists."""
 
 import dataclasses
+import os
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ from jaxgdn._core.backends import MOSAIC, device_of
 ROUNDING = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 #: Of the prefill kernel, which multiplies in bfloat16.
 TOLERANCE = 1e-2
+#: The compiler options that undo conftest.py's choice of XLA's older emitters, if it made one.
+USUAL_EMITTERS = (
+    {"xla_backend_extra_options": ""} if "fusion_emitters" in os.getenv("XLA_FLAGS", "") else {}
+)
 
 
 def backends(*names, gpu_only=()):
@@ -190,9 +195,14 @@ def conv_sequences(x, weight, state, bias, slots, cu, fresh=None, silu=True):
     return out, state
 
 
+def memory_of(lowered):
+    """XLA's emitters decide what is fused, and so what needs a temporary."""
+    return lowered.compile(USUAL_EMITTERS or None).memory_analysis()
+
+
 def assert_updated_in_place(function, pool, *args):
     """From the compiled program: the pool is aliased, and no temporary could hold a copy."""
-    memory = jax.jit(function, donate_argnums=0).lower(pool, *args).compile().memory_analysis()
+    memory = memory_of(jax.jit(function, donate_argnums=0).lower(pool, *args))
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(pool))
     assert memory.alias_size_in_bytes >= size
     assert memory.temp_size_in_bytes < size / 8
