@@ -146,28 +146,50 @@ def test_patching_names_what_stops_it():
     assert "forward" not in vars(model.model.layers[0].linear_attn)
 
 
+def labels(cuts):
+    """`seq_idx`, whose labels need only differ from their neighbours."""
+    lengths = torch.tensor(sorted({*cuts})).diff()
+    return (torch.arange(len(lengths)) % 2).repeat_interleave(lengths)[None].int()
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
 @pytest.mark.parametrize("cuts", [[0, 5, 12], [0, 5, 5, 10, 12, 12]], ids=str)
-def test_packed_sequences_are_as_if_alone(family, cuts):
-    model, x = build(family), torch.randn(1, 13, HIDDEN)
-    layer, cu = linear_layers(model)[0], {"cu_seq_lens_q": torch.tensor(cuts, dtype=torch.int32)}
+@pytest.mark.parametrize("names", ["cu_seq_lens_q", "seq_idx", "cu_seqlens seq_idx"])
+def test_packed_sequences_are_as_if_alone(family, cuts, names):
+    model, x, names = build(family), torch.randn(1, 13, HIDDEN), names.split()
+    layer, offsets = linear_layers(model)[0], torch.tensor(cuts, dtype=torch.int32)
+    packing = {name: labels(cuts) if name == "seq_idx" else offsets for name in names}
     pieces = [x[:, start : 13 if end == 12 else end] for start, end in pairwise(sorted({*cuts}))]
     want = torch.cat([layer(piece) for piece in pieces], dim=1)
     cache = transformers.DynamicCache(config=model.config)
     with gdn.patch_transformers(model):
-        assert_close(layer(x[:, :12], **cu), want[:, :12], 1e-4)
-        assert_close(layer(x[:, :12], cache, **cu), want[:, :12], 1e-4)
-        with pytest.raises(ValueError, match="`cu_seq_lens_q` can pack"):
-            layer(x[:, :12], cache, **cu)
+        assert_close(layer(x[:, :12], **packing), want[:, :12], 1e-4)
+        assert_close(layer(x[:, :12], cache, **packing), want[:, :12], 1e-4)
+        with pytest.raises(ValueError, match=f"`{names[0]}` can pack"):
+            layer(x[:, :12], cache, **packing)
         assert_close(layer(x[:, 12:], cache), want[:, 12:], 1e-4)  # The last sequence goes on.
 
 
-def test_a_packed_model_keeps_its_cache_on():
+def test_seq_idx_packs_each_row_and_is_checked():
+    layer, x = frozen_layer(), torch.randn(2, 6, HIDDEN)
+    seq_idx = torch.tensor([[0, 0, 0, 0, 0, 1], [1, 1, 1, 1, 2, 2]])
+    want = torch.cat([layer(y[None]) for y in x.flatten(0, 1).split([5, 1, 4, 2])], dim=1)
+    with gdn.patch_transformers(layer):
+        assert_close(layer(x, seq_idx=seq_idx), want.view_as(x), 1e-4)
+        with pytest.raises(ValueError, match=r"`seq_idx` must have shape .* \(2, 6\)"):
+            layer(x, seq_idx=seq_idx[:1])
+        with pytest.raises(ValueError, match="`cu_seq_lens_q` and `seq_idx` must agree"):
+            layer(x, seq_idx=seq_idx, cu_seq_lens_q=torch.tensor([0, 6, 12]))
+
+
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
+def test_a_packed_model_keeps_its_cache_on(name):
     model = build("qwen3_5", layer_types=["linear_attention"] * 2 + ["full_attention"])
     ids, cu = torch.randint(50, (1, 12)), torch.tensor([0, 5, 12], dtype=torch.int32)
     want = model(ids[:, 5:], output_hidden_states=True).hidden_states[2]
+    packing = {name: labels([0, 5, 12]) if name == "seq_idx" else cu}
     with gdn.patch_transformers(model):
-        got = model(ids, cu_seq_lens_q=cu, output_hidden_states=True)
+        got = model(ids, **packing, output_hidden_states=True)
     assert got.past_key_values is not None
     assert_close(got.hidden_states[2][:, 5:], want, 1e-4)
 

@@ -1,39 +1,37 @@
-"""Runs the linear-attention layers of transformers' models on jaxgdn."""
+"""Finds the linear-attention layers of a transformers model, and gives them our `forward`."""
 
 import functools
 import inspect
 import types
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from jaxgdn._models.families import FAMILIES, Family
-from jaxgdn.torch._compat.conv import causal_conv1d_fn
-from jaxgdn.torch._compat.gradients import NO_GRADIENTS, without_gradient
-from jaxgdn.torch._compat.norm import rms_norm_gated
-from jaxgdn.torch._ops.layer import fused_decode
-from jaxgdn.torch._ops.recurrent import prefill
+from jaxgdn._models.families import FAMILIES
+from jaxgdn.torch._compat.transformers_layer import HOOKED_FORWARD, Plan, forward, is_plain
 
 CLASSES = {family.module: family for family in FAMILIES.values() if family.module}
-#: A layer with one of accelerate's hooks keeps its own `forward` under the second name.
-FORWARD, HOOKED_FORWARD = "forward", "_old_forward"
+#: The packages whose decorators transformers itself puts on a `forward`.
+DECORATORS = "transformers.", "kernels.", "torch."
 
 
 class Patch:
     """The layers that `patch_transformers` changed. Leaving it as a context undoes it."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.layers = layers
+    def __init__(self, layers: list[nn.Module], hooks: list[RemovableHandle]) -> None:
+        self.layers, self._hooks = layers, hooks
 
     def undo(self) -> None:
         """Restores the layers. A cache that was filled while patched stays usable."""
+        for hook in self._hooks:
+            hook.remove()
         for layer in self.layers:
             if HOOKED_FORWARD in vars(layer):
                 vars(layer)[HOOKED_FORWARD] = types.MethodType(type(layer).forward, layer)
             else:
-                vars(layer).pop(FORWARD, None)
-        self.layers = []
+                vars(layer).pop("forward", None)
+        self.layers, self._hooks = [], []
 
     def __enter__(self) -> Self:
         return self
@@ -45,52 +43,79 @@ class Patch:
 def patch_transformers(model: nn.Module, *, backend: str = "auto") -> Patch:
     """Makes this model's Gated DeltaNet or KDA layers run on jaxgdn's kernels, for inference.
 
-    No class, weight or other model changes. A cache that records its past to be rolled back, as
-    in assisted generation, goes through the layer's own code. The kernels have no gradients, so a
-    backward pass that reaches them raises.
+    No class, weight or other model changes. The kernels have no gradients, so a backward pass that
+    reaches them raises.
 
     Raises:
       ValueError: With the cause, if the model cannot be patched. It is then left as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch module, got {type(model).__name__}")
-    layers = {name: m for name, m in model.named_modules() if type(m).__name__ in CLASSES}
-    if not layers:
+    found = {name: (m, cls) for name, m in model.named_modules() if (cls := _known_class(m))}
+    if not found:
         raise ValueError(
             f"cannot patch `model`: {type(model).__name__} has no layer of {[*CLASSES]}"
         )
-    for name, layer in layers.items():
-        if cause := _obstacle(layer, CLASSES[type(layer).__name__]):
+    plans = {name: _plan(layer, cls, backend) for name, (layer, cls) in found.items()}
+    for name, (layer, cls) in found.items():
+        if cause := _obstacle(layer, cls, plans[name]):
             raise ValueError(f"cannot patch `model`: its layer {name!r} {cause}")
-    for layer in layers.values():
-        vars(layer)[_forward_name(layer)] = functools.partial(_forward, layer, backend)
-    return Patch(list(layers.values()))
+    hooks = []
+    for name, (layer, _) in found.items():
+        install = functools.partial(_install, layer, plans[name])
+        install()
+        if name:
+            # With `use_kernels`, transformers resets every `forward` when the model changes mode.
+            parent = model.get_submodule(name.rpartition(".")[0])
+            hooks.append(parent.register_forward_pre_hook(install))
+    return Patch([layer for layer, _ in found.values()], hooks)
+
+
+def _install(layer: nn.Module, plan: Plan, *_: Any) -> None:
+    if _runs_its_class(layer):
+        vars(layer)[_forward_name(layer)] = functools.partial(forward, layer, plan)
 
 
 def _forward_name(layer: nn.Module) -> str:
-    return HOOKED_FORWARD if HOOKED_FORWARD in vars(layer) else FORWARD
+    return HOOKED_FORWARD if HOOKED_FORWARD in vars(layer) else "forward"
 
 
-def _obstacle(layer: Any, family: Family) -> str | None:
+def _runs_its_class(layer: nn.Module) -> bool:
+    current = getattr(layer, _forward_name(layer))
+    return isinstance(current, types.MethodType) and current.__func__ is type(layer).forward
+
+
+def _known_class(module: nn.Module) -> type | None:
+    """FSDP and parametrizations give a module a subclass of its class."""
+    return next((cls for cls in type(module).__mro__ if cls.__name__ in CLASSES), None)
+
+
+def _is_written_in(home: str, function: Any) -> bool:
+    """Whether the function is from the module `home`, and no other library has wrapped it."""
+    source = getattr(function, "__globals__", {}).get("__name__", "")
+    if hasattr(function, "__wrapped__"):
+        return source.startswith(DECORATORS) and _is_written_in(home, function.__wrapped__)
+    return source == home
+
+
+def _plan(layer: nn.Module, cls: type, backend: str) -> Plan:
+    family = CLASSES[cls.__name__]
+    parts = [getattr(layer, name, None) for name in (family.norm, family.gates)]
+    forwards = [getattr(type(part), "forward", None) for part in parts]
+    return Plan(family, tuple(f for f in forwards if _is_written_in(cls.__module__, f)), backend)
+
+
+def _obstacle(layer: Any, cls: type, plan: Plan) -> str | None:
     import transformers
 
-    forward = getattr(layer, _forward_name(layer))
-    if getattr(forward, "__func__", None) is not type(layer).forward:
+    if not _runs_its_class(layer):
         return "is already patched, by jaxgdn or by another library"
+    if not _is_written_in(cls.__module__, type(layer).forward):
+        return f"has a `forward` that replaces the one of {cls.__name__}"
     unknown = f"in transformers {transformers.__version__}"
-    in_gates = ["A_log", "dt_bias", *(() if family.interleaved else family.a)]
-    parts = [f"{family.gates}.{name}".lstrip(".") for name in in_gates]
-    parts += [*family.qkv, *(() if family.interleaved else family.z), family.b]
-    parts += ["conv1d", family.norm, family.out]
-    owned = [f"{name}." for name, _ in (*layer.named_parameters(), *layer.named_buffers())]
-    present = {*owned, *(f"{name}." for name, _ in layer.named_modules())}
-    if missing := [part for part in parts if f"{part}." not in present]:
-        return f"has no {missing[0]!r} {unknown}"
-    # The kernels read the norm's weight themselves. The projections may hold whatever they like.
-    read = tuple(f"{part}.weight." if part == family.norm else f"{part}." for part in parts)
-    if strays := [name[:-1] for name in owned if not name.startswith(read)]:
-        return f"has the unknown tensor {strays[0]!r} {unknown}"
-    parameters = list(inspect.signature(forward).parameters)[:3]
+    if cause := _strange_part(layer, plan):
+        return f"{cause} {unknown}"
+    parameters = list(inspect.signature(type(layer).forward).parameters)[1:4]
     if parameters not in [
         ["hidden_states", c, "attention_mask"] for c in ("cache", "cache_params")
     ]:
@@ -102,122 +127,22 @@ def _obstacle(layer: Any, family: Family) -> str | None:
     return None
 
 
-def _forward(
-    layer: Any,
-    backend: str,
-    hidden_states: Tensor,
-    cache: Any = None,
-    attention_mask: Tensor | None = None,
-    cache_params: Any = None,
-    **kwargs: Any,
-) -> Tensor:
-    cache, family = cache_params if cache is None else cache, CLASSES[type(layer).__name__]
-    if layer.training and torch.is_grad_enabled():
-        raise RuntimeError(f"{NO_GRADIENTS}: call model.eval(), or undo the patch")
-    if cache is not None and getattr(cache.layers[layer.layer_idx], "record_past", False):
-        return type(layer).forward(layer, hidden_states, cache, attention_mask, **kwargs)
-    if attention_mask is not None:
-        hidden_states = hidden_states * attention_mask[:, :, None].to(hidden_states.dtype)
-    # accelerate brings in offloaded weights when their module is called, which these never are.
-    modules = [getattr(layer, name) for name in ("conv1d", family.norm, family.gates) if name]
-    hooked = [module for module in modules if hasattr(module, "_hf_hook")]
-    for module in hooked:
-        module._hf_hook.pre_forward(module)
-    try:
-        out = _mix(layer, family, hidden_states, cache, kwargs.get("cu_seq_lens_q"), backend)
-    finally:
-        for module in hooked:
-            module._hf_hook.post_forward(module, ())
-    return getattr(layer, family.out)(out.view(*hidden_states.shape[:2], -1))
-
-
-def _mix(
-    layer: Any, family: Family, x: Tensor, cache: Any, cu_seqlens: Tensor | None, backend: str
-) -> Tensor:
-    """All but the output projection. Options are the layer's own, whatever its config says."""
-    (B, T, _), index = x.shape, layer.layer_idx
-    continues = cache is not None and cache.has_previous_state(index, state_idx=0)
-    if cu_seqlens is not None and cache is not None and (continues or B > 1):
-        _check_unpacked(cu_seqlens, B, T)
-        cu_seqlens = None
-
-    holder, norm = getattr(layer, family.gates, layer), getattr(layer, family.norm)
-    qkv, z, a, b = _project(layer, family, x)
-    gates = holder.A_log.flatten(), holder.dt_bias.view(a.shape[1:])
-    weight, bias = layer.conv1d.weight[:, 0], layer.conv1d.bias
-    options: dict[str, Any] = {
-        "eps": norm.variance_epsilon,
-        "activation": getattr(norm, "activation", "silu"),
-    }
-    rule: dict[str, Any] = {
-        "beta_scale": 2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0,
-        "lower_bound": getattr(holder, "safe_gate_lower_bound", None),
-        "backend": backend,
-    }
-
-    rows, width = B if cu_seqlens is None else len(cu_seqlens) - 1, weight.shape[1]
-    slots = torch.arange(rows, dtype=torch.int32, device=x.device)
-    kept, seen = None, qkv
-    if cache is not None and cu_seqlens is not None:
-        # The cache has one row, which goes to the last sequence that has tokens.
-        kept = (cu_seqlens[1:] < cu_seqlens[-1]).sum()[None]
-        seen = qkv.masked_fill(torch.arange(T, device=x.device)[:, None] < cu_seqlens[kept], 0)
-    if cache is not None:
-        inputs = cache.update_conv_state(
-            seen.unflatten(0, (B, T)).mT, index, conv_kernel_size=width
-        )
-    if continues:
-        conv_state = inputs[..., -T - width + 1 : -T].contiguous()
-        # The cache holds [K, V] states. Ours are their transposed views, so this is no copy.
-        pool = cache.layers[index].recurrent_states[0].mT.contiguous()
-    else:
-        K = layer.head_dim if family.kda else layer.head_k_dim
-        conv_state = qkv.new_zeros(rows, len(weight), width - 1)
-        pool = qkv.new_zeros(rows, *z.shape[1:], K, dtype=torch.float32)
-
-    sources = [qkv, z, a, b, weight, *gates, norm.weight, conv_state, pool]
-    sources += [] if bias is None else [bias]
-    conv_state, pool = conv_state.detach(), pool.detach()  # The kernels write to these.
-    with torch.no_grad():
-        if continues and T == 1:
-            tensors = qkv, z, a, b, weight, *gates, norm.weight, conv_state, pool, slots, bias
-            out, _, _ = fused_decode(*tensors, **options | rule)
-        else:
-            if cu_seqlens is None:
-                cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=x.device) * T
-            history = torch.ones_like(slots, dtype=torch.bool)
-            qkv = causal_conv1d_fn(
-                qkv.T, weight, bias, conv_state, cu_seqlens, None, slots, history, backend=backend
-            ).T
-            out, _ = prefill(qkv, a, b, *gates, pool, slots, cu_seqlens, **rule)
-            options |= {"is_rms_norm": True, "backend": backend}
-            out = rms_norm_gated(x=out, weight=norm.weight, bias=None, z=z, **options)
-    if cache is not None:
-        pool = pool if kept is None else pool[kept]
-        cache.update_recurrent_state(without_gradient(pool, sources).mT, index)
-    return without_gradient(out, sources)
-
-
-def _check_unpacked(cu_seqlens: Tensor, B: int, T: int) -> None:
-    if cu_seqlens.tolist() != [T * row for row in range(B + 1)]:
-        raise ValueError(
-            "with a cache, `cu_seq_lens_q` can pack sequences only into one row of a first call: "
-            "pass use_cache=False, or give each sequence a row"
-        )
-
-
-def _project(layer: Any, family: Family, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """qkv [tokens, C], z [tokens, HV, V], a [tokens, HV] or [tokens, HV, K], and b [tokens, HV]."""
-
-    def through(owner: Any, stages: tuple[str, ...]) -> Tensor:
-        return functools.reduce(lambda y, name: getattr(owner, name)(y), stages, x)
-
-    parts, b = [getattr(layer, name)(x) for name in family.qkv], getattr(layer, family.b)(x)
-    if family.interleaved:
-        *parts, z, b, a = layer.fix_query_key_value_ordering(*parts, b)
-    else:
-        z, a = through(layer, family.z), through(getattr(layer, family.gates, layer), family.a)
-    qkv = torch.cat([part.flatten(2) for part in parts], dim=-1) if len(parts) > 1 else parts[0]
-    b = b.flatten(0, 1)
-    a = a.reshape(*b.shape, -1) if family.kda else a.flatten(0, 1)
-    return qkv.flatten(0, 1), z.reshape(*b.shape, -1), a, b
+def _strange_part(layer: Any, plan: Plan) -> str | None:
+    """Looks into the modules whose work the kernels do. The others may hold whatever they like."""
+    family = plan.family
+    z, a = ((), ()) if family.interleaved else (family.z, family.a)
+    own = [*family.qkv, *z, family.b, "conv1d", family.norm, family.out]
+    gates = ["A_log", "dt_bias", *a]
+    expected = (
+        {"": [*own, family.gates], family.gates: gates} if family.gates else {"": own + gates}
+    )
+    for path, parts in (expected | {family.norm: ["weight"]}).items():
+        module, prefix = layer.get_submodule(path), f"{path}.".lstrip(".")
+        if path and not is_plain(module, plan):
+            continue
+        if missing := [part for part in parts if not hasattr(module, part)]:
+            return f"has no {prefix + missing[0]!r}"
+        for name, _ in (*module.named_parameters(), *module.named_buffers()):
+            if name.partition(".")[0] not in (*parts, "parametrizations"):
+                return f"has the unknown tensor {prefix + name!r}"
+    return None
