@@ -9,13 +9,15 @@ from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg, require
+from jaxgdn._models import adapters, quantised
 from jaxgdn._models.configs import Settings, read_settings
-from jaxgdn._models.folder import SCALES, Folder
+from jaxgdn._models.families import Family
+from jaxgdn._models.folder import Folder
 
 #: What the names of a model's own layers start with, unlike those of a drafter beside it.
 ROOTS = "", "model.", "model.language_model.", "language_model.", "language_model.model."
 #: FP8 releases also have scales for activations, which we do not quantise.
-BESIDE_A_WEIGHT = *SCALES, "activation_scale", "input_scale"
+BESIDE_A_WEIGHT = *quantised.SCALES, "activation_scale", "input_scale"
 CONVS = "q_conv1d", "k_conv1d", "v_conv1d"
 
 #: None stands for any size.
@@ -31,8 +33,9 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{folder.config_file}: {error}") from None
     family, heads = settings.family, settings.heads
-    prefix = _prefix(folder, family.attribute, index)
+    prefix = _prefix(folder, family, index)
     tensors = _read_tensors(folder, prefix, settings, dtype)
+    tensors |= adapters.merged(folder.path, family, index, tensors)
 
     def joined(modules: tuple[str, ...]) -> np.ndarray:
         return np.concatenate([tensors[f"{module}.weight"] for module in modules])
@@ -41,7 +44,7 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
         weights = tuple(tensors[f"{module}.weight"].T for module in modules)
         return weights if len(weights) > 1 else weights[0]
 
-    conv = joined(("conv1d",) if "conv1d.weight" in tensors else CONVS)[:, 0]
+    conv = tensors["conv1d.weight"][:, 0]
     needs = f"the tensors `{prefix}*conv1d.weight` in {folder.path} must have {heads.width} rows"
     require(len(conv) == heads.width, f"{needs} in all, got {len(conv)}")
     qkv, b = joined(family.qkv), joined((family.b,))
@@ -66,49 +69,58 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
     }
 
 
-def _prefix(folder: Folder, attribute: str, index: int) -> str:
+def _prefix(folder: Folder, family: Family, index: int) -> str:
     """What the names of this layer's tensors start with."""
     found = filter(None, (re.match(r"(|.*?\.)layers\.\d+\.(\w+)", name) for name in folder.files))
     pairs = {match.groups() for match in found}
     roots = {root for root, _ in pairs if root in ROOTS}
-    roots = roots or {root for root, part in pairs if part == attribute and "mtp" not in root}
+    roots = roots or {root for root, x in pairs if x in family.attributes and "mtp" not in root}
     require(len(roots) < 2, f"{folder.path} has layers under each of {sorted(roots)}: keep one")
-    prefix = f"{min(roots, default='')}layers.{index}.{attribute}."
-    # Full attention may have the same attribute and projections, but has none of these.
-    linear = re.compile(rf"{re.escape(prefix)}.*(conv1d|A_log|dt_bias)")
-    require(
-        any(map(linear.match, folder.files)),
-        f"{folder.path} has no linear-attention tensors named `{prefix}*`: "
-        f"`index` = {index} is past the end, or a full-attention layer",
+    prefixes = [f"{min(roots, default='')}layers.{index}.{x}." for x in family.attributes]
+    for prefix in prefixes:
+        # Full attention may have the same attribute and projections, but has none of these.
+        linear = re.compile(rf"{re.escape(prefix)}.*(conv1d|A_log|dt_bias)")
+        if any(map(linear.match, folder.files)):
+            return prefix
+    raise ValueError(
+        f"{folder.path} has no linear-attention tensors named `{prefixes[0]}*`: "
+        f"`index` = {index} is past the end, or a full-attention layer"
     )
-    return prefix
 
 
 def _read_tensors(
     folder: Folder, prefix: str, settings: Settings, dtype: DTypeLike | None
 ) -> dict[str, np.ndarray]:
-    """All that lie under `prefix`, by their names within the layer."""
-    stored = {
-        key.removeprefix(prefix).removeprefix(f"{settings.family.gates}."): key
-        for key in folder.files
-        if key.startswith(prefix)
-    }
+    """All that lie under `prefix`, by the names of the layer's modules in transformers."""
+    family, own = settings.family, [key for key in folder.files if key.startswith(prefix)]
+    stored = {family.usual_name(key.removeprefix(prefix)): key for key in own}
     shapes = _shapes(settings, joined_conv=f"{CONVS[0]}.weight" not in stored)
+    stack, rows = f"{family.stacked}.weight", {}
+    if stack in stored:
+        parts = [f"{module}.weight" for module in (*family.qkv, *family.z, family.b, *family.a)]
+        rows = {part: shapes.pop(part)[0][0] or 0 for part in parts}
+        shapes[stack] = [(sum(rows.values()), settings.hidden_size)]
+
     keys = {name: stored.get(name, prefix + name) for name in shapes}
     for key in keys.values():
-        folder.refuse_quantised(key)
+        quantised.refuse_packed(folder, key)
     known = {key.removesuffix("weight") + x for key in keys.values() for x in BESIDE_A_WEIGHT}
     known.update(keys.values())
-    unknown = [f"`{key}`" for key in folder.files if key.startswith(prefix) and key not in known]
+    unknown = [f"`{key}`" for key in own if key not in known]
     message = f"{folder.path} has tensors that are unknown in this family: {', '.join(unknown)}"
     require(not unknown, message)
 
     tensors = {}
     for name, key in keys.items():
-        tensor = tensors[name] = folder.tensor(key, dtype if "." in name else np.float32)
+        tensor = tensors[name] = quantised.read(folder, key, dtype if "." in name else np.float32)
         if tensor.shape not in shapes[name]:
             hint = f", in {folder.files[key][0]}"
             contracts.shape(Arg.of(key, tensor), shapes[name][0], hint=hint)
+    if rows:
+        ends = np.cumsum([*rows.values()])
+        tensors.update(zip(rows, np.split(tensors.pop(stack), ends[:-1]), strict=True))
+    if "conv1d.weight" not in tensors:
+        tensors["conv1d.weight"] = np.concatenate([tensors.pop(f"{x}.weight") for x in CONVS])
     return tensors
 
 

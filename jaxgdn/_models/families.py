@@ -27,6 +27,11 @@ class Family:
     #: Whether each key channel has its own decay.
     kda: bool = False
 
+    #: Pairs of a name that checkpoints may use, and the one above that it stands for.
+    aliases: tuple[tuple[str, str], ...] = ()
+    #: The projection in which checkpoints may stack `qkv`, `z`, `b` and `a`, in that order.
+    stacked: str = ""
+
     # `Layer`'s options, where the config is silent.
     eps: float = 1e-6
     beta_scale: float = 1.0
@@ -34,6 +39,8 @@ class Family:
     lower_bound: float | None = None
     #: The config's keys that it reads, besides those of its sizes.
     keys: tuple[str, ...] = ("rms_norm_eps", "output_gate_type")
+    #: Pairs of a size's key, and the key that gives the size where that one is absent.
+    other_sizes: tuple[tuple[str, str], ...] = ()
     #: The values of `hidden_act` under which its conv applies SiLU.
     hidden_acts: tuple[str, ...] = ("silu", "swish")
 
@@ -41,6 +48,16 @@ class Family:
     def options(self) -> dict[str, Any]:
         names = "eps", "beta_scale", "activation", "lower_bound"
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        """What checkpoints may call the layer."""
+        return self.attribute, *(alias for alias, name in self.aliases if name == self.attribute)
+
+    def usual_name(self, stored: str) -> str:
+        """A tensor's name within the layer, with no alias and without `gates`."""
+        module, dot, rest = stored.removeprefix(f"{self.gates}.").partition(".")
+        return dict(self.aliases).get(module, module) + dot + rest
 
 
 _KDA = Family(
@@ -69,6 +86,14 @@ FAMILIES = {
     "qwen3_5": Family("Qwen3_5GatedDeltaNet"),
     "qwen3_5_moe": Family("Qwen3_5MoeGatedDeltaNet"),
     "qwen4_exp": Family("Qwen4ExpTextGatedDeltaNet"),
+    "qwen4": Family("Qwen4TextGatedDeltaNet"),
+    "qwen4_moe": Family("Qwen4MoeTextGatedDeltaNet"),
+    "lara_mini": Family(
+        "LaraMiniGatedDeltaNet",
+        aliases=(("out_norm", "norm"),),
+        stacked="in_proj",
+        keys=("rms_norm_eps",),
+    ),
     "kimi_linear": _KDA,
     # A kimi_linear config with two more keys. transformers has no class for it.
     "kimi_k3": dataclasses.replace(_KDA, module="", z=FULL_RANK_GATE, lower_bound=-5.0),
@@ -77,6 +102,22 @@ FAMILIES = {
         module="Glm5NextTextLinearAttention",
         lower_bound=-5.0,
         keys=("rms_norm_eps", "linear_lower_bound", "gate_lower_bound", "safe_gate"),
+        hidden_acts=("silu", "swish"),
+    ),
+    "bailing_hybrid": dataclasses.replace(
+        _KDA,
+        module="BailingHybridDeltaAttention",
+        z=FULL_RANK_GATE,
+        a=("f_proj",),
+        aliases=(("attention", "self_attn"), ("dense", "o_proj")),
+        eps=1e-6,
+        lower_bound=-5.0,
+        keys=("rms_norm_eps", "kda_lower_bound", "kda_safe_gate"),
+        other_sizes=(
+            ("linear_num_heads", "num_attention_heads"),
+            ("linear_head_dim", "head_dim"),
+            ("linear_conv_kernel_dim", "short_conv_kernel_size"),
+        ),
         hidden_acts=("silu", "swish"),
     ),
     "olmo_hybrid": Family(

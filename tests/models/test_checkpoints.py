@@ -75,7 +75,7 @@ def shards_and_older_weights(folder):
     shard(folder)
 
 
-def adapter(folder):
+def adapter_without_its_config(folder):
     lora = {f"base_model.model.{PREFIX}in_proj_qkv.lora_A.weight": torch.ones(2, 160)}
     write_tensors(folder, lora, "adapter_model.safetensors")
 
@@ -85,7 +85,7 @@ def macos_litter(folder):
 
 
 def shards_without_an_index(folder):
-    for change in (shard, adapter, macos_litter):
+    for change in (shard, adapter_without_its_config, macos_litter):
         change(folder)
     (folder / INDEX).unlink()
 
@@ -133,7 +133,7 @@ def sparse_config(folder):
         older_weights,
         stale_index,
         shards_and_older_weights,
-        adapter,
+        adapter_without_its_config,
         macos_litter,
         shards_without_an_index,
         weights_named_by_the_config,
@@ -189,6 +189,57 @@ def test_fp8_is_widened(stored, name, shape, block, folder):
     assert_same_bits(Layer.load(folder, 0).qkv_proj.T, want.astype(usual))
 
 
+def groups(*weights):
+    """As compressed-tensors describes them."""
+    activations = {"input_activations": {"group_size": 128}}
+    return {"config_groups": {str(i): {"weights": x} | activations for i, x in enumerate(weights)}}
+
+
+@pytest.mark.parametrize(
+    ("shape", "stored", "block", "config"),
+    [
+        ((2, 1, 2, 1), torch.float32, (128, 128), {"quant_method": "modelopt"}),
+        ((192, 5), torch.uint8, (1, 32), None),
+        ((192, 5), torch.float8_e8m0fnu, (1, 32), {"quant_method": "mxfp8"}),
+        ((2, 2), torch.float8_e8m0fnu, (128, 128), {"scale_fmt": "ue8m0"}),
+        ((3, 3), torch.bfloat16, (64, 64), {"block_structure": [64, 64]}),
+        (
+            (2, 2),
+            torch.float32,
+            (96, 96),
+            groups({"block_structure": [96, 96]}, {"group_size": -1}),
+        ),
+        ((192, 2), torch.float32, (1, 80), groups({"group_size": 80, "block_structure": None})),
+    ],
+    ids=lambda x: "" if isinstance(x, dict) else str(x),
+)
+def test_other_fp8_scales(shape, stored, block, config, folder):
+    weight = read_tensors(folder)[QKV].to(torch.float8_e4m3fn)
+    exponents = torch.randperm(np.prod(shape)).view(shape) % 11 - 7
+    scales = (exponents + 127 if stored == torch.uint8 else 2.0**exponents).to(stored)
+    edit_tensors(folder, {"in_proj_qkv.weight": weight, "in_proj_qkv.weight_scale": scales})
+    edit_config(folder, quantization_config=config)
+    i, j = np.indices(weight.shape)
+    want = weight.float().numpy() * 2.0 ** exponents.squeeze().numpy()[i // block[0], j // block[1]]
+    assert_same_bits(Layer.load(folder, 0, dtype=jnp.float32).qkv_proj.T, want.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"weight_block_size": [128, 0]}, r"config\.json: `weight_block_size` must be two sizes"),
+        ({"weight_block_size": 128}, r"config\.json: `weight_block_size` must be two sizes"),
+        (groups({"block_structure": [-128, 128.0]}), r"config\.json: `block_structure` must"),
+        (groups(*({"block_structure": [x, x]} for x in (96, 128))), "fits each of the blocks"),
+    ],
+)
+def test_a_faulty_block_size_is_named(config, message, folder):
+    edit_tensors(folder, {"in_proj_qkv.weight_scale": torch.ones(2, 2)})
+    edit_config(folder, quantization_config=config)
+    with pytest.raises(ValueError, match=message):
+        Layer.load(folder, 0)
+
+
 def packed(dtype):
     return torch.ones(96, 20, dtype=dtype)
 
@@ -231,7 +282,9 @@ def test_a_faulty_tensor_is_named(changes, message, folder):
         {"linear_key_head_dim": ...},
         {"linear_key_head_dim": "16"},
         {"linear_num_key_heads": 3},
-        {"rms_norm_eps": None},
+        {"linear_conv_kernel_dim": 0},
+        {"hidden_size": -160},
+        *({"rms_norm_eps": x} for x in (None, -1, 0, True, "1e-6", float("nan"), float("inf"))),
     ],
     ids=str,
 )

@@ -1,8 +1,11 @@
 """Each family's `Layer`, loaded from a folder, against the layer in transformers."""
 
+import ast
 import copy
 import dataclasses
 import json
+import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +31,15 @@ from hub_models import (  # noqa: E402
     build,
     edit_config,
     linear_layers,
+    read_tensors,
     write_tensors,
 )
 
 import jaxgdn  # noqa: E402
 from jaxgdn._cli.reference import run_sequence  # noqa: E402
 from jaxgdn._core import backends  # noqa: E402
+from jaxgdn._models.configs import GDN_SIZES, KDA_SIZES  # noqa: E402
+from jaxgdn._models.families import FAMILIES  # noqa: E402
 from jaxgdn.sharding import Specs, reorder_layer  # noqa: E402
 from pallas_kernels.spec import Device  # noqa: E402
 
@@ -58,7 +64,7 @@ def in_pieces(layer, x, dispatcher=None):
     state = layer.commit(state, slot, ints(3), **use)
     after, state = layer.decode(x[74:75], state, slot, **use)
     pool = (dispatcher or jaxgdn).flush(state.recurrent, slot).pool
-    last, _ = layer.decode(x[75:], jaxgdn.LayerState(state.conv, pool), slot, **use)
+    last, _ = layer.decode(x[75:], dataclasses.replace(state, recurrent=pool), slot, **use)
     return jnp.concatenate([prompt, step, drafts[:3], after, last])
 
 
@@ -76,6 +82,25 @@ def serve_sharded(layer, x, mesh, dispatcher):
 
 
 XLA, MOSAIC = jaxgdn.Dispatcher("xla", "xla", "xla"), ("mosaic",) * 3
+
+
+def delta_rule_layers():
+    """By `model_type`, the classes in transformers that call a function of a delta rule."""
+    rule = re.compile("delta_?(rule|attention|product)|(chunk|recurrent)_(kda|gdn)")
+    for path in pathlib.Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        source = path.read_text("utf-8")
+        for node in ast.parse(source).body if rule.search(source) else ():
+            calls = (ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
+            if isinstance(node, ast.ClassDef) and any(map(rule.search, calls)):
+                yield path.parent.name, node.name
+
+
+def test_no_delta_rule_layer_of_transformers_is_missing():
+    found = set(delta_rule_layers())
+    ours = {(name, family.module) for name, family in FAMILIES.items() if name in CONFIGS}
+    assert not found - ours, f"jaxgdn lacks {found - ours} of {transformers.__version__}"
+    # The search finds every one that we know to be there.
+    assert found == {x for x in ours if hasattr(transformers, f"{CONFIGS[x[0]][0]}Config")}
 
 
 @every_family
@@ -96,7 +121,7 @@ def test_a_loaded_layer_on_two_shards(family, tmp_path):
         lambda: jaxgdn.Layer.random(jax.random.key(0), HIDDEN, family=family, **sizes)
     )
     if family != "olmo_hybrid":  # The test's configs set these.
-        gate = "sigmoid" if family == "qwen4_exp" else new.activation
+        gate = "sigmoid" if family in ("qwen4_exp", "qwen4_moe") else new.activation
         new = dataclasses.replace(new, eps=1e-3, activation=gate)
     assert new == jax.eval_shape(lambda: layer)
 
@@ -125,7 +150,7 @@ def real_layer(family):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("family", [*CONFIGS, "kimi_k3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_an_h100_needs_no_fallback(family, monkeypatch):
     monkeypatch.setattr(backends, "device_of", lambda array=None: Device("H100", (9, 0)))
     monkeypatch.setattr(backends, "warn_once", pytest.fail)
@@ -177,6 +202,8 @@ NESTED = {"num_heads": 4, "head_dim": 4, "short_conv_kernel_size": 3}
         ("glm5_next", {"linear_attn_config": NESTED | {"gate_lower_bound": -2.0}}),
         ("glm5_next", {"linear_attn_config": {"gate_lower_bound": None}}),
         ("glm5_next", {"linear_attn_config": {"gate_lower_bound": None, "safe_gate": False}}),
+        ("bailing_hybrid", {"kda_lower_bound": -2.0}),
+        ("bailing_hybrid", {"kda_safe_gate": False}),
     ],
     ids=str,
 )
@@ -186,6 +213,55 @@ def test_options_are_read_as_transformers_reads_them(family, options, tmp_path):
     edit_config(tmp_path, **options)  # As they were written, before transformers resolved them.
     got = run_sequence([jaxgdn.Layer.load(tmp_path, 0)], TOKENS)
     assert_close(got, original(linear_layers(model)[0]))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("glm5_next", {"linear_lower_bound": 5}),
+        ("kimi_linear", {"gate_lower_bound": False}),
+        ("olmo_hybrid", {"rms_norm_eps": -1}),
+        ("lara_mini", {"output_gate_type": "sigmoid"}),
+        ("bailing_hybrid", {"kda_lower_bound": None}),
+        ("bailing_hybrid", {"kda_safe_gate": "no"}),
+        ("bailing_hybrid", {"no_kda_lora": False}),
+        ("bailing_hybrid", {"short_conv_kernel_size": ...}),  # Ling 2.5, which has no delta rule.
+    ],
+    ids=str,
+)
+def test_a_faulty_option_is_named(family, changes, tmp_path):
+    config = {"model_type": family, "hidden_size": 8, "short_conv_kernel_size": 4}
+    if family == "bailing_hybrid":
+        config |= {"num_attention_heads": 2, "head_dim": 8}
+    else:
+        sizes = KDA_SIZES if FAMILIES[family].kda else GDN_SIZES
+        config |= dict.fromkeys((*sizes, "linear_conv_kernel_dim"), 4)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    edit_config(tmp_path, **changes)
+    write_tensors(tmp_path, {})
+    with pytest.raises(ValueError, match=rf"config\.json: .*`{next(iter(changes))}`"):
+        jaxgdn.Layer.load(tmp_path, 0)
+
+
+@pytest.mark.parametrize("family", ["lara_mini", "bailing_hybrid"])
+def test_released_names_and_transformers_names_give_one_layer(family, tmp_path):
+    model = build(family)
+    model.save_pretrained(tmp_path)
+    saved, tensors = jaxgdn.Layer.load(tmp_path, 0), read_tensors(tmp_path)
+    if family == "lara_mini":
+        assert "model.layers.0.linear_attn.in_proj.weight" in tensors
+    else:  # `save_pretrained` writes neither the config nor the output projection as released.
+        sizes = dict.fromkeys(
+            ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"), ...
+        )
+        edit_config(tmp_path, **sizes, head_dim=8, linear_silu=True, no_kda_lora=True)
+        tensors = {key.replace(".dense.", ".o_proj."): x for key, x in tensors.items()}
+        assert "model.layers.0.attention.o_proj.weight" in tensors
+    for form in (tensors, model.state_dict()):
+        write_tensors(tmp_path, form)
+        assert_same_bits(jaxgdn.Layer.load(tmp_path, 0), saved)
+    with pytest.raises(ValueError, match="full-attention"):
+        jaxgdn.Layer.load(tmp_path, 1)
 
 
 @pytest.mark.parametrize("family", ["kimi_linear", "olmo_hybrid"])

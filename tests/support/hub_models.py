@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -41,6 +42,13 @@ CONFIGS = {
         "Qwen4ExpText",
         QWEN | INDEXER | {"hc_lowrank": 4, "output_gate_type": "sigmoid"},
     ),
+    "qwen4": ("Qwen4Text", INDEXER | {"head_dim": 32, "hc_lowrank": 4}),
+    "qwen4_moe": (
+        "Qwen4MoeText",
+        QWEN | INDEXER | {"hc_lowrank": 4, "output_gate_type": "sigmoid"},
+    ),
+    "lara_mini": ("LaraMini", QWEN),
+    "bailing_hybrid": ("BailingHybrid", LATENT | {"qk_rope_head_dim": 4}),
     "kimi_linear": ("KimiLinear", LATENT | {"qk_rope_head_dim": 8}),
     "glm5_next": (
         "Glm5NextText",
@@ -48,9 +56,11 @@ CONFIGS = {
     ),
     "olmo_hybrid": ("OlmoHybrid", {}),
 }
-KDA = "kimi_linear", "glm5_next"
+KDA = "kimi_linear", "glm5_next", "bailing_hybrid"
 #: H, HV, K and V of each family's default config. Kimi-K3 is ours alone.
 REAL_HEADS = dict.fromkeys(CONFIGS, (16, 32, 128, 128)) | {
+    "lara_mini": (8, 16, 128, 128),
+    "bailing_hybrid": (32, 32, 128, 128),
     "kimi_linear": (32, 32, 128, 128),
     "glm5_next": (64, 64, 128, 128),
     "olmo_hybrid": (30, 30, 96, 192),
@@ -65,10 +75,14 @@ def small_heads(family):
 def build(family, heads=None, **changes):
     """Layers 0 and 2 are linear."""
     (prefix, more), (H, HV, K, V) = CONFIGS[family], heads or small_heads(family)
+    if not hasattr(transformers, f"{prefix}Config"):
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     sizes = {"num_key_heads": H, "num_value_heads": HV, "key_head_dim": K, "value_head_dim": V}
     sizes = {"num_heads": H, "head_dim": K} if family in KDA else sizes
-    options = COMMON | more | {f"linear_{key}": size for key, size in sizes.items()} | changes
-    config = getattr(transformers, f"{prefix}Config")(**options)
+    sizes = {f"linear_{key}": size for key, size in sizes.items()}
+    if family == "bailing_hybrid":
+        sizes = {"num_attention_heads": H, "num_key_value_heads": H, "head_dim": K}
+    config = getattr(transformers, f"{prefix}Config")(**COMMON | more | sizes | changes)
     torch.manual_seed(0)
     if family == "glm5_next":  # It has no class for text alone.
         vision = {"depth": 0, "hidden_size": 8, "num_heads": 1, "out_hidden_size": HIDDEN}
@@ -80,7 +94,7 @@ def build(family, heads=None, **changes):
     for layer in linear_layers(model):
         for name, parameter in layer.named_parameters():
             if name.endswith("A_log"):  # A long memory, and a norm whose weight matters.
-                parameter.normal_(0 if family == "glm5_next" else -3, 0.5)
+                parameter.normal_(0 if family in ("glm5_next", "bailing_hybrid") else -3, 0.5)
             elif name.endswith("norm.weight"):
                 parameter.normal_(1, 0.5)
             elif name.endswith("b_proj.weight") and parameter.shape[1] == K != HIDDEN:
