@@ -57,7 +57,7 @@ def skip_unless_runnable(page):
         pytest.skip("the example needs four devices")
 
 
-def run_examples(page, *, compare_output=True):
+def run_examples(page):
     """Runs a page's examples in order. Returns their variables and the claims never reached."""
     skip_unless_runnable(page)
     variables, claims = {"__name__": page.stem, "__checked__": set()}, set()
@@ -67,7 +67,7 @@ def run_examples(page, *, compare_output=True):
         with contextlib.redirect_stdout(io.StringIO()) as stdout:
             exec(code, variables)
         pattern = ".*".join(map(re.escape, example.output.split("...")))
-        assert not compare_output or re.fullmatch(pattern, stdout.getvalue()), (
+        assert re.fullmatch(pattern, stdout.getvalue()), (
             f"{page.name}:{example.tree.body[0].lineno} printed {stdout.getvalue()!r}, "
             f"but the page shows {example.output!r}"
         )
