@@ -1,6 +1,6 @@
-"""The error of the prefill kernel where keys repeat, which is where rounding is magnified.
+"""The error of prefill where keys repeat and little decays, which is where rounding builds up.
 
-python -m benchmarks.prefill_accuracy > prefill_accuracy.json    # needs a GPU
+python -m benchmarks.prefill_accuracy > benchmarks/results/prefill_accuracy.json    # needs a GPU
 """
 
 import itertools
@@ -13,52 +13,65 @@ import numpy as np
 
 import jaxgdn
 
-SIZE, LOG_DECAY = 128, -1e-4
-#: Each beta, with the `beta_scale` that it is given under.
-BETAS = (0.5, 1.0), (0.97, 1.0), (1.9, 2.0), (2.0, 2.0)
+TOKENS, SIZE, LOG_DECAY = 8192, 128, -1e-4
+BETAS = 0.5, 1.0, 1.5, 1.7, 1.9, 1.99, 2.0
+KEYS = "random", "unit vector", "repeated", "noisy"
+#: Each is one head.
+CASES = list(itertools.product(BETAS, KEYS))
 
 
-def keys_of(rng: np.random.Generator, length: int) -> np.ndarray:
-    """Four sequences: random keys, a unit vector, one random key, and that one with noise."""
-    noise, repeated = rng.standard_normal((2, length, SIZE)), rng.standard_normal(SIZE)
-    kinds = noise[0], np.eye(SIZE)[0], repeated, repeated + 0.02 * noise[1]
-    return np.stack([np.broadcast_to(x, (length, SIZE)) for x in kinds])
+def inputs() -> list[np.ndarray]:
+    """q, k and v in bfloat16, [tokens, case, size]. No query is like its key."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, TOKENS, len(CASES), SIZE), np.float32)
+    for head, (_, kind) in enumerate(CASES):
+        own = k[:, head].copy()
+        kinds = own, np.eye(SIZE)[0], own[0], own[0] + 0.02 * own
+        k[:, head] = kinds[KEYS.index(kind)]
+    return [x.astype(jnp.bfloat16) for x in (q, k, v)]
 
 
-def exact(k: np.ndarray, v: np.ndarray, decay: np.ndarray, beta: float) -> list[np.ndarray]:
-    """The outputs and final states, with the keys as queries."""
-    k = k / np.sqrt(np.square(k).sum(-1, keepdims=True) + 1e-6)
-    state, out = np.zeros((len(k), SIZE, SIZE)), np.zeros(v.shape)
-    for t in range(k.shape[1]):
-        state *= decay[:, t, None]
-        state += beta * (v[:, t, :, None] - state @ k[:, t, :, None]) * k[:, t, None]
-        out[:, t] = (state @ k[:, t, :, None])[..., 0]
-    return [out, state]
+def exact(q: Any, k: Any, v: Any, beta: np.ndarray) -> list[np.ndarray]:
+    """The outputs and the final states, from a loop over the tokens in float64."""
+
+    def step(state: Any, token: list[Any]) -> tuple[Any, Any]:
+        q, k, v = (x.astype(jnp.float64)[..., None] for x in token)
+        q, k = (x / jnp.sqrt(jnp.sum(x * x, axis=1, keepdims=True) + 1e-6) for x in (q, k))
+        state *= np.exp(LOG_DECAY)
+        state += beta[:, None, None] * (v - state @ k) * k.swapaxes(1, 2)
+        return state, (state @ q)[..., 0] * SIZE**-0.5
+
+    with jax.enable_x64(True):
+        state, out = jax.lax.scan(step, jnp.zeros((len(CASES), SIZE, SIZE)), [q, k, v])
+        return [np.asarray(out).swapaxes(0, 1), np.asarray(state)]
 
 
-def errors(kda: bool, length: int, beta: float, beta_scale: float) -> dict[str, Any]:
-    rng, gate = np.random.default_rng(0), (1, SIZE) if kda else (1,)
-    k = keys_of(rng, length).astype(jnp.bfloat16)
-    v, count = rng.standard_normal(k.shape).astype(jnp.bfloat16), len(k)
-    g = LOG_DECAY * rng.uniform(0.1, 1.9, (count * length, *gate))
-    b = np.full((count * length, 1), np.log(beta / max(beta_scale - beta, 1e-12)), np.float32)
-    qkv, a = np.concatenate([k, k, v], -1).reshape(-1, 3 * SIZE), np.log(np.expm1(-g))
-    operands = qkv, a.astype(np.float32), b, np.zeros(1, np.float32), np.zeros(gate, np.float32)
-    pool, rows = jnp.zeros((count, 1, SIZE, SIZE)), jnp.arange(count + 1)
-    options: dict[str, Any] = {"scale": 1.0, "beta_scale": beta_scale, "backend": "mosaic"}
-    got = jaxgdn.prefill(*map(jnp.asarray, operands), pool, rows[:-1], rows * length, **options)
-    want = exact(k.astype(float), v.astype(float), np.exp(g).reshape(count, length, -1), beta)
-    row: dict[str, Any] = {"kda": kda, "tokens": length, "beta": beta}
-    for name, x, y in zip(("output", "state"), got, want, strict=True):
-        wrong = np.asarray(x, float).reshape(y.shape) - y
-        row[name] = (np.linalg.norm(wrong, axis=(1, 2)) / np.linalg.norm(y, axis=(1, 2))).tolist()
-    return row
+def prefill(qkv: list[Any], beta: np.ndarray, kda: bool, raw: bool, backend: str) -> list[Any]:
+    gate = (len(CASES), SIZE) if kda else (len(CASES),)
+    g, options = LOG_DECAY, dict[str, Any](use_qk_l2norm_in_kernel=True, state_v_first=True)
+    if raw:
+        g, beta = np.log(np.expm1(-g)), np.log(beta / np.maximum(2 - beta, 1e-12))
+        options |= {"use_gate_in_kernel": True, "A_log": jnp.zeros(len(CASES))}
+        options |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
+    gates = jnp.full((TOKENS, *gate), g), jnp.broadcast_to(beta, (TOKENS, len(CASES)))
+    operands = (jnp.asarray(x)[None] for x in (*qkv, *gates))
+    out, state = jaxgdn.fla_chunk_gated_delta_rule(
+        *operands, output_final_state=True, backend=backend, **options
+    )
+    return [np.asarray(x[0], float) for x in (out.swapaxes(1, 2), state)]
 
 
 def main() -> None:
-    cases = itertools.product((False, True), (256, 8192), BETAS)
-    rows = [errors(kda, length, *betas) for kda, length, betas in cases]
-    print(json.dumps({"device": jax.devices()[0].device_kind, "rows": rows}, indent=1))
+    qkv, beta, rows = inputs(), np.array([beta for beta, _ in CASES]), []
+    want = exact(*qkv, beta)
+    for backend, kda, raw in itertools.product(("mosaic", "xla"), (False, True), (False, True)):
+        errors = [
+            np.linalg.norm(x - y, axis=(1, 2)) / np.linalg.norm(y, axis=(1, 2))
+            for x, y in zip(prefill(qkv, beta, kda, raw, backend), want, strict=True)
+        ]
+        worst = np.max(errors, axis=0).reshape(len(BETAS), len(KEYS)).max(axis=1)
+        rows.append({"backend": backend, "kda": kda, "raw": raw, "errors": worst.round(5).tolist()})
+    report = {"device": jax.devices()[0].device_kind, "betas": BETAS, "rows": rows}
+    print(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel, warp
 from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load
 from pallas_kernels.mosaic.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
-from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, part, publish
+from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, drain_fetches, part, publish
 from pallas_kernels.spec import Array
 
 MAX_ROWS = 256
@@ -105,6 +105,8 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
                     size = part(rows, row), part(depth, k)
                     Window(x, row, k, *size).fetch(ring.x.at[stage, worker])
                 arrive_when_fetched(ring.filled.at[stage])
+
+            drain_fetches()
 
         def multiply(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             passed, stage = unravel(i, (steps, stages))

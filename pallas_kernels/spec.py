@@ -36,6 +36,11 @@ CHUNK = 64
 #: The fields of `cursors[slot, value head]` in a ring: the committed records, the drafts that
 #: await a commit, and the ring entry of the first draft.
 LENGTH, DRAFTS, DRAFT_START = range(3)
+#: From this bit on, DRAFT_START also counts a tree's drafts from the first one that does not follow
+#: its neighbour. A commit by count must stop before those.
+BRANCH_BIT = 16
+#: The first axes that an index selects from. Their sizes are not compiled in for torch callers.
+POOL_AXES = "slots", "scratch", "rings"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Operand:
 
     #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, and a last
     #: axis "n?" is in all of a call's operands that declare it, or in none.
-    #: A first axis of "tokens", "rows", "routes" or "copies" varies in size from call to call.
+    #: A first axis of "tokens", "rows" or "routes" varies in size from call to call.
     axes: str
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
@@ -414,8 +419,9 @@ def head_size_obstacle(K: int, V: int) -> str | None:
     return f"the Mosaic kernels serve K and V from 64 to 256 in steps of 32, not K = {K}, V = {V}"
 
 
-def is_live(slot: jax.Array, pool: Array) -> jax.Array:
-    return (slot >= 0) & (slot < pool.shape[0])
+def is_sound(start: Any, end: Any, tokens: Any) -> Any:
+    """Whether two neighbours in `cu_seqlens` make a row. Those that end at 0 or below are empty."""
+    return (end <= 0) | ((start >= 0) & (start <= end) & (end <= tokens))
 
 
 def state_rows(tokens: int, sequences: int) -> int:

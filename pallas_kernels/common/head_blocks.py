@@ -11,7 +11,8 @@ from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, commit_smem, peek
 from pallas_kernels.mosaic.launch import launch, unravel
-from pallas_kernels.spec import Array, Heads, InPlace, is_live
+from pallas_kernels.mosaic.target import is_live
+from pallas_kernels.spec import Array, Heads, InPlace
 
 #: The largest cluster that every GPU with clusters can schedule.
 MAX_GROUP = 8
@@ -43,9 +44,27 @@ class Block(NamedTuple):
             plgpu.barrier_arrive(self.group)
 
     def await_group(self) -> None:
-        """Waits for `done_reading` from the whole group. A block calls both or neither."""
+        """Waits for `done_reading` from the whole group. Every block calls both once."""
         if self.group is not None:
             plgpu.barrier_wait(self.group)
+
+    def when(self, condition: jax.Array) -> Callable[[Callable[[], None]], None]:
+        """`pl.when`, for the step that calls those two.
+
+        A block that skips the step passes the barrier too. It could otherwise exit while a peer,
+        which had read another value, still signals it.
+        """
+
+        def stand_by() -> None:
+            self.done_reading()
+            self.await_group()
+
+        def run(step: Callable[[], None]) -> None:
+            # As two branches of one `cond`, they would cost an 8-bit step its fifth block an SM.
+            pl.when(condition)(step)
+            pl.when(~condition)(stand_by)
+
+        return run
 
 
 def launch_heads(

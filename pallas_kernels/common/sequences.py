@@ -14,30 +14,70 @@ from pallas_kernels.mosaic.launch import Count
 from pallas_kernels.mosaic.layouts import THREADS, WARP, iota, per_thread
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.warps import uniform, warp_max
-from pallas_kernels.spec import Array
+from pallas_kernels.spec import Array, is_sound
+
+#: Writes a scalar to all of a token's output.
+Fill = Callable[[jax.Array, Any], None]
 
 
 class Packing(NamedTuple):
-    """Which tokens belong to which sequence. The counts are `Live` until a kernel has them."""
+    """Which tokens belong to which sequence. The counts are `Live` until a kernel has them.
+
+    The offsets may end in zeros, which make empty sequences. A search needs those `in_order`.
+    """
 
     cu_seqlens: Array
     tokens: Any
     sequences: Any
     #: The steps of a binary search among the sequences.
     steps: Any
+    #: Once they are in order: the number of the last offset before any such zeros, and its value.
+    last: Any = None
 
     @classmethod
     def of(cls, cu_seqlens: Array, tokens: int) -> "Packing":
         sequences = cu_seqlens.shape[0] - 1
         return cls(cu_seqlens, Live(tokens), Live(sequences), Live((sequences - 1).bit_length()))
 
+    def in_order(self) -> "Packing":
+        """With zeros at the end read as the offset before them. Only those cost a search."""
+
+        def search() -> tuple[jax.Array, jax.Array]:
+            number = self._most(lambda index, lengths: (index + 1) * jnp.minimum(lengths, 1))
+            return number, self.start(number)
+
+        end = self.start(self.sequences)
+        return self._replace(
+            last=lax.cond(end > 0, lambda: (jnp.int32(self.sequences), end), search)
+        )
+
     def start(self, sequence: Count) -> jax.Array:
-        return jnp.clip(self.cu_seqlens[sequence], 0, self.tokens)
+        start = jnp.clip(self.cu_seqlens[sequence], 0, self.tokens)
+        return (
+            start if self.last is None else jnp.where(sequence > self.last[0], self.last[1], start)
+        )
 
     def span(self, sequence: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A sequence's first token and the one after its last."""
         start = self.start(sequence)
         return start, jnp.clip(self.cu_seqlens[sequence + 1], start, self.tokens)
+
+    def is_sound(self, sequence: jax.Array) -> jax.Array:
+        return is_sound(self.cu_seqlens[sequence], self.cu_seqlens[sequence + 1], self.tokens)
+
+    def served(self, sequence: jax.Array, live: jax.Array, most: Count) -> jax.Array:
+        """The tokens to compute: none for padding, unsound offsets, or more than `most`."""
+        start, end = self.span(sequence)
+        return jnp.where(live & self.is_sound(sequence) & (end - start <= most), end - start, 0)
+
+    def fill_others(
+        self, sequence: jax.Array, live: jax.Array, count: jax.Array, fill: Fill
+    ) -> None:
+        """Fills the tokens past the `count` served: with zeros for padding, and else with NaN."""
+        (start, end), uncovered = self.span(sequence), self.uncovered()  # One wait for all loads.
+        value = jnp.where(live, jnp.float32(jnp.nan), jnp.float32(0))
+        pl.loop(start + count, end)(lambda token: fill(token, value))
+        self.zero(uncovered, sequence, fill)
 
     def lengths(self, group: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The numbers and the lengths of a `group` of 32 sequences, one in each lane."""
@@ -50,17 +90,26 @@ class Packing(NamedTuple):
         return index, jnp.maximum(end - start, 0)
 
     def longest(self) -> jax.Array:
+        return self._most(lambda index, lengths: lengths)
+
+    def _most(self, measure: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """The largest `measure` of any sequence's number and length."""
+
         def compare(group: jax.Array, most: jax.Array) -> jax.Array:
-            return jnp.maximum(most, self.lengths(group)[1])
+            return jnp.maximum(most, measure(*self.lengths(group)))
 
         groups = lax.div(self.sequences + WARP - 1, WARP)
         return uniform(warp_max(lax.fori_loop(0, groups, compare, iota(THREADS) * 0)))
 
-    def zero_uncovered(self, sequence: jax.Array, zero: Callable[[jax.Array], None]) -> None:
-        """Calls `zero` on this sequence's share of the tokens that belong to no sequence."""
-        first, last = self.start(0), self.start(self.sequences)
-        share(0, first, sequence, self.sequences, zero)
-        share(last, self.tokens, sequence, self.sequences, zero)
+    def uncovered(self) -> list[tuple[Count, Count]]:
+        """The ranges of the tokens that belong to no sequence."""
+        first, (_, end) = self.start(0), self.last or self.in_order().last
+        return [(0, first), (end, self.tokens)]
+
+    def zero(self, ranges: list[tuple[Count, Count]], sequence: jax.Array, fill: Fill) -> None:
+        """Fills this sequence's share of some tokens with zeros."""
+        for start, end in ranges:
+            share(start, end, sequence, self.sequences, lambda token: fill(token, 0.0))
 
     def find_chunk(self, number: jax.Array, chunk: int) -> tuple[jax.Array, ...]:
         """A chunk's sequence, that sequence's span, and the chunk's first token.

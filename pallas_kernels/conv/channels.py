@@ -50,6 +50,9 @@ class Channels:
     def set(self, ref: Ref, *leading: Index, to: jax.Array, where: Any = True) -> None:
         self.runs.store(Place(ref, [*leading, self.first], len(leading)), [to], self.exists & where)
 
+    def fill(self, ref: Ref, token: Index, value: Any) -> None:
+        self.set(ref, token, to=self.zeros + value)
+
     def columns(self, ref: Ref, *leading: Index, count: int, start: Index = 0) -> Window:
         place = Place(ref, [*leading, self.first, start], len(leading), count)
         return [x.astype(F32) for x in self.runs.load(place)]

@@ -1,5 +1,6 @@
 """The conv of drafts that leaves the state alone, and the commit of those that were accepted."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,8 +14,9 @@ from pallas_kernels.conv.runs import Runs
 from pallas_kernels.conv.trees import for_each_window
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Output
-from pallas_kernels.ring.commit import accepted_count, accepted_draft
-from pallas_kernels.spec import DRAFTS, Array, InPlace, is_live
+from pallas_kernels.mosaic.target import is_live
+from pallas_kernels.ring.commit import accepted_count, accepted_draft, is_sound_commit
+from pallas_kernels.spec import DRAFT_START, DRAFTS, Array, InPlace
 
 
 def verify(
@@ -34,9 +36,9 @@ def verify(
 
     def body(row: jax.Array, channels: Channels, packing: Packing, *refs: Ref) -> None:
         x, weight, bias, state, kept, slots, parents, out = refs
-        slot, (start, end) = slots[row], packing.span(row)
-        convolve = Filter(channels, weight, bias, activation)
-        drafts = jnp.where(is_live(slot, state), jnp.minimum(end - start, max_draft), 0)
+        slot, start = slots[row], packing.start(row)
+        convolve, live = Filter(channels, weight, bias, activation), is_live(slot, state)
+        drafts = packing.served(row, live, max_draft)
 
         def read(t: jax.Array) -> jax.Array:
             return channels.get(x, start + t)
@@ -44,9 +46,6 @@ def verify(
         def write(t: Any, window: Window, exists: jax.Array) -> None:
             channels.set(out, start + t, to=convolve(window), where=exists)
             channels.set(kept, slot, t, to=window[-1], where=exists)
-
-        def zero(token: jax.Array) -> None:
-            channels.set(out, token, to=channels.zeros)
 
         @pl.when(drafts > 0)
         def _convolve() -> None:
@@ -57,8 +56,7 @@ def verify(
             for t in range(max_draft):
                 write(t, inputs[t : t + W], t < drafts)
 
-        pl.loop(start + drafts, end)(zero)
-        packing.zero_uncovered(row, zero)
+        packing.fill_others(row, live, drafts, functools.partial(channels.fill, out))
 
     floats = x, weight, bias, conv_state, conv_drafts
     runs = Runs.of(C, x.dtype, 2 * W + max_draft, *floats)
@@ -85,7 +83,8 @@ def commit(
             drafts = jnp.clip(cursors[slot, 0, DRAFTS], 0, kept.shape[1])
             count = accepted_count(accepted, row, drafts)
             window = lax.fori_loop(0, count, shift, channels.columns(state, slot, count=held))
-            channels.set_columns(state, slot, to=window)
+            sound = is_sound_commit(accepted, row, count, drafts, cursors[slot, 0, DRAFT_START])
+            channels.set_columns(state, slot, to=[jnp.where(sound, x, jnp.nan) for x in window])
 
     runs = Runs.of(C, conv_state.dtype, held, conv_state, conv_drafts)
     buffers, rows = (conv_state, conv_drafts, cursors, slots, accepted), slots.shape[0]

@@ -18,8 +18,9 @@ from pallas_kernels.conv.runs import Runs
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Output, round_up
 from pallas_kernels.mosaic.layouts import F32, I32
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import sync_warp
-from pallas_kernels.spec import Array, InPlace, Saves, is_live
+from pallas_kernels.spec import Array, InPlace, Saves
 
 #: Tokens for each block, and how many of them are loaded at once. Short blocks end close together.
 CHUNK, BATCH = 32, 16
@@ -64,9 +65,11 @@ def _prefill(
         x, weight, bias, state, slots, flags, saves, out = refs
         convolve = Filter(channels, weight, bias, activation)
         sync_warp()  # Or the compiler would put off the weights' loads until they are needed.
+        packing = packing.in_order()
         sequence, start, end, first = packing.find_chunk(number, chunk)
         slot, continues = slots[sequence], resumes(flags, sequence)
         live, leads = is_live(slot, state), first == start
+        sound = packing.is_sound(sequence)
         last = jnp.where(first >= start, jnp.minimum(end, first + chunk), first)
         # Each `split` channels of the output are a matrix of their own.
         top = lax.div(channels.first, split) * packing.tokens if split else 0
@@ -92,29 +95,36 @@ def _prefill(
                 window = window[1:]
             return window
 
-        @pl.when(live & (first < last))
+        @pl.when(live & sound & (first < last))
         def _convolve() -> None:
             window = lax.cond(leads, history, earlier)
             lax.fori_loop(0, lax.div(last - first + BATCH - 1, BATCH), batch, window)
 
-        def zero(token: jax.Array) -> None:
-            outputs.set(out, top + token, to=channels.zeros)
+        def fill(token: jax.Array, value: Any) -> None:
+            outputs.fill(out, top + token, value)
 
-        pl.loop(first, jnp.where(live, first, last))(zero)
+        filler = jnp.where(live, jnp.float32(jnp.nan), jnp.float32(0))
+        pl.loop(first, jnp.where(live & sound, first, last))(lambda token: fill(token, filler))
 
         @pl.when(leads)
         def _state() -> None:
             old = history()
-            channels.set_columns(state, slot, to=_before(end, start, old, channels, x), where=live)
+
+            def keep(target: jax.Array, token: jax.Array, sound: jax.Array) -> None:
+                window = _before(token, start, old, channels, x)
+                window = [jnp.where(sound, y, jnp.nan) for y in window]
+                channels.set_columns(state, target, to=window, where=live)
+
+            keep(slot, end, sound)
             if saves is not None:
                 target = saves.save_slots[sequence]
 
                 @pl.when(live & is_live(target, state))
                 def _save() -> None:
-                    cut = start + jnp.clip(saves.save_at[sequence], 0, end - start)
-                    channels.set_columns(state, target, to=_before(cut, start, old, channels, x))
+                    cut = jnp.clip(at := saves.save_at[sequence], 0, end - start)
+                    keep(target, start + cut, sound & (cut == at) & (target != slot))
 
-            packing.zero_uncovered(sequence, zero)
+            packing.zero(packing.uncovered(), sequence, fill)
 
     floats, width = (x, weight, bias, conv_state), split or C
     runs = Runs.of(width, x.dtype, 2 * held + BATCH // 2, *floats)

@@ -3,6 +3,7 @@
 `roll` and `speculate` are the forms in which vLLM and SGLang convolve drafts.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import scatter, sync
 from pallas_kernels.mosaic.launch import Output, round_up
 from pallas_kernels.mosaic.layouts import I32, THREADS, iota, per_thread
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import sync_warp
-from pallas_kernels.spec import Array, InPlace, Links, Windows, is_live
+from pallas_kernels.spec import Array, InPlace, Links, Windows
 
 
 def decode(
@@ -62,14 +64,13 @@ def roll(
 
     def body(row: jax.Array, channels: Channels, packing: Packing, *refs: Ref) -> None:
         x, weight, bias, state, slots, accepted, out = refs
-        slot, (start, end) = slots[row], packing.span(row)
-        convolve = Filter(channels, weight, bias, activation)
-        drafts = jnp.where(is_live(slot, state), jnp.minimum(end - start, max_draft), 0)
-        column = _first_column(accepted, row, state, W)
+        slot, start = slots[row], packing.start(row)
+        convolve, live = Filter(channels, weight, bias, activation), is_live(slot, state)
+        drafts, column = (
+            packing.served(row, live, max_draft),
+            _first_column(accepted, row, state, W),
+        )
         sync_warp()  # Or the compiler would move these loads into the branch, behind the others.
-
-        def zero(token: jax.Array) -> None:
-            channels.set(out, token, to=channels.zeros)
 
         @pl.when(drafts > 0)
         def _convolve() -> None:
@@ -87,8 +88,7 @@ def roll(
                 for i, value in enumerate(inputs[1:-1]):
                     channels.set_columns(state, slot, to=[value], start=i, where=i < W - 2 + drafts)
 
-        pl.loop(start + drafts, end)(zero)
-        packing.zero_uncovered(row, zero)
+        packing.fill_others(row, live, drafts, functools.partial(channels.fill, out))
 
     floats, out = (x, weight, bias, conv_state), Output(x.shape, x.dtype)
     runs, rows = Runs.of(C, x.dtype, 2 * W + max_draft, *floats), slots.shape[0]

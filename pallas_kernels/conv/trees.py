@@ -29,8 +29,8 @@ def for_each_window(
     """Calls `visit(draft, window, exists)`. `read` gives the input of one of the `drafts`."""
 
     def window(place: jax.Array) -> Window:
-        """Places below 0 count back through the history."""
-        inputs = [read(place)]
+        """Places below 0 count back through the history. A parent that is not earlier gives NaN."""
+        inputs = [jnp.where((place == 0) | (parents[place] < place), read(place), jnp.nan)]
         for depth in range(1, len(history) + 1):
             parent = parents[jnp.maximum(place, 0)]
             place = jnp.where((parent >= 0) & (parent < place), parent, jnp.minimum(place, 0) - 1)

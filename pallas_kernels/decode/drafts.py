@@ -22,6 +22,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, sync
 from pallas_kernels.mosaic.launch import Output, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, Tile, floats, full, load
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.spec import (
     Array,
     Heads,
@@ -31,7 +32,6 @@ from pallas_kernels.spec import (
     Scratch,
     SplitTokens,
     Tokens,
-    is_live,
 )
 
 #: The most elements of state for a block. Each block works out every token's gates and norms.
@@ -79,7 +79,9 @@ class Walk:
         finish: Callable[[jax.Array], None] = lambda state: None,
         round_beta: bool = False,
     ) -> None:
-        (start, end), live = self.packing.span(self.row), is_live(slot, self.pool)
+        start, live = self.packing.start(self.row), is_live(slot, self.pool)
+        count = self.packing.served(self.row, live, self.packing.tokens)
+        end = start + count
 
         def advance(token: jax.Array, carry: Any) -> Any:
             state, (q, k, v, a, b) = carry
@@ -100,18 +102,17 @@ class Walk:
             keep(Draft(place, state, delta, v, key, step.k_scale, log_decay, beta))
             return state, upcoming
 
-        @pl.when(live & (start < end))
+        @pl.when(count > 0)
         def _walk() -> None:
             first = self._load(start)
             state = load(self.state(slot), self.tile.layout)
             finish(lax.fori_loop(start, end, advance, (state, first))[0])
 
-        def zero(token: jax.Array) -> None:
+        def fill(token: jax.Array, value: Any) -> None:
             out = self.out.at[token, self.head, self.rows]
-            store(out, full(out.shape, 0, self.tile.per_row))
+            store(out, full(out.shape, value, self.tile.per_row))
 
-        pl.loop(jnp.where(live, end, start), end)(zero)
-        self.packing.zero_uncovered(self.row, zero)
+        self.packing.fill_others(self.row, live, count, fill)
 
     def _vectors(self, token: jax.Array) -> list[Ref]:
         if isinstance(self.tokens, Tokens):

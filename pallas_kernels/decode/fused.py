@@ -18,9 +18,10 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import prefetch, sync
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import floats, full, load
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.ring.replay import replay_decode
-from pallas_kernels.spec import Array, Ends, GatedNorm, Heads, InPlace, Ring, Rule, Tokens, is_live
+from pallas_kernels.spec import Array, Ends, GatedNorm, Heads, InPlace, Ring, Rule, Tokens
 
 #: The most elements of state in each of the two tiles that are in registers at a time.
 TILE = 8192
@@ -55,8 +56,9 @@ def fused_decode(
 
     def body(block: Block, ends: Ends, tokens: Tokens, out: Ref, smem: list[Ref]) -> None:
         slot, out = block.slots[block.row], out.at[block.row, 0, block.head]
-        pl.when(is_live(slot, pool))(lambda: store(out, advance(block, slot, ends, tokens, smem)))
-        pl.when(~is_live(slot, pool))(lambda: store(out, full(out.shape, 0)))
+        live = is_live(slot, pool)
+        block.when(live)(lambda: store(out, advance(block, slot, ends, tokens, smem)))
+        pl.when(~live)(lambda: store(out, full(out.shape, 0)))
 
     def advance(
         block: Block, slot: jax.Array, ends: Ends, tokens: Tokens, smem: list[Ref]

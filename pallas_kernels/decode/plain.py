@@ -21,7 +21,8 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, peek, prefetch, sync
 from pallas_kernels.mosaic.launch import Output, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, Tile, floats, full, load
-from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_obstacle, is_live
+from pallas_kernels.mosaic.target import is_live
+from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_obstacle
 
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8

@@ -1,6 +1,6 @@
 """Hands shared memory from one block to another, through global memory and a flag.
 
-The bytes travel as they lie, swizzled or not. A block may wait only for blocks with a lower number.
+The bytes travel as they lie, swizzled or not. A block may wait only for blocks with a lower ticket.
 Those have started before it, so none waits for ever however few SMs are free.
 """
 
@@ -29,6 +29,9 @@ Pairs = Sequence[tuple[Ref, Ref]]
 
 
 def lowered_flags(count: int) -> Array:
+    """`count` flags, and after them the counter of `take_ticket`."""
+    count += 1
+
     def body(block: jax.Array, flags: Ref, count: Count) -> None:
         index = block * THREADS + iota(THREADS)
         await_inputs()
@@ -36,6 +39,30 @@ def lowered_flags(count: int) -> Array:
 
     buffers = Output((count,), I32), Live(count)
     return launch(body, *buffers, name="flags", blocks=ceil_div(count, THREADS))[0]
+
+
+def take_ticket(block: jax.Array, counter: Ref, smem: Ref) -> jax.Array:
+    """How many blocks took one before this `block`. CUDA may start them in any order.
+
+    Every thread of the block calls this. It borrows the first word of `smem`, and the second
+    barrier keeps that word until every warp has read it.
+    """
+    if interpreting():  # It runs the blocks one after another.
+        return block
+    types, result = [ref_type(writes=True)] * 2, plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
+    def run(_: Any, *memrefs: ir.Value) -> Any:
+        ptx = """{
+            .reg .b32 t; .reg .pred first; mov.b32 t, %tid.x; setp.eq.u32 first, t, 0;
+            @first atom.relaxed.gpu.global.add.u32 t, [$1], 1; @first st.shared.b32 [$2], t;
+            bar.sync 0; ld.shared.b32 t, [$2]; redux.sync.max.s32 $0, t, -1; bar.sync 0;
+        }"""
+        i32, pointers = ir.IntegerType.get_signless(32), [*map(mgpu.utils.memref_ptr, memrefs)]
+        ticket = llvm.inline_asm(i32, pointers, ptx, "=r,l,r,~{memory}", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(ticket, (), is_signed=True)
+
+    return run(counter, smem)
 
 
 def send(pairs: Pairs) -> None:

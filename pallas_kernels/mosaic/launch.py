@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,11 +51,12 @@ def launch(
     def of_kind(kind: Any, among: list[Any] = leaves) -> dict[int, Any]:
         return {i: x for i, x in enumerate(among) if isinstance(x, kind)}
 
-    views, outputs, sizes = of_kind(View, values), of_kind(Output), target.current().sizes
+    views, outputs, aim = of_kind(View, values), of_kind(Output), target.current()
+    sizes, pools = aim.sizes, aim.pools
     words = {i: x.value for i, x in of_kind(Live).items()}
     words |= {i: x.offset for i, x in views.items() if x.floats}
     if isinstance(sizes, Sketch):
-        sizes.launches.append(Launch([blocks, *words.values()], list(outputs.values())))
+        sizes.launches.append(Launch([blocks, *words.values(), *pools], list(outputs.values())))
         return tuple(map(View.dense, outputs.values()))
 
     # In a JAX program, XLA would let the kernel work on slices of larger buffers, as in a scan over
@@ -69,17 +69,20 @@ def launch(
     scratch = {i: x for i, x in enumerate(leaves) if i not in inputs | updates | outputs | words}
 
     def kernel(*given: Ref) -> None:
-        live = words
+        live, lengths = words, {}
         if frugal and not target.interpreting():
             _hide_block_size()
         if sizes is not None:
-            live = dict(zip(words, _words_from_caller(len(words)), strict=True))
+            passed = _words_from_caller(len(words) + len(pools))
+            live = dict(zip(words, passed, strict=False))
+            lengths = dict(zip(pools, passed[len(words) :], strict=True))
         refs = live | updates | dict(zip([*inputs, *outputs, *scratch], given, strict=True))
         refs |= {i: x.within(refs[i], live.get(i, x.offset)) for i, x in views.items()}
         block = lax.axis_index("block")
         if cluster > 1:
             block = block * cluster + lax.axis_index("cluster")
-        body(block, *jax.tree.unflatten(tree, [refs[i] for i in range(len(leaves))]))
+        with target.building(aim._replace(lengths=lengths)):
+            body(block, *jax.tree.unflatten(tree, [refs[i] for i in range(len(leaves))]))
 
     clusters = (blocks if sizes is None else 2**31 - 1) // cluster
     mesh: dict[str, Any] = {"grid": (clusters,), "grid_names": ("block",)}
@@ -88,7 +91,7 @@ def launch(
     if warpgroups > 1:
         mesh |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if target.interpreting():
-        _warn_of_few_threads(warpgroups)
+        _require_threads(warpgroups)
     with jax.enable_x64(False):
         results = plgpu.kernel(
             kernel,
@@ -110,13 +113,13 @@ def launch(
     return tuple(results)
 
 
-def _warn_of_few_threads(warpgroups: int) -> None:
+def _require_threads(warpgroups: int) -> None:
     """XLA has a thread for each core or CPU device, and a warpgroup that waits keeps its own."""
-    if warpgroups > 1 and max(os.cpu_count() or 1, len(jax.devices("cpu"))) <= warpgroups:
-        warnings.warn(
-            f"jaxgdn: the interpreter needs {warpgroups + 1} threads for this kernel, or it may "
-            "wait for ever. Set JAX_NUM_CPU_DEVICES=4 before JAX starts.",
-            stacklevel=2,
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if warpgroups > 1 and max(cores or 1, len(jax.devices("cpu"))) <= warpgroups:
+        raise ValueError(
+            f"`backend` cannot run: the interpreter needs {warpgroups + 1} threads for this "
+            "kernel. Set JAX_NUM_CPU_DEVICES=4 before JAX starts."
         )
 
 

@@ -3,18 +3,19 @@
 A JAX program has one size. A torch caller gets kernels that serve every size, so their entry
 point runs twice: for each new size it is only sketched, which takes no tracing, and once it is
 traced with sizes that no call reaches. It must therefore pass all that depends on a call's size
-to its kernels as `Live`, or else through `fixed`.
+to its kernels as `Live`, or else through `fixed`. The sizes of its pools go to every kernel, which
+uses them through `is_live`.
 """
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from pallas_kernels.spec import Device
+from pallas_kernels.spec import Array, Device
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ class Live:
 
 
 class Launch(NamedTuple):
-    #: The number of blocks, and then each live value.
+    #: The number of blocks, each live value, and then the lengths of the pools.
     words: list[int]
     outputs: list[jax.ShapeDtypeStruct]
 
@@ -46,6 +47,10 @@ class Target(NamedTuple):
     interpret: bool = False
     #: For kernels that serve every size: the sketch to fill in, or the choices of one to follow.
     sizes: Sketch | Iterator[Any] | None = None
+    #: For those kernels, the length of each kind of pool. In a trace no two are the same.
+    pools: tuple[int, ...] = ()
+    #: Within such a kernel, the true length for each of those.
+    lengths: Mapping[int, jax.Array] = {}
 
 
 _current: contextvars.ContextVar[Target] = contextvars.ContextVar("target")
@@ -68,6 +73,10 @@ def interpreting() -> bool:
 def has(feature: str) -> bool:
     """Whether the kernel may use one of `spec.FEATURES`."""
     return current().device.has(feature)
+
+
+def is_live(slot: jax.Array, pool: Array) -> jax.Array:
+    return (slot >= 0) & (slot < current().lengths.get(pool.shape[0], pool.shape[0]))
 
 
 def fixed(value: T) -> T:

@@ -59,9 +59,11 @@ def warp_max(x: jax.Array) -> jax.Array:
 
 
 def warp_sum(x: jax.Array) -> jax.Array:
-    """For one float32 a thread, the sum over its warp."""
+    """For one int32 or float32 a thread, the sum over its warp."""
     if interpreting():
         return jnp.repeat(x.reshape(-1, WARP).sum(axis=1), WARP)
+    if x.dtype == I32:
+        return _lane_ptx("redux.sync.add.s32 $0, $1, -1;", x, 1)[0]
     steps = "".join(
         f"shfl.sync.bfly.b32 t, $0, {1 << i}, 31, -1; add.f32 $0, $0, t;" for i in range(5)
     )

@@ -28,6 +28,7 @@ from pallas_kernels.mosaic.intrinsics import (
 )
 from pallas_kernels.mosaic.layouts import (
     I32,
+    MMA,
     THREADS,
     Tile,
     iota,
@@ -64,6 +65,12 @@ class Window(NamedTuple):
         if self._is_whole:
             return load(self._whole, tile.layout, self.matrix.dtype)
         return gather(*self._elements(tile, SQUARE), tile.layout)
+
+    def read_row(self, row: Index = 0) -> jax.Array:
+        """As the columns of a tile. The window's width is static, and if that is 32 they repeat."""
+        column = iota(TILE, MMA.per_column)
+        place = [self.row + row, self.column + (column & (self.columns - 1))]
+        return gather(self.matrix, place, column >= 0, MMA.per_column)
 
     def write(self, value: jax.Array, tile: Tile = LINES) -> None:
         if self._is_whole:
@@ -134,9 +141,14 @@ class Window(NamedTuple):
 
 def await_fetches() -> None:
     """Waits for this warpgroup's fetches, and shows them to the tensor cores. Includes a `sync`."""
+    drain_fetches()
+    commit_smem()
+
+
+def drain_fetches() -> None:
+    """Waits for this thread's fetches. No thread may exit while it has one in flight."""
     if not interpreting():
         plgpu.inline_mgpu()(lambda _: run_ptx("cp.async.wait_all;", [], "~{memory}"))()
-    commit_smem()
 
 
 def arrive_when_fetched(barrier: Ref) -> None:

@@ -15,6 +15,7 @@ such a way that no gate makes them overflow.
 
 Where keys repeat, the terms of a product with T cancel, and any rounding before that is magnified.
 So T is kept to twice float16's precision, and only the finished mixers are rounded.
+Where even that is too coarse, `exact` does a chunk's work token by token.
 
 There are three forms. `fused` does both steps in one block, which suits many sequences. `scan` has
 other SMs prepare the chunks, which suits long ones; its bits are the same. `split` also cuts a

@@ -13,12 +13,7 @@ from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import F32, MMA, load
-from pallas_kernels.mosaic.tensor_cores import (
-    narrow,
-    power_of_two,
-    rounded_terms,
-    significant_pairs,
-)
+from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now
 from pallas_kernels.mosaic.tiles import SQUARE, get, peak
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
@@ -96,14 +91,9 @@ def advance(
         lambda: (band, [rest, *old]),
     )
 
-    rests = rounded_terms(rest, problem.terms, F16)
-    outputs = [begin([Product(rests[0], chunk.mixers.at[count])], x) for x in old]
-
-    def update(i: int) -> list[Product]:
-        mixer = [chunk.mixers.at[i + term * (count + 1)] for term in range(problem.terms)]
-        return [Product(*pair) for pair in significant_pairs(rests, mixer)]
-
-    tiles = [begin(update(i), x) for i, x in enumerate(band.tiles)]
+    rest = narrow(rest, F16)
+    outputs = [begin([Product(rest, chunk.mixers.at[count])], x) for x in old]
+    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(band.tiles)]
     for output in finish(outputs, running=count):
         output *= band.scale * rule.query_scale(problem.heads.K)
         on_output(output if rule.l2norm else output * scales(OUTPUT))

@@ -1,5 +1,6 @@
 """Runs of stored chunks, and the warpgroup that fetches them into a pipeline."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ from jax import lax
 
 from pallas_kernels.mosaic import handover
 from pallas_kernels.mosaic.launch import Count
-from pallas_kernels.mosaic.windows import arrive_when_fetched
+from pallas_kernels.mosaic.windows import arrive_when_fetched, drain_fetches
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
-from pallas_kernels.prefill.problem import Batch, Sequence, Span
+from pallas_kernels.prefill.problem import Batch, Problem, Sequence, Span
 from pallas_kernels.prefill.stored import Stored
 
 
@@ -29,6 +30,12 @@ class Run(NamedTuple):
         begin, end = (jnp.minimum(p * each, sequence.chunks) for p in (piece, piece + 1))
         return cls(sequence, head, begin, end - begin)
 
+    def spans(self, problem: Problem, batch: Batch) -> Callable[[jax.Array], Span]:
+        """From a chunk's place in this run to its tokens."""
+        return lambda i: Span(
+            problem, batch.tokens, self.head, *self.sequence.chunk(self.begin + i)
+        )
+
 
 def feed(
     pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
@@ -46,7 +53,7 @@ def feed(
         if stored.flags is not None:
             arrived = lax.cond(i < arrived, lambda: arrived, lambda: look(i))
         stage = pipeline.claim(smem, i)
-        span = Span(pipeline.problem, batch.tokens, run.head, *run.sequence.chunk(run.begin + i))
+        span = run.spans(pipeline.problem, batch)(i)
         stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         for worker in range(pipeline.workers):
             span.v(first_band + worker).fetch(smem.v.at[stage, worker])
@@ -54,3 +61,4 @@ def feed(
         return arrived
 
     lax.fori_loop(0, run.length, chunk, jnp.int32(0))
+    drain_fetches()

@@ -151,7 +151,9 @@ def fused(
         def _live() -> None:
             windows = problem.band(pool.at[sequence.slot, head], writer.band)
             band = Band.of(problem, batch.initial(sequence, windows))
-            band = pipeline.walk(stages, worker, sequence.chunks, band, writer, fill)
+            band = pipeline.walk(
+                stages, worker, sequence.chunks, span, writer.band, band, writer, fill
+            )
             prefetch_successor()
             writer.finish(band)
             if epilogue:

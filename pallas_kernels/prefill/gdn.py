@@ -8,21 +8,22 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import scatter, sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.tensor_cores import rounded_terms
+from pallas_kernels.mosaic.tensor_cores import power_of_two, rounded_terms
 from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
     Pairs,
+    note_strengths,
     read_beta,
     read_gate,
     restore_queries,
     unit_scale,
 )
-from pallas_kernels.prefill.problem import DECAY, KEY, QUERY, VALUE, Chunk, Span
+from pallas_kernels.prefill.problem import DECAY, F16, KEY, QUERY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE
 
 #: The rows of the scratch, with a number for each token.
@@ -56,12 +57,15 @@ def pairs(
     G, beta = (load(scratch.at[i], MMA.per_row) for i in (SUMS, BETAS))
     last, since, weight = scratch[SUMS, CHUNK - 1], jnp.exp2(G), -beta * length * length * unit
     store(scratch.at[UNITS], unit)
-    store(scratch.at[TO_END], jnp.exp2(last - G) * unit)
+    # In float16, T / |k| could be subnormal. There the keys give up their power of two.
+    shift, unshift = power_of_two(unit) if problem.dtype == F16 else (None, 1.0)
+    store(scratch.at[TO_END], jnp.exp2(last - G) * (unit * unshift))
     store(chunk.scales.at[VALUE], beta * length)
     store(chunk.scales.at[KEY], since * weight)
     store(chunk.scales.at[QUERY], since * q_unit)
     store(chunk.scales.at[DECAY], full((CHUNK,), gates.decay(last * (1 / LOG2_E)), MMA.per_row))
     restore_queries(problem, chunk.scales, q_unit)
+    note_strengths(problem, chunk.scales, beta, unit)
     sync()
 
     def by_column(i: int) -> jax.Array:
@@ -71,7 +75,8 @@ def pairs(
         terms = rounded_terms(
             (head.astype(F32) + tail.astype(F32)) * by_column(TO_END), 2, problem.dtype
         )
-        return [[Product(term, tile) for term in reversed(terms)] for tile in k]
+        keys = k if shift is None else _shifted(k, shift, chunk.mixers)
+        return [[Product(term, tile) for term in reversed(terms)] for tile in keys]
 
     above = above_diagonal()
     between = jnp.exp2(MMA.rows(G, SQUARE) - by_column(SUMS)) * by_column(UNITS)
@@ -81,6 +86,15 @@ def pairs(
     keys = jnp.where(above == 0, -1.0, kk * between * MMA.rows(weight, SQUARE))
     spare = [chunk.mixers.at[i] for i in range(4) if i != min(problem.key_tiles, 3)]
     return Pairs(keys, spare, to_state)
+
+
+def _shifted(keys: list[Ref], shift: jax.Array, mixers: Ref) -> list[Ref]:
+    """Each key times its `shift`, in the place of the state's mixer."""
+    sync()  # Slower warps may still be using those tiles for the inverse.
+    for i, key in enumerate(keys):
+        put(mixers.at[i], get(key, F16).astype(F32) * MMA.rows(shift, SQUARE))
+    commit_smem()
+    return [mixers.at[i] for i in range(len(keys))]
 
 
 def _read_gates(span: Span) -> Callable[[Ref], None]:

@@ -3,7 +3,7 @@
 If X inverts the diagonal blocks of some size, the block that joins two of them is that block of
 X N X. No intermediate outgrows the inverse, as the powers in repeated squaring would. Each warp
 has 16 rows, so it gets to blocks of 16 alone; two steps of the whole warpgroup finish. All that is
-in float16, and each step of Newton's method then squares its error.
+in float16, and a step of Newton's method then squares its error.
 """
 
 import functools
@@ -28,9 +28,7 @@ from pallas_kernels.mosaic.tiles import above_diagonal, get, put
 from pallas_kernels.prefill.problem import F16
 
 
-def invert(
-    lower: jax.Array, tiles: Sequence[Ref], size: jax.Array, refinements: int
-) -> tuple[jax.Array, jax.Array]:
+def invert(lower: jax.Array, tiles: Sequence[Ref], size: jax.Array) -> tuple[jax.Array, jax.Array]:
     """From N^T - I in float32, the inverse as the sum of two float16 arrays.
 
     It works in three `tiles`. N is zero beyond its first `size` rows and columns.
@@ -43,26 +41,19 @@ def invert(
     put(shared, inverse)
     commit_smem()
 
-    def replace(inverse: jax.Array) -> jax.Array:
+    def join(half: int, inverse: jax.Array) -> jax.Array:
+        joins = narrow(_product(narrow(_product(inverse, rounded), F16), shared), F16)
+        inverse = select_vectors(((row ^ column) & -half) == half, joins, inverse, MMA.layout)
         sync()
         put(shared, inverse)
         commit_smem()
         return inverse
 
-    def join(half: int, inverse: jax.Array) -> jax.Array:
-        joins = narrow(_product(narrow(_product(inverse, rounded), F16), shared), F16)
-        return replace(select_vectors(((row ^ column) & -half) == half, joins, inverse, MMA.layout))
-
-    def correction(inverse: jax.Array) -> jax.Array:
-        [residual] = multiply([Product(inverse, rounded), Product(inverse, rest)])
-        residual = narrow(jnp.where(above_diagonal() == 0, 0.0, residual), F16)
-        return narrow(_product(residual, shared), F16)
-
     for half in (16, 32):
         inverse = lax.cond(size > half, functools.partial(join, half), lambda x: x, inverse)
-    for _ in range(refinements - 1):
-        inverse = replace(inverse + correction(inverse))
-    return inverse, correction(inverse)
+    [residual] = multiply([Product(inverse, rounded), Product(inverse, rest)])
+    residual = narrow(jnp.where(above_diagonal() == 0, 0.0, residual), F16)
+    return inverse, narrow(_product(residual, shared), F16)
 
 
 def _product(left: jax.Array, right: Ref) -> jax.Array:

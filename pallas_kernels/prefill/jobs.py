@@ -47,6 +47,7 @@ class Jobs(NamedTuple):
     ) -> None:
         """`smem` is the `memory` of at least as many warpgroups as there are `preparers`."""
         heads, workers = problem.heads, preparers(problem)
+        batch = batch._replace(packing=batch.packing.in_order())
         first_number = functools.partial(stored.first_number, batch)
         warpgroups = max(workers, 2)
         own = block * workers + warpgroup(warpgroups)

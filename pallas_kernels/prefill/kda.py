@@ -39,7 +39,14 @@ from pallas_kernels.mosaic.tile_products import (
 )
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, row_numbers
 from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.prefill.pairs import LOG2_E, Pairs, read_beta, restore_queries, unit_scale
+from pallas_kernels.prefill.pairs import (
+    LOG2_E,
+    Pairs,
+    note_strengths,
+    read_beta,
+    restore_queries,
+    unit_scale,
+)
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, VALUE, Chunk, Span
 from pallas_kernels.spec import CHUNK
 
@@ -181,6 +188,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
     length = length * unit if problem.rule.l2norm else length
     store(scales.at[VALUE], beta() * length)
     store(scales.at[KEY], -beta() * length * length)
+    note_strengths(problem, scales, beta(), unit)
     restore_queries(problem, scales, normalize(q, exactly=False)[0])
     for window, tile, rule in zip(span.decays, g, rules, strict=True):
         log_decays = rule(window.read(MMA) if wide else get(tile, gate_dtype).astype(F32))

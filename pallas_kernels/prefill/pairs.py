@@ -43,6 +43,12 @@ def restore_queries(problem: Problem, scales: Ref, unit: jax.Array) -> None:
         store(scales.at[OUTPUT], 1.0 / unit)
 
 
+def note_strengths(problem: Problem, scales: Ref, beta: jax.Array, unit: jax.Array) -> None:
+    """Leaves beta |k|^2 for `exact.is_strained`."""
+    if problem.may_reflect:
+        store(scales.at[problem.strengths], beta if problem.rule.l2norm else beta / (unit * unit))
+
+
 def read_gate(span: Span, gate: Ref, token: jax.Array, layout: Layout) -> jax.Array:
     """Padding reads the last token's. Under a mask, the load would be awaited where it starts."""
     row = span.first + jnp.minimum(token, span.length - 1)

@@ -15,8 +15,9 @@ from pallas_kernels.mosaic.intrinsics import await_inputs
 from pallas_kernels.mosaic.target import has
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.windows import publish
+from pallas_kernels.prefill import exact
 from pallas_kernels.prefill.advance import Band, advance
-from pallas_kernels.prefill.problem import Chunk, Problem
+from pallas_kernels.prefill.problem import Chunk, Problem, Span
 
 
 class Stages(NamedTuple):
@@ -72,11 +73,13 @@ class Pipeline:
         smem: Stages,
         worker: jax.Array | int,
         count: jax.Array,
+        spans: Callable[[jax.Array], Span],
+        number: jax.Array,
         band: Band,
         listener: Listener | None = None,
         fill: Callable[[jax.Array], None] | None = None,
     ) -> Band:
-        """Takes a band through `count` chunks. Workers that fill stages do so in `fill`."""
+        """Takes band `number` through `count` chunks. Workers that fill stages do so in `fill`."""
 
         def chunk(i: jax.Array, band: Band) -> Band:
             stage = lax.rem(i, self.stages)
@@ -86,18 +89,28 @@ class Pipeline:
             copies.wait(smem.filled.at[stage], lax.div(i, self.stages))
             if not fill and not self.problem.heads.kda:
                 publish()  # GDN's q and k were fetched.
-            band_after = advance(
-                self.problem,
-                band,
-                smem.chunks.at(stage),
-                v,
-                on_free=lambda: listener.before(i, band, v) if listener else None,
-                on_output=lambda output: listener.after(i, output, v) if listener else None,
-            )
+            own, problem = smem.chunks.at(stage), self.problem
+            marked = exact.is_marked(problem, own.scales) if problem.may_reflect else None
+
+            def on_free() -> None:
+                if listener:
+                    listener.before(i, band, v)
+
+            def on_output(output: jax.Array) -> None:
+                if listener:
+                    listener.after(i, output, v)
+
+            def exactly(band: Band) -> Band:
+                band, output = exact.advance(spans(i), number, band, v)
+                on_output(output)
+                return band
+
+            after = advance(problem, band, own, v, on_free, on_output)
+            after = after if marked is None else lax.cond(marked, exactly, lambda x: x, after)
             pl.when(self.keeps_output or i + self.stages < count)(
                 lambda: copies.arrive(smem.drained.at[stage])
             )
-            return band_after
+            return after
 
         return lax.fori_loop(0, count, chunk, band)
 

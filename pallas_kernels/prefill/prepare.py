@@ -6,11 +6,10 @@ from typing import Any
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import floats
-from pallas_kernels.mosaic.tensor_cores import rounded_terms
 from pallas_kernels.mosaic.tile_products import begin, finish, gram, multiply
 from pallas_kernels.mosaic.tiles import put, tiles
 from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.prefill import gdn, inverse, kda
+from pallas_kernels.prefill import exact, gdn, inverse, kda
 from pallas_kernels.prefill.problem import F16, Chunk, Problem, Span
 from pallas_kernels.spec import CHUNK
 
@@ -43,15 +42,17 @@ def prepare(
         pairs = kda.pairs(span, chunk, scratch)
     else:
         pairs = gdn.pairs(span, chunk, scratch, same_keys, wait)
-    head, tail = inverse.invert(pairs.keys, pairs.spare, span.length, problem.terms)
+    head, tail = inverse.invert(pairs.keys, pairs.spare, span.length)
     queries = chunk.mixers.at[problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))
     sync()
     to_output = begin(gram([tail, head], 2 * [queries]))
     for i, mixer in enumerate(to_state):
-        for term, value in enumerate(rounded_terms(mixer, problem.terms, F16)):
-            put(chunk.mixers.at[i + term * (problem.key_tiles + 1)], value)
+        put(chunk.mixers.at[i], mixer)
+    strained = exact.is_strained(problem, chunk.scales) if problem.may_reflect else None
     [to_output] = finish([to_output])
     sync()
     put(queries, to_output)
+    if strained is not None:
+        exact.mark(problem, chunk, strained)
     commit_smem()

@@ -13,6 +13,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
 from pallas_kernels.mosaic.layouts import F32, MMA, full
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, part
 from pallas_kernels.spec import (
@@ -25,12 +26,12 @@ from pallas_kernels.spec import (
     Rule,
     Saves,
     Tokens,
-    is_live,
 )
 
 F16 = jnp.float16
 #: The rows of a chunk's `scales`. For each token: the factors of V and of K S^T in R, of Q S^T in
-#: O, and of O itself. From DECAY on: those of the state's columns, a row for each tile.
+#: O, and of O itself. From DECAY on: those of the state's columns, a row for each tile. Where
+#: writes may reflect, a last row has their strengths, and later the chunk's `exact.mark`.
 VALUE, KEY, QUERY, OUTPUT, DECAY = range(5)
 
 
@@ -40,7 +41,7 @@ class Chunk(NamedTuple):
     #: For GDN, the tokens' own. For KDA, times exp(G) and of about unit length.
     q: Ref
     k: Ref
-    #: From R to each tile of the state, then from R to O, then any second terms of the former.
+    #: From R to each tile of the state, and then from R to O.
     mixers: Ref
     scales: Ref
 
@@ -55,6 +56,8 @@ class Problem:
     sequences: int
     dtype: Any
     rule: Rule
+    #: Whether beta |k|^2 can pass 1, so that a write reverses what the state holds for its key.
+    may_reflect: bool
     #: Whether the final states go to the pool.
     updates: bool = True
     #: The norm of the output, if these kernels apply it. The batch then has a `gate`.
@@ -69,10 +72,9 @@ class Problem:
         rule: Rule,
         updates: bool = True,
     ) -> "Problem":
-        first = tokens[0]
-        return cls(
-            Heads.of(tokens, pool), first.shape[0], slots.shape[0], first.dtype, rule, updates
-        )
+        sizes = Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0]
+        may_reflect = tokens.b is None or rule.beta_scale > 1 or not rule.l2norm
+        return cls(*sizes, tokens[0].dtype, rule, may_reflect, updates)
 
     @property
     def key_tiles(self) -> int:
@@ -84,21 +86,21 @@ class Problem:
         return ceil_div(self.heads.V, TILE)
 
     @property
-    def terms(self) -> int:
-        """Of R and the state's mixer. Near beta = 2 a write is a reflection, so no error fades."""
-        return 2 if self.rule.beta_scale > 1 else 1
-
-    @property
     def mixers(self) -> int:
-        return self.terms * self.key_tiles + 1
+        return self.key_tiles + 1
 
     @property
     def key_dtype(self) -> Any:
         return F16 if self.heads.kda else self.dtype
 
     @property
-    def scales(self) -> int:
+    def strengths(self) -> int:
+        """Their row of `scales`."""
         return DECAY + (self.key_tiles if self.heads.kda else 1)
+
+    @property
+    def scales(self) -> int:
+        return self.strengths + self.may_reflect
 
     def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
         """The windows of K columns."""
@@ -180,6 +182,7 @@ class Sequence(NamedTuple):
     slot: jax.Array
     live: jax.Array
     #: The tokens before the saved state, or -1 if this sequence saves none. None if none does.
+    #: A save that cannot be made has a cut past the end.
     cut: Any = None
     save_slot: Any = None
 
@@ -223,19 +226,20 @@ class Batch(NamedTuple):
         sequence = Sequence(index, start, end, slot, is_live(slot, pool))
         if self.saves is None:
             return sequence
-        cut, slot = (
-            jnp.clip(self.saves.save_at[index], 0, end - start),
-            self.saves.save_slots[index],
-        )
-        return sequence._replace(cut=jnp.where(is_live(slot, pool), cut, -1), save_slot=slot)
+        cut, target = self.saves.save_at[index], self.saves.save_slots[index]
+        cut = jnp.where((cut >= 0) & (cut <= end - start) & (target != slot), cut, end - start + 1)
+        return sequence._replace(cut=jnp.where(is_live(target, pool), cut, -1), save_slot=target)
 
     def initial(self, sequence: Sequence, windows: list[Window]) -> list[jax.Array]:
-        """Reads the `windows` of a live sequence's state, which is zero if it is fresh."""
+        """Reads the `windows` of a live sequence's state, which is zero if it is fresh.
+
+        Unsound offsets make it NaN.
+        """
 
         def read() -> list[jax.Array]:
             return [window.read(MMA).astype(F32) for window in windows]
 
-        if self.fresh is None:
-            return read()
-        zeros = [full(SQUARE, 0, MMA.layout) for _ in windows]
-        return lax.cond(self.fresh[sequence.row] != 0, lambda: zeros, read)
+        sound = self.packing.is_sound(sequence.row)
+        resumes = sound if self.fresh is None else sound & (self.fresh[sequence.row] == 0)
+        value = jnp.where(sound, 0.0, jnp.nan)
+        return lax.cond(resumes, read, lambda: [full(SQUARE, value, MMA.layout) for _ in windows])

@@ -65,7 +65,8 @@ class Writer:
 
     def before(self, i: jax.Array, band: Band, tile: Ref) -> None:
         r, position = self.results, self.sequence.chunk(self.begin + i)[0] - self.sequence.start
-        self._save(band, position)
+        if self.sequence.cut is not None:
+            pl.when(position == self.sequence.cut)(lambda: self._save(band))
         # The second part of a chunk that was cut is no chunk to the caller.
         chunk, whole = lax.div(position, CHUNK), position & (CHUNK - 1) == 0
         if tracks := r.tracks:
@@ -90,9 +91,12 @@ class Writer:
             self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
 
     def finish(self, band: Band) -> None:
-        self._save(band, self.sequence.length)
+        cut, length = self.sequence.cut, self.sequence.length
         if self.problem.updates:
             self._store(band, self.pool, self.sequence.slot)
+        if cut is not None:
+            scale = jnp.where(cut == length, band.scale, jnp.nan)
+            pl.when(cut >= length)(lambda: self._save(band._replace(scale=scale)))
 
     def zero_unused(self, packing: Packing) -> None:
         """Zeros for a padding sequence, and this sequence's share of those past the last one."""
@@ -111,20 +115,16 @@ class Writer:
                 window.write(full(SQUARE, 0, LINES.layout))
 
         zero_outputs(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))
-        zero_outputs(0, packing.start(0), sequence.row, packing.sequences)
-        last = packing.start(packing.sequences)
-        zero_outputs(last, packing.tokens, sequence.row, packing.sequences)
+        for start, end in packing.uncovered():
+            zero_outputs(start, end, sequence.row, packing.sequences)
         if r.states is not None:
             first, end = (r.first_states[sequence.row + i] for i in range(2))
             pl.loop(first, jnp.where(sequence.live, first, end))(zero_state)
             spare = r.first_states[packing.sequences], r.state_count
             share(*spare, sequence.row, packing.sequences, zero_state)
 
-    def _save(self, band: Band, position: jax.Array) -> None:
-        if self.sequence.cut is not None:
-            pl.when(position == self.sequence.cut)(
-                lambda: self._store(band, self.pool, self.sequence.save_slot)
-            )
+    def _save(self, band: Band) -> None:
+        self._store(band, self.pool, self.sequence.save_slot)
 
     def _store(self, band: Band, states: Ref, index: jax.Array) -> None:
         for window, value in zip(self._state(states, index), band.values, strict=True):

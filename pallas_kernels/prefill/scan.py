@@ -1,6 +1,6 @@
 """Prefill for long sequences. A block takes one band of a head through chunks that others prepare.
 
-Few sequences leave most SMs idle. So the first blocks of the kernel prepare, and some of them
+Few sequences leave most SMs idle. So the blocks that start first prepare, and some of them
 soon make room for the blocks that scan, which follow close behind the others.
 """
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic import handover, target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Count, launch, unravel, warpgroup
 from pallas_kernels.mosaic.target import Live
@@ -45,9 +45,10 @@ def scan(
         pool, results, probes, stages, scratch = refs
         stages = stages._replace(v=scratch) if heads.kda else stages
         pipeline.start(stages)
+        ticket = handover.take_ticket(block, stored.flags.at[jobs.count], stages.chunks.scales)
 
         def band_of_a_sequence() -> None:
-            index, head, band = unravel(block - jobs.blocks, (0, heads.HV, problem.bands))
+            index, head, band = unravel(ticket - jobs.blocks, (0, heads.HV, problem.bands))
             if alone:
                 sequence, served = batch.sequence(index, pool), jnp.bool_(True)
             else:
@@ -58,7 +59,8 @@ def scan(
             def work() -> None:
                 windows = problem.band(pool.at[sequence.slot, head], band)
                 first = Band.of(problem, batch.initial(sequence, windows))
-                writer.finish(pipeline.walk(stages, 0, run.length, first, writer))
+                spans = run.spans(problem, batch)
+                writer.finish(pipeline.walk(stages, 0, run.length, spans, band, first, writer))
 
             def others() -> None:
                 limit_registers(warpgroups, 120, "decrease")
@@ -74,8 +76,8 @@ def scan(
             lax.cond(warpgroup(warpgroups) == 0, worker, others)
 
         lax.cond(
-            block < jobs.blocks,
-            lambda: jobs.run(problem, block, batch, stored, pool, (stages.chunks, scratch)),
+            ticket < jobs.blocks,
+            lambda: jobs.run(problem, ticket, batch, stored, pool, (stages.chunks, scratch)),
             band_of_a_sequence,
         )
 
@@ -113,7 +115,7 @@ def long_sequence(
     batch: Batch, shortest: Count, pool: Ref, probe: jax.Array, probes: Count
 ) -> tuple[Sequence, jax.Array]:
     """The sequence of a probe, and whether it is long and no other probe's."""
-    packing, last = batch.packing, (probe + 1) * shortest - 1
+    packing, last = batch.packing.in_order(), (probe + 1) * shortest - 1
     by_number = probes == packing.sequences
     sequence = batch.sequence(
         jnp.where(by_number, probe, packing.find_sequence(last, packing.start)), pool

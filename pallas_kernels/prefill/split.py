@@ -56,7 +56,8 @@ def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, piece
             band, (row, column) = part * workers + worker, MMA.indices(SQUARE)
             row += (band - problem.bands) * TILE
             eye = [jnp.where(row == column + i * TILE, 1.0, 0.0) for i in range(problem.key_tiles)]
-            last = pipeline.walk(smem, worker, run.length, Band.of(problem, eye))
+            spans = run.spans(problem, batch)
+            last = pipeline.walk(smem, worker, run.length, spans, band, Band.of(problem, eye))
             maps.write(index * (pieces - 1) + piece, head, band, last.values)
 
         _specialize(pipeline, batch, stored, smem, run, part * workers, work)
@@ -89,7 +90,9 @@ def resume(
 
         def work() -> None:
             first = Band.of(problem, read_band(starts.at[index * pieces + piece, head, band]))
-            last = pipeline.walk(smem, 0, run.length, first, writer)
+            last = pipeline.walk(
+                smem, 0, run.length, run.spans(problem, batch), band, first, writer
+            )
             pl.when(piece == pieces - 1)(lambda: writer.finish(last))
 
         def zero() -> None:

@@ -1,5 +1,6 @@
 """What the ring kernels share: their limits, their launch and their first copies."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from pallas_kernels.common.head_blocks import Block, launch_heads, resident_bloc
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import agree, peek, prefetch
 from pallas_kernels.mosaic.launch import Count, ceil_div, shared_bytes
-from pallas_kernels.mosaic.target import Live, current, has
+from pallas_kernels.mosaic.target import Live, current, has, is_live
 from pallas_kernels.ring import solve
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.compressed import CompressedCheckpoint
@@ -27,7 +28,6 @@ from pallas_kernels.spec import (
     Ring,
     head_size_obstacle,
     is_compressed,
-    is_live,
 )
 
 MAX_RING, MAX_DRAFT = 32, 16
@@ -105,17 +105,22 @@ class RingBlock(NamedTuple):
         """Starts the copies. The ring goes first: work on it overlaps the checkpoint's transfer.
 
         A kernel loads its tokens before this, or those loads wait behind the whole checkpoint.
-        From here on it uses the history's `count`, on which all its warps agree.
+        From here on it uses the history's `count`, on which all its warps agree. A `count`
+        that does not fit the ring gives a history of NaN.
         """
         checkpoint = _checkpoint(block.pool, self.smem, slot, block.head)
         records = self.records(block, self.which(block, slot))
+        given, count = count, jnp.clip(count, 0, self.ring.length)
+        sound = given == count
         records.fetch(count)
         logs = records.load_logs()
         checkpoint.fetch()
         # Without a barrier the assembler would also move the copies behind the loads that follow.
         count = agree(count)
         meanwhile()
-        return checkpoint, records, records.history(count, logs)
+        history = records.history(count, logs)
+        decay = jnp.where(sound, history.decay, jnp.nan)
+        return checkpoint, records, dataclasses.replace(history, decay=decay)
 
 
 def launch_ring(

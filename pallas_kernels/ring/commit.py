@@ -12,14 +12,15 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
 from pallas_kernels.mosaic.launch import launch, round_up, unravel
 from pallas_kernels.mosaic.layouts import I32, THREADS, full, iota, load, per_thread
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.spec import (
+    BRANCH_BIT,
     DRAFT_START,
     DRAFTS,
     LENGTH,
     Array,
     Ring,
     head_size_obstacle,
-    is_live,
 )
 
 #: The scratch of `keep_drafts`.
@@ -47,11 +48,28 @@ def accepted_draft(accepted: Ref, row: jax.Array, i: jax.Array) -> jax.Array:
     return i if len(accepted.shape) == 1 else accepted[row, i]
 
 
+def is_sound_commit(
+    accepted: Ref, row: jax.Array, count: jax.Array, drafts: jax.Array, start: jax.Array
+) -> jax.Array:
+    """Whether `count` is all that was accepted, and that skips no link in the drafts' first chain.
+
+    `drafts` and `start` are the cursor's fields.
+    """
+    chain = jnp.maximum(drafts - (start >> BRANCH_BIT), 0)
+    if len(accepted.shape) == 1:
+        return (accepted[row] == count) & (count <= chain)
+    sound = jnp.bool_(True)
+    for i in range(accepted.shape[1]):
+        node = accepted[row, i]
+        sound &= (node < 0) | ((i < count) & ((node == i) | (node >= chain)))
+    return sound
+
+
 def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
     """A block owns a row of chains. Paths have records to move, so there it owns one key head."""
     H = ring.keys.shape[1]
     grid = slots.shape[0], 1 if accepted.ndim == 1 else H
-    key_heads = H // grid[1]
+    key_heads, heads = H // grid[1], ring.deltas.shape[1] // grid[1]
 
     def body(block: jax.Array, ring: Ring, slots: Ref, accepted: Ref, cursor: Ref) -> None:
         row, part = unravel(block, grid)
@@ -60,9 +78,22 @@ def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
 
         @pl.when(is_live(slot, ring.cursors))
         def _live() -> None:
-            keep_drafts(ring, slot, part * key_heads, key_heads, accepted, row, cursor)
+            old, new = keep_drafts(ring, slot, part * key_heads, key_heads, accepted, row, cursor)
+            sound = is_sound_commit(accepted, row, new - old, cursor[DRAFTS], cursor[DRAFT_START])
+            pl.when(~sound)(lambda: _spoil(ring, slot, part * heads, heads))
 
     return launch(body, ring, slots, accepted, CURSOR, name="commit", blocks=grid[0] * grid[1])
+
+
+def _spoil(ring: Ring, slot: jax.Array, first_head: jax.Array, heads: int) -> None:
+    """Makes some heads' states NaN, through their first record."""
+    sync()  # Other threads may have just moved that record.
+
+    @pl.loop(first_head, first_head + heads)
+    def _head(head: jax.Array) -> None:
+        store(ring.deltas.at[slot, head, 0], full(ring.deltas.shape[3:], jnp.nan))
+
+    set_cursors(ring, slot, first_head, heads, {LENGTH: 1})
 
 
 def keep_drafts(
@@ -83,7 +114,7 @@ def keep_drafts(
     for field, value in enumerate([ring.cursors[which, first_head, i] for i in range(3)]):
         cursor[field] = value
     sync()
-    start = jnp.clip(cursor[DRAFT_START], 0, ring_length)
+    start = jnp.minimum(cursor[DRAFT_START] & ((1 << BRANCH_BIT) - 1), ring_length)
     length = jnp.clip(cursor[LENGTH], 0, ring_length)
     drafts = jnp.clip(cursor[DRAFTS], 0, ring_length - lax.max(start, length))
     count = accepted_count(accepted, row, drafts)

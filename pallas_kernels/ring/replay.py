@@ -13,7 +13,8 @@ from pallas_kernels.common.tokens import load_token
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import agree, sync
 from pallas_kernels.mosaic.launch import Output
-from pallas_kernels.mosaic.layouts import floats, full
+from pallas_kernels.mosaic.layouts import I32, floats, full
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.ring.block import RingBlock, launch_ring
 from pallas_kernels.ring.checkpoint import Update
 from pallas_kernels.ring.solve import solve
@@ -28,7 +29,6 @@ from pallas_kernels.spec import (
     Ring,
     Rule,
     Tokens,
-    is_live,
 )
 
 
@@ -56,18 +56,18 @@ def replay_decode(
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, out = block.slots[row], out.at[row, 0, head]
-        live = is_live(slot, pool)
+        live = steps = is_live(slot, pool)
         if cursors is None:
-            live &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
+            steps &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
 
-        @pl.when(live)
+        @block.when(steps)
         def _step() -> None:
             count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
             forced = force_flush is not None and force_flush[row] != 0
             token = load_token(tokens, row, head, heads, rule)
             if fusion := r.ends and Fusion(block, slot, r.ends, token, norm):
                 token = fusion.token
-            checkpoint, records, history = r.fetch(block, slot, jnp.clip(count, 0, ring.length))
+            checkpoint, records, history = r.fetch(block, slot, count)
             count = history.count
             flushes = (count >= ring.length - 1) | forced
 
@@ -93,7 +93,7 @@ def replay_decode(
             def _flush() -> None:
                 checkpoint.fold(history, Update(gates.decay(token.log_decay), delta, key))
 
-        pl.when(~live)(lambda: store(out, full(out.shape, 0)))
+        pl.when(~steps)(lambda: store(out, full(out.shape, jnp.where(live, jnp.nan, 0.0))))
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, force_flush, write_pos, out
@@ -116,11 +116,12 @@ def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tupl
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
-            count = agree(jnp.clip(cursors[slot, block.head, LENGTH], 0, ring.length))
+            count = cursors[slot, block.head, LENGTH]
+            pending = agree((count != 0).astype(I32))
             if drop_drafts:
                 cursors[slot, block.head, DRAFTS] = jnp.int32(0)
 
-            @pl.when(count > 0)
+            @pl.when(pending > 0)
             def _fold() -> None:
                 checkpoint, records, history = r.fetch(block, slot, count)
                 records.wait()

@@ -21,6 +21,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, prefetch, sync
 from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.mosaic.layouts import I32, load
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.ring.commit import CURSOR, keep_drafts, set_cursors
 from pallas_kernels.spec import (
     LENGTH,
@@ -31,7 +32,6 @@ from pallas_kernels.spec import (
     RequestRing,
     Ring,
     Saves,
-    is_live,
 )
 
 #: The most blocks for a row in a layer, and the most elements of state in registers.

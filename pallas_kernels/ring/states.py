@@ -9,9 +9,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.head_blocks import Block, launch_heads
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import agree, gather, scatter, sync
+from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.launch import Output, round_up
 from pallas_kernels.mosaic.layouts import BAND, F32, MMA, floats, full
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import store_column_sums
 from pallas_kernels.ring.block import RingBlock, launch_ring
 from pallas_kernels.ring.compressed import CompressedCheckpoint
@@ -31,7 +32,6 @@ from pallas_kernels.spec import (
     InPlace,
     Ring,
     head_size_obstacle,
-    is_live,
     state_shape,
 )
 
@@ -56,7 +56,7 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
-            count = agree(jnp.clip(r.ring.cursors[slot, block.head, LENGTH], 0, ring.length))
+            count = r.ring.cursors[slot, block.head, LENGTH]
             checkpoint, records, history = r.fetch(block, slot, count)
             assert isinstance(checkpoint, CompressedCheckpoint)
             records.wait()

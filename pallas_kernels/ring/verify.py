@@ -1,5 +1,6 @@
 """Speculative verify: a row's drafts become ring records past its cursor, for `commit` to keep."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,9 +16,11 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import prefetch
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import full
+from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.ring.block import RingBlock, launch_ring, ring_obstacle
 from pallas_kernels.ring.solve import solve
 from pallas_kernels.spec import (
+    BRANCH_BIT,
     DRAFT_START,
     DRAFTS,
     LENGTH,
@@ -27,7 +30,6 @@ from pallas_kernels.spec import (
     Ring,
     Rule,
     Tokens,
-    is_live,
 )
 
 #: A block prefetches the checkpoint of the block this much later. That gains 2% in float32, where
@@ -58,18 +60,22 @@ def verify(
         block: Block, r: RingBlock, tokens: Tokens, packing: Packing, parents: Ref, out: Ref
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
-        slot, (start, end) = block.slots[row], packing.span(row)
+        slot, start = block.slots[row], packing.start(row)
         live, which = is_live(slot, pool), r.which(block, slot)
-        drafts = jnp.where(live, jnp.minimum(end - start, max_draft), 0)
+        drafts = packing.served(row, live, max_draft)
 
-        @pl.when(drafts > 0)
+        @block.when(drafts > 0)
         def _step() -> None:
-            count = jnp.clip(cursors[which, head, LENGTH], 0, ring.length)
+            count = cursors[which, head, LENGTH]
             upcoming = r.ahead(block, AHEAD, block.slots)
             # Places past the row's end repeat its last token, and their results are dropped.
             indices = [start + lax.min(t, drafts - 1) for t in range(max_draft)]
             inputs = [load_token(tokens, index, head, heads, rule) for index in indices]
             tree = None if parents is None else [parents[row, t] for t in range(max_draft)]
+            for t, parent in list(enumerate(tree or ()))[1:]:
+                beta = jnp.where(parent < t, inputs[t].beta, jnp.nan)
+                inputs[t] = dataclasses.replace(inputs[t], beta=beta)
+            branches = _branches(tree, drafts) << BRANCH_BIT if tree else 0
 
             def look_ahead() -> None:
                 pl.when(is_live(upcoming, pool))(lambda: prefetch(block.pool.at[upcoming, head]))
@@ -85,7 +91,7 @@ def verify(
             first = jnp.where(folds, 0, history.count)
             cursors[which, head, LENGTH] = first
             cursors[which, head, DRAFTS] = drafts
-            cursors[which, head, DRAFT_START] = first
+            cursors[which, head, DRAFT_START] = first + branches
             block.await_group()  # After a fold the drafts overwrite keys that the group has read.
 
             def keep(t: int) -> None:
@@ -100,12 +106,19 @@ def verify(
         def _no_drafts() -> None:
             cursors[which, head, DRAFTS] = jnp.int32(0)
 
-        def zero(token: jax.Array) -> None:
-            store(out.at[token, head], full((heads.V,), 0))
+        def fill(token: jax.Array, value: Any) -> None:
+            store(out.at[token, head], full((heads.V,), value))
 
-        pl.loop(start + drafts, end)(zero)
-        packing.zero_uncovered(row, zero)
+        packing.fill_others(row, live, drafts, fill)
 
     out = Output((total, heads.HV, heads.V), tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, Packing.of(cu_seqlens, total), parents, out
     return launch_ring(body, *buffers, name="verify", requests=requests, meet=True)
+
+
+def _branches(parents: list[jax.Array], drafts: jax.Array) -> jax.Array:
+    """How many drafts there are from the first one that does not follow its neighbour."""
+    chain = drafts
+    for t in reversed(range(1, len(parents))):
+        chain = jnp.where((t < drafts) & (parents[t] != t - 1), t, chain)
+    return drafts - chain

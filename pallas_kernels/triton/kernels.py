@@ -58,11 +58,11 @@ def _step(state: Value, q: Value, k: Value, v: Value, g: Value, beta: Value) -> 
     return state, tl.sum(state * q, 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slot_count"])
 def decode(
     qkv: Pointer, a: Pointer, b: Pointer, A_log: Pointer, dt_bias: Pointer, slots: Pointer,
-    pool: Pointer, out: Pointer,
-    QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr, SLOTS: constexpr,
+    pool: Pointer, slot_count: Value, out: Pointer,
+    QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr,
     H: constexpr, HV: constexpr, K: constexpr, V: constexpr, PADDED_K: constexpr, ROWS: constexpr,
     KDA: constexpr, SCALE: constexpr, L2NORM: constexpr, BOUNDED: constexpr, LOWER_BOUND: constexpr,
     BETA_SCALE: constexpr,
@@ -72,7 +72,7 @@ def decode(
     row, head = (tl.program_id(0) // (parts * HV)).to(tl.int64), tl.program_id(0) // parts % HV
     rows, channel = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_K)
     slot, result = tl.load(slots + row).to(tl.int64), tl.zeros([ROWS], tl.float32)
-    if (slot >= 0) & (slot < SLOTS):
+    if (slot >= 0) & (slot < slot_count):
         tile = pool + slot * POOL_ROW + (head * V + rows[:, None]) * K + channel
         inside = (rows[:, None] < V) & (channel < K)
         state = tl.load(tile, inside, 0).to(tl.float32)
@@ -86,13 +86,13 @@ def decode(
     tl.store(out + (row * HV + head) * V + rows, result, rows < V)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slot_count"])
 def replay_decode(
     qkv: Pointer, a: Pointer, b: Pointer, A_log: Pointer, dt_bias: Pointer, slots: Pointer,
     write_pos: Pointer, force_flush: Pointer,
     pool: Pointer, deltas: Pointer, keys: Pointer, log_decays: Pointer, cursors: Pointer,
-    out: Pointer,
-    QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr, SLOTS: constexpr,
+    slot_count: Value, out: Pointer,
+    QKV_ROW: constexpr, A_ROW: constexpr, B_ROW: constexpr, POOL_ROW: constexpr,
     DELTAS_ROW: constexpr, KEYS_ROW: constexpr, LOG_DECAYS_ROW: constexpr,
     H: constexpr, HV: constexpr, K: constexpr, V: constexpr, PADDED_K: constexpr, ROWS: constexpr,
     PARTS: constexpr, L: constexpr, PADDED_L: constexpr, OWNS_CURSORS: constexpr, FORCED: constexpr,
@@ -104,7 +104,8 @@ def replay_decode(
     first = tl.program_id(0) % PARTS * ROWS
     channel, entry = tl.arange(0, PADDED_K), tl.arange(0, PADDED_L)
     slot = tl.load(slots + row).to(tl.int64)
-    live = (slot >= 0) & (slot < SLOTS)
+    live = (slot >= 0) & (slot < slot_count)
+    filler = tl.where(live, float("nan"), 0.0)
     if OWNS_CURSORS:
         cursors += (slot * HV + head) * 3
         # Reading the cursor also counts its readers, in its high bits. The last one advances it.
@@ -117,7 +118,7 @@ def replay_decode(
     if not live:
         for start in range(0, V, ROWS * PARTS):
             rows = first + start + tl.arange(0, ROWS)
-            tl.store(out + rows, tl.zeros([ROWS], tl.float32), rows < V)
+            tl.store(out + rows, tl.zeros([ROWS], tl.float32) + filler, rows < V)
         return
     flushes = count >= L - 1
     if FORCED:
@@ -126,6 +127,8 @@ def replay_decode(
         qkv + row * QKV_ROW, a + row * A_ROW, b + row * B_ROW, A_log, dt_bias, head,
         H, HV, K, PADDED_K, KDA, SCALE, L2NORM, BOUNDED, LOWER_BOUND, BETA_SCALE,
     )  # fmt: skip
+    if OWNS_CURSORS:
+        beta = tl.where(word & 0xFFFF > L, float("nan"), beta)
     values = qkv + row * QKV_ROW + 2 * H * K + head * V
     pool += slot * POOL_ROW + head * V * K
     deltas += slot * DELTAS_ROW + head * L * V

@@ -18,7 +18,7 @@ MANY_HEADS = 4096
 class Call(NamedTuple):
     kernel: Any
     programs: int
-    #: The kernel's arrays before `out`. `slots` stands in for those that it will not read.
+    #: The kernel's arguments before `out`. `slots` stands in for those that it will not read.
     operands: list[Any]
     constants: dict[str, Any]
 
@@ -39,7 +39,6 @@ def call(
         "A_ROW": row_stride(tokens.a),
         "B_ROW": row_stride(tokens.b),
         "POOL_ROW": row_stride(pool),
-        "SLOTS": pool.shape[0],
         **{name.upper(): value for name, value in vars(heads).items()},
         "PADDED_K": _padded(heads.K),
         "ROWS": rows,
@@ -52,9 +51,8 @@ def call(
     }
     programs = tokens.qkv.shape[0] * heads.HV
     if not isinstance(rest[0], Ring):
-        return Call(
-            kernels.decode, programs * -(-heads.V // rows), [*tokens, *rest, pool], constants
-        )
+        given = [*tokens, *rest, pool, pool.shape[0]]
+        return Call(kernels.decode, programs * -(-heads.V // rows), given, constants)
     ring, slots, force_flush, write_pos = rest
     parts = 2 if programs < MANY_HEADS else 1
     constants |= {
@@ -67,7 +65,7 @@ def call(
         "OWNS_CURSORS": ring.cursors is not None,
         "FORCED": force_flush is not None,
     }
-    operands = *tokens, slots, write_pos, force_flush, pool, *ring
+    operands = *tokens, slots, write_pos, force_flush, pool, *ring, pool.shape[0]
     given = [slots if x is None else x for x in operands]
     return Call(kernels.replay_decode, programs * parts, given, constants)
 

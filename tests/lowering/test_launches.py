@@ -3,7 +3,10 @@
 No kernel runs, so no value is checked here.
 """
 
+import contextlib
 import struct
+import threading
+import types
 
 import mock_driver
 import pytest
@@ -186,11 +189,63 @@ def with_views(driver, name):
 def test_views_are_launched_where_they_lie(worker):
     launch, start, loaded = worker.run(with_views, "fused-replay")
     pools = {(x.address, x.sizes[0], x.strides[0]) for x in launch.descriptors}
-    assert pools == {(start["pages"] + 4 * 12, SLOTS, 4 * (HV * SIZE * SIZE + 260))}
+    assert pools == {(start["pages"] + 4 * 12, 2**24, 4 * (HV * SIZE * SIZE + 260))}
     # A kernel gets the 256-byte boundary below a tensor, and the elements from there.
     boundaries = {start["merged"], start["merged"] + 2 * C, start["conv"]}
-    assert boundaries | {8, 8 + HV} <= set(launch.parameters)
+    assert boundaries | {8, 8 + HV, SLOTS} <= set(launch.parameters)
     assert len(set(loaded)) == 1
+
+
+def forms_for_pools(driver, name):
+    from jaxgdn.torch._runtime import direct
+
+    forms, route = set(), direct.route
+
+    def without_compiling(plan):
+        import torch
+
+        forms.add(direct.sketch(plan)[0])
+        return lambda *_: plan.allocate(torch.empty)
+
+    direct.route = without_compiling
+    try:
+        for size in (1, 2, 3, 16, 40):
+            x = tensors(4, 4)
+            for key in f"{RING} conv_state conv_drafts".split():
+                x[key] = empty(size, *x[key].shape[1:], dtype=str(x[key].dtype)[len("torch.") :])
+            call(name, x)
+    finally:
+        direct.route = route
+    return len(forms)
+
+
+@pytest.mark.parametrize("name", [name for name, (*_, given) in CALLS.items() if "slots" in given])
+def test_one_compile_serves_a_pool_of_any_size(worker, name):
+    assert worker.run(forms_for_pools, name) == 1
+
+
+def interrupted_warm_up(driver):
+    """How many forms are lowered if Ctrl-C comes during the second."""
+    from jaxgdn.torch._runtime import rehearsal
+
+    lowered, usual, x = [], rehearsal.compiled, tensors(1, 1)
+
+    def lower():
+        lowered.append(threading.current_thread() is threading.main_thread())
+        if len(lowered) == 2:
+            raise KeyboardInterrupt
+
+    rehearsal.compiled = lambda form, device: types.SimpleNamespace(lower=lower, get=list)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            api().warm_up(x["pool"], x["A_log"], x["dt_bias"], num_key_heads=H)
+    finally:
+        rehearsal.compiled = usual
+    return lowered
+
+
+def test_ctrl_c_stops_a_warm_up_at_once(worker):
+    assert worker.run(interrupted_warm_up) == [True, True]
 
 
 def engines_conv(driver, name):

@@ -144,7 +144,8 @@ for channel, replays in [((), False), ((), True), ((128,), False), ((128,), True
     ring = Ring(array(4, 2, 4, 128), array(), array(), array())
     rest = (ring, array(2), None, None) if replays else (array(2),)
     plan = launch.call(lambda x: 2**16, tokens, array(4, 2, 128, 128), *rest, rule=Rule())
-    types = {"qkv": "*bf16", "out": "*bf16"} | dict.fromkeys(plan.constants, "constexpr")
+    types = {"qkv": "*bf16", "out": "*bf16", "slot_count": "i32"}
+    types |= dict.fromkeys(plan.constants, "constexpr")
     types |= dict.fromkeys(("slots", "write_pos", "force_flush", "cursors"), "*i32")
     warps = plan.constants.pop("num_warps")
     signature = {name: types.get(name, "*fp32") for name in plan.kernel.arg_names}
