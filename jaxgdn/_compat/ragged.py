@@ -213,10 +213,12 @@ def plan_verify(
     accepts up to a row's verify length. compact runs only the verify lengths, packed.
     """
     mode, full = RaggedVerifyMode(mode), layout.verify_lens * 0 + num_draft_tokens
-    cu_seqlens = layout.qo_indptr_device if mode == "compact" else layout._offsets(full)
-    return VerifyPlan(
-        cu_seqlens, full if mode == "static" else layout.verify_lens.clip(max=num_draft_tokens)
-    )
+    lengths = layout.verify_lens.clip(max=num_draft_tokens)
+    cu_seqlens = layout._offsets(full)
+    if mode == "compact":  # `padded_to_bucket` may have given the last row all the spare tokens.
+        starts = layout.qo_indptr_device[:-1]
+        cu_seqlens = layout._library().concat([starts, starts[-1:] + lengths[-1:]])
+    return VerifyPlan(cu_seqlens, full if mode == "static" else lengths)
 
 
 for name, result in {

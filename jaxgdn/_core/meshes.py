@@ -52,12 +52,12 @@ def on_mesh(
 
     def enter(x: Any, field: Field, axis: int | None) -> Any:
         if widths and _axis(field, CHANNELS) is not None:
-            x = _by_shard(jax.reshard(x, P()), axis, widths, shards)
+            x = by_shard(jax.reshard(x, P()), axis, widths, shards)
         return jax.reshard(x, spec(axis))
 
     def leave(x: Any, field: Field, axis: int | None, old: Any) -> Any:
         if widths and _axis(field, CHANNELS) is not None:
-            x = _by_part(jax.reshard(x, P()), axis, widths, shards)
+            x = by_part(jax.reshard(x, P()), axis, widths, shards)
         return jax.reshard(x, jax.typeof(old).sharding.spec)
 
     # An output is divided along the axis that is shorter in a shard's own problem.
@@ -106,13 +106,13 @@ def _each(function: Callable[..., Any], arrays: Sequence[Any], *more: Sequence[A
     return [None if x is None else function(x, *rest) for x, *rest in rows]
 
 
-def _by_shard(x: jax.Array, axis: Any, widths: list[int], shards: int) -> jax.Array:
+def by_shard(x: jax.Array, axis: Any, widths: list[int], shards: int) -> jax.Array:
     """Reorders packed channels, so that each shard's q, k and v lie together."""
     parts = [jnp.split(part, shards, axis) for part in jax.lax.split(x, widths, axis)]
     return jnp.concatenate([part[i] for i in range(shards) for part in parts], axis)
 
 
-def _by_part(x: jax.Array, axis: Any, widths: list[int], shards: int) -> jax.Array:
-    """The reverse of `_by_shard`."""
+def by_part(x: jax.Array, axis: Any, widths: list[int], shards: int) -> jax.Array:
+    """The reverse of `by_shard`."""
     pieces = jax.lax.split(x, [width // shards for width in widths] * shards, axis)
     return jnp.concatenate([*pieces[0::3], *pieces[1::3], *pieces[2::3]], axis)

@@ -11,8 +11,8 @@ from interop import plugin
 from jaxgdn._core import backends, contracts, debug, transforms
 from jaxgdn._core.backends import TRITON, XLA, Backend, Choice
 from jaxgdn._core.contracts import Arg, Result
-from jaxgdn._core.meshes import on_mesh, replicated
-from jaxgdn._core.operands import as_array, as_kernels_take_it, through_refs, value_of
+from jaxgdn._core.meshes import on_mesh
+from jaxgdn._core.operands import as_array, as_kernels_take_it, through_refs
 from jaxgdn._core.rowwise import rowwise
 from jaxgdn._core.shards import per_shard
 from jaxgdn._core.signature import Signature
@@ -32,7 +32,7 @@ class Operation:
         that have the declared axes and dtypes, applies any further rules, and returns the types
         of the outputs.
       offered: The backends, fastest first.
-      faults: Debug mode's checks of values. It gets the arguments by name: see `debug.report`.
+      faults: The checks of its indices' values.
       notes: Like `faults`, but after the call, for what the checks of later calls need.
     """
 
@@ -41,8 +41,8 @@ class Operation:
         name: str,
         contract: Callable[..., tuple[Result | None, ...]],
         *offered: Backend,
-        faults: Callable[..., None] | None = None,
-        notes: Callable[..., None] | None = None,
+        faults: Sequence[debug.Check] = (),
+        notes: Sequence[debug.Check] = (),
     ) -> None:
         self.name, self.contract, self.faults, self.notes = name, contract, faults, notes
         self.signature, self.backends = Signature(contract), {x.name: x for x in offered}
@@ -148,14 +148,14 @@ class Operation:
         """Runs on JAX arrays. Returns the outputs, and then each operand that holds an update."""
         flat = self.signature.flatten(operands, options)
         program, arrays, traced = self._prepare(flat, backend, deterministic)
-        debug.report(self.faults, self.signature, _readable(arrays), program.options)
+        debug.report(self.faults, self.signature, arrays, program.options)
         auto = backend == "auto"
         outputs, new = _run_traced(program, auto, arrays) if traced else run(program, arrays)
         if program.backend.family.interprets:
             # Its callbacks call JAX, and would deadlock with the caller's next dispatch.
             jax.effects_barrier()
         newest = list(map(_newest, arrays, new))
-        noted = debug.report(self.notes, self.signature, _readable(newest), program.options)
+        noted = debug.report(self.notes, self.signature, newest, program.options)
         if noted is not None:  # It must come before any later check.
             _, tied = through_refs(lambda x: jax.lax.optimization_barrier((noted, x)), newest)
             newest = list(map(_newest, newest, tied))
@@ -171,8 +171,8 @@ class Operation:
         """
         flat = self.signature.flatten(operands, options)
         program, arrays, traced = self._prepare(flat, backend, deterministic)
-        if not traced:
-            debug.report(self.faults, self.signature, _readable(arrays), program.options)
+        if not (traced and debug.is_enabled()):
+            debug.report(self.faults, self.signature, arrays, program.options)
         return self.signature.unflatten([*arrays, *program.options])
 
     def _prepare(
@@ -219,7 +219,10 @@ class Program(NamedTuple):
         signature, implementation = self.operation.signature, self.backend.implementation
         pairs = zip(signature.operands, arrays, strict=True)
         cells = [InPlace(x) if field.updated and x is not None else x for field, x in pairs]
-        with building(Target(self.built_for, self.backend.family.interprets, sizes)):
+        given = zip(signature.operands, arrays, strict=True) if sizes is not None else ()
+        pools = {f.first_axis: x.shape[0] for f, x in given if f.is_pool and x is not None}
+        interprets = self.backend.family.interprets
+        with building(Target(self.built_for, interprets, sizes, tuple(pools.values()))):
             if self.deterministic and self.backend.rowwise:
                 outputs = rowwise(signature, implementation, cells, self.options)
             else:
@@ -268,11 +271,6 @@ def _in_context(program: Program, apply: Any, arrays: list[Any]) -> tuple[Any, l
     """Brings the caller's refs and shardings down to plain arrays on one device."""
     fields, local = program.operation.signature.operands, functools.partial(per_shard, apply)
     return through_refs(functools.partial(on_mesh, fields, program.result_types, local), arrays)
-
-
-def _readable(arrays: list[Any]) -> list[Any]:
-    """In debug mode, the operands as whole arrays, which its checks can index."""
-    return jax.tree.map(lambda x: replicated(value_of(x)), arrays) if debug.is_enabled() else arrays
 
 
 def _newest(old: Any, new: Any) -> Any:

@@ -12,7 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._core.signature import Signature
-from jaxgdn._xla.indexing import draft_places, put_tokens, take_tokens
+from jaxgdn._xla.indexing import (
+    Drafts,
+    is_live,
+    take_tokens,
+)
 from pallas_kernels.spec import InPlace
 
 
@@ -25,17 +29,17 @@ def rowwise(
     if not count:
         return signature.call(function, [*cells, *options])
     if offsets is not None:
-        tokens = len(arguments["tokens"].qkv)
-        places, present = draft_places(offsets, tokens, arguments["max_draft"])
+        live, tokens = is_live(arguments["slots"], arguments["pool"]), len(arguments["tokens"].qkv)
+        drafts = Drafts.of(offsets, live, tokens, arguments["max_draft"])
 
     rows = {}
     for i, (field, x) in enumerate(zip(signature.operands, cells, strict=True)):
         if x is None or not field.varies:
             continue
         if field.name == "cu_seqlens":
-            x = jnp.pad(present.sum(1, jnp.int32, keepdims=True), ((0, 0), (1, 0)))
+            x = jnp.pad(drafts.counts[:, None], ((0, 0), (1, 0)))
         elif offsets is not None and field.first_axis == "tokens":
-            x = take_tokens(x, places)
+            x = take_tokens(x, drafts.places)
         else:
             x = x[:, None]
         # A last row of padding keeps XLA from treating a batch of one as a special case.
@@ -52,4 +56,4 @@ def rowwise(
         cells[i].value = x
     if offsets is None:
         return tuple(x[:count, 0] for x in outputs)
-    return tuple(put_tokens(x[:count], places, present, tokens) for x in outputs)
+    return tuple(drafts.pack(x[:count]) for x in outputs)

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from pallas_kernels.spec import OPTIONAL, InPlace, Operand
+from pallas_kernels.spec import OPTIONAL, POOL_AXES, InPlace, Operand
 
 
 class Field(NamedTuple):
@@ -26,7 +26,11 @@ class Field(NamedTuple):
     @property
     def varies(self) -> bool:
         """Whether the first axis is one whose size varies from call to call."""
-        return self.first_axis in ("tokens", "rows", "routes", "copies")
+        return self.first_axis in ("tokens", "rows", "routes")
+
+    @property
+    def is_pool(self) -> bool:
+        return self.first_axis in POOL_AXES
 
 
 class Parameter(NamedTuple):

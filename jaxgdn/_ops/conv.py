@@ -4,7 +4,7 @@ from typing import Annotated
 
 import jax
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._state import drafts
@@ -101,29 +101,29 @@ CONV_DECODE = Operation(
     _decode,
     *backends.mosaic(kernels.decode),
     backends.xla(xla.decode),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 CONV_PREFILL = Operation(
     "conv_prefill",
     _prefill,
     *backends.mosaic(kernels.prefill),
     backends.xla(xla.prefill),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 CONV_VERIFY = Operation(
     "conv_verify",
     _verify,
     *backends.mosaic(kernels.verify),
     backends.xla(xla.verify),
-    faults=drafts.conv_verify_faults,
-    notes=drafts.note_conv_verify,
+    faults=drafts.VERIFY_FAULTS,
+    notes=(drafts.note_conv_states, drafts.note_conv_trees),
 )
 CONV_COMMIT = Operation(
     "conv_commit",
     _commit,
     *backends.mosaic(kernels.commit),
     backends.xla(xla.commit),
-    faults=drafts.conv_commit_faults,
+    faults=drafts.COMMIT_FAULTS,
 )
 
 

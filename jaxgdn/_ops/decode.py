@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._xla import recurrence
@@ -25,7 +25,7 @@ DECODE = Operation(
     *backends.mosaic(plain.decode, obstacle=plain.obstacle),
     backends.triton(triton.decode),
     backends.xla(recurrence.decode, rowwise=True),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 
 

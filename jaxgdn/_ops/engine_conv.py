@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.conv import Inputs, output
+from jaxgdn._state.drafts import VERIFY_FAULTS
 from jaxgdn._xla import conv as xla
 from pallas_kernels import conv as kernels
 from pallas_kernels.spec import (
@@ -108,19 +109,19 @@ CONV_RESUME = Operation(
     _resume,
     *backends.mosaic(kernels.resume),
     backends.xla(xla.resume),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 CONV_ROLL = Operation(
     "conv_roll",
     _roll,
     *backends.mosaic(kernels.roll),
     backends.xla(xla.roll),
-    faults=debug.no_more_checks,
+    faults=VERIFY_FAULTS,
 )
 CONV_SPECULATE = Operation(
     "conv_speculate",
     _speculate,
     *backends.mosaic(kernels.speculate),
     backends.xla(xla.speculate),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from jaxgdn._core import backends, contracts
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._xla import drafts as xla
@@ -74,10 +74,12 @@ RECORD = Operation(
     _record,
     *backends.mosaic(kernels.record, obstacle=obstacle),
     backends.xla(xla.record),
+    faults=faults.OF_ROWS,
 )
 INTO_SLOTS = Operation(
     "verify_into_slots",
     _into_slots,
     *backends.mosaic(kernels.into_slots, obstacle=obstacle),
     backends.xla(xla.into_slots),
+    faults=(faults.offsets,),
 )

@@ -4,7 +4,7 @@ import jax
 
 from jaxgdn._core import backends
 from jaxgdn._core.operation import Operation
-from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_faults
+from jaxgdn._state.cache import RING_FAULTS, ReplayCache, check_ring, join, parts
 from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
@@ -23,7 +23,7 @@ FLUSH = Operation(
     _contract,
     *backends.mosaic(replay.flush, needs=backends.TENSOR_CORES, obstacle=ring_obstacle),
     backends.xla(xla.flush, rowwise=True),
-    faults=ring_faults,
+    faults=RING_FAULTS,
 )
 
 

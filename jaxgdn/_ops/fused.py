@@ -11,7 +11,7 @@ from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import decode, replay
 from jaxgdn._ops.norm import check_norm
-from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
+from jaxgdn._state.cache import RING_FAULTS, ReplayCache, join, split
 from jaxgdn._xla import layer as xla
 from pallas_kernels.decode import fused
 from pallas_kernels.spec import (
@@ -56,11 +56,6 @@ def _contract(
     return decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
 
 
-def _faults(ring: Ring | None, **arguments: Any) -> None:
-    if ring:
-        ring_faults(ring, **arguments)
-
-
 def _triton_missing(from_torch: bool) -> str | None:
     if from_torch:
         return "the Triton kernels have no conv or norm, and torch callers cannot add XLA's"
@@ -85,7 +80,7 @@ FUSED = Operation(
     *backends.mosaic(fused.fused_decode, needs=backends.TENSOR_CORES, obstacle=fused.obstacle),
     _TRITON,
     backends.xla(xla.fused_decode, rowwise=True),
-    faults=_faults,
+    faults=RING_FAULTS,
 )
 
 

@@ -131,8 +131,8 @@ UNPERMUTE = Operation(
 def moe_permute_prepare(
     topk_ids: jax.Array,
     num_experts: int,
-    is_ep: bool = False,
     *,
+    is_ep: bool = False,
     use_int64_offset: bool = False,
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
@@ -205,17 +205,20 @@ def moe_permute(
     inputs: jax.Array,
     topk_ids: jax.Array,
     num_experts: int,
-    is_ep: bool = False,
     *,
+    is_ep: bool = False,
     use_int64_offset: bool = False,
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Copies each token of `inputs` [tokens, hidden] to the rows of its experts.
 
+    An id that is negative, or from `num_experts` up, is padding. That holds with SGLang's `is_ep`
+    and without it.
+
     Returns:
       The rows [tokens * top_k, hidden], zero past the last expert's; `src2dst`; `expert_offsets`.
     """
-    sorting, dtype = Sorting(num_experts, is_ep), _offset_dtype(use_int64_offset)
+    sorting, dtype = Sorting(num_experts, is_ep=True), _offset_dtype(use_int64_offset)
     outputs, offsets, src2dst = PERMUTE(inputs, topk_ids, sorting=sorting, backend=backend)
     return outputs, src2dst, offsets.astype(dtype)
 

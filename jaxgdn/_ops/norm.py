@@ -22,6 +22,8 @@ def check_norm(norm: GatedNorm) -> None:
     needs = "the gate's `activation` must be 'silu', 'swish' or 'sigmoid'"
     known = norm.activation in ("silu", "swish", "sigmoid")
     contracts.require(known, f"{needs}, got {norm.activation!r}")
+    eps = contracts.number("eps", norm.eps)
+    contracts.require(eps >= 0, f"`eps` must not be negative, got {eps}")
 
 
 def _contract(

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.backends import Backend
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.norm import check_norm
 from jaxgdn._ops.states import READ, WRITE, stand_ins
-from jaxgdn._state.cache import ReplayCache, join, ring_faults, split
+from jaxgdn._state.cache import RING_FAULTS, ReplayCache, join, split
 from jaxgdn._xla import prefill as xla
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
@@ -55,22 +55,6 @@ def _packed(
     contracts.rule(rule)
     contracts.saves(saves)
     return _results(tokens.qkv, pool, slots, chunk_states)
-
-
-def _on_copies(
-    tokens: Tokens,
-    pool: Updated[Annotated[Array, Operand("copies HV V K", ("float32",), "vectors")]],
-    slots: Slots,
-    cu_seqlens: Offsets,
-    fresh: Flags | None,
-    saves: Saves | None,
-    *,
-    rule: Rule,
-    chunk_states: bool,
-) -> tuple[Result, Result | None]:
-    """From torch, one compile serves a pool of any size. No live slot may lie outside it."""
-    rows = slots, cu_seqlens, fresh, saves
-    return _packed(tokens, pool, *rows, rule=rule, chunk_states=chunk_states)
 
 
 def _normed(
@@ -164,17 +148,16 @@ def _backends(kernel: Callable[..., Any], reference: Callable[..., Any]) -> tupl
 
 
 _BACKENDS = _backends(chunked.prefill, xla.prefill)
-PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=debug.no_more_checks)
-PREFILL_COPIES = Operation("prefill", _on_copies, *_BACKENDS, faults=debug.no_more_checks)
-READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=debug.no_more_checks)
+PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=faults.OF_ROWS)
+READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=faults.OF_ROWS)
 NORMED_PREFILL = Operation(
     "prefill",
     _normed,
     *_backends(chunked.normed_prefill, xla.normed_prefill),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 #: It is only checked, and never runs.
-PREFILL_ROWS = Operation("prefill", _rows, backends.xla(lambda *_: ()), faults=ring_faults)
+PREFILL_ROWS = Operation("prefill", _rows, backends.xla(lambda *_: ()), faults=RING_FAULTS)
 _EMPTY_SAVED_RINGS = Operation("prefill", _saved, backends.xla(xla.empty_saved_rings))
 
 

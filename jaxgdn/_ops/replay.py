@@ -6,7 +6,7 @@ from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import decode
-from jaxgdn._state.cache import ReplayCache, check_ring, join, parts, ring_faults
+from jaxgdn._state.cache import RING_FAULTS, ReplayCache, check_ring, join, parts
 from jaxgdn._xla import ring as xla
 from pallas_kernels.ring import replay
 from pallas_kernels.ring.block import ring_obstacle
@@ -49,7 +49,7 @@ REPLAY = Operation(
     *backends.mosaic(replay.replay_decode, needs=backends.TENSOR_CORES, obstacle=ring_obstacle),
     backends.triton(triton.decode),
     backends.xla(xla.replay_decode, rowwise=True),
-    faults=ring_faults,
+    faults=RING_FAULTS,
 )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from jaxgdn._core import backends, debug
+from jaxgdn._core import backends, faults
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._state.cache import check_ring
@@ -40,7 +40,7 @@ WRITE = Operation(
     _write,
     *backends.mosaic(kernels.write, obstacle=kernels.obstacle),
     backends.xla(xla_slots.write_states),
-    faults=debug.no_more_checks,
+    faults=faults.OF_ROWS,
 )
 
 
@@ -59,13 +59,14 @@ def stand_ins(
     """
     live = (slots >= 0) & (slots < count)
     rows = xp.cumsum(xp.ones_like(slots), 0, dtype=slots.dtype) - 1
-    sources, changes = slots, cu_seqlens[1:] > cu_seqlens[:-1]
+    sources, changes = slots, (cu_seqlens[1:] != cu_seqlens[:-1]) & (cu_seqlens[1:] > 0)
     if fresh is not None:
         sources, changes = xp.where(fresh != 0, -1, slots), changes | (fresh != 0)
     own, targets = xp.where(live, rows, -1), xp.where(changes, slots, -1)
     if save_slots is None:
         return sources, own, None, targets
     saving = live & (save_slots >= 0) & (save_slots < count)
-    sources = xp.concatenate([sources, xp.full_like(slots, -1)])
-    targets = xp.concatenate([targets, xp.where(saving, save_slots, -1)])
-    return sources, own, xp.where(saving, rows + len(slots), -1), targets
+    apart = save_slots != slots  # Otherwise the prefill must see the mistake too.
+    saved = xp.where(saving, xp.where(apart, rows + len(slots), rows), -1)
+    targets = [xp.where(apart, targets, slots), xp.where(saving & apart, save_slots, -1)]
+    return xp.concatenate([sources, xp.full_like(slots, -1)]), own, saved, xp.concatenate(targets)

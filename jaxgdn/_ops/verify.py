@@ -59,15 +59,15 @@ VERIFY = Operation(
         verify_kernel.verify, needs=backends.TENSOR_CORES, obstacle=verify_kernel.obstacle
     ),
     backends.xla(xla.verify, rowwise=True),
-    faults=drafts.verify_faults,
-    notes=drafts.note_verify,
+    faults=drafts.VERIFY_FAULTS,
+    notes=(drafts.note_trees,),
 )
 COMMIT = Operation(
     "commit",
     _commit,
     *backends.mosaic(commit_kernel.commit, obstacle=commit_kernel.obstacle),
     backends.xla(xla.commit),
-    faults=drafts.commit_faults,
+    faults=drafts.COMMIT_FAULTS,
 )
 
 
@@ -98,12 +98,12 @@ def verify(
       qkv, a, b: As for `decode`, with the rows' drafts packed along the first axis.
       slots: [rows] int32.
       cu_seqlens: [rows + 1] int32. Row n has the tokens from cu_seqlens[n] to cu_seqlens[n + 1].
-      max_draft: The most tokens in a row, at most the ring's length. Any more are not verified.
+      max_draft: The most tokens in a row, at most the ring's length.
       parents: [rows, max_draft] int32 for trees: the place in its row of each draft's parent,
         an earlier one, or -1 for a root. Draft 0 is always a root. None means chains.
 
     Returns:
-      The output [tokens, HV, V], zero for tokens that were not verified, and the new cache.
+      The output [tokens, HV, V], zero for padding, and the new cache.
     """
     operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
     rule = Rule(scale, l2norm, lower_bound, beta_scale)
@@ -121,7 +121,7 @@ def commit(
     Args:
       slots: [rows] int32.
       accepted: int32. For chains the counts [rows]. For trees the paths [rows, depth]: places in
-        the row from a root down, padded with -1. What goes past a row's drafts is ignored.
+        the row from a root down, padded with -1.
     """
     pool, ring = parts(cache)
     return join(pool, *COMMIT(ring, slots, accepted, backend=backend))

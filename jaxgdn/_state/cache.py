@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxgdn._core import contracts, debug
+from jaxgdn._core import contracts, faults
 from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.debug import Check
 from jaxgdn._state.stored import Format
 from jaxgdn._xla.compressed import compress_rows
-from pallas_kernels.spec import FLOATS, LENGTH, Array, Compressed, Ring
+from pallas_kernels.spec import BRANCH_BIT, FLOATS, LENGTH, Array, Compressed, Ring
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +29,8 @@ class ReplayCache:
       deltas: [slots, HV, L, V].
       keys: [slots, H, L, K].
       log_decays: float32 [slots, HV, L] for GDN, [slots, HV, L, K] for KDA.
-      cursors: int32 [slots, HV, 3]: committed records, drafts that await `commit`, and the entry
-        of the first draft. Each head has a copy, so that no two blocks of a kernel share one.
+      cursors: int32 [slots, HV, 3]: committed records, drafts that await `commit`, and where
+        those lie and branch. Each head has a copy, so that no two blocks of a kernel share one.
     """
 
     pool: jax.Array
@@ -131,13 +132,25 @@ def check_ring(ring: Ring, H: int | None = None) -> None:
     keys = ring.keys
     contracts.shape(keys, (None, H, None, None), "[slots, H, L, K]")
     contracts.head_groups(keys.shape[1], ring.deltas.shape[1], f"`{keys.name}` is {keys.shape}")
+    message = f"a ring must have fewer than {1 << BRANCH_BIT} records, got {ring.length}"
+    contracts.require(ring.length < 1 << BRANCH_BIT, message)
     contracts.dtype(ring.log_decays, ("float32",), ValueError)
 
 
-def ring_faults(ring: Ring, live: np.ndarray, write_pos: Any = None, **_: Any) -> None:
-    if write_pos is None:
-        name, count, most = "the cache's cursor", ring.cursors[:, 0, LENGTH], ring.length
-    else:
-        name, count, most = "`write_pos`", write_pos, ring.length - 1
-    message = f"{name} is out of range: {{value}} in row {{row}}, for a ring of {ring.length}"
-    debug.forbid(live & ((count < 0) | (count > most)), message, count)
+@Check
+def _cursors(cursors: np.ndarray, live: np.ndarray, sizes: faults.Sizes) -> None:
+    if "L" in sizes:  # The conv's commit sees no ring.
+        _in_range("the cache's cursor", cursors[:, 0, LENGTH], live, sizes["L"], sizes["L"])
+
+
+@Check
+def _write_pos(write_pos: np.ndarray, live: np.ndarray, sizes: faults.Sizes) -> None:
+    _in_range("`write_pos`", write_pos, live, sizes["L"] - 1, sizes["L"])
+
+
+def _in_range(name: str, count: np.ndarray, live: np.ndarray, most: int, length: int) -> None:
+    message = f"{name} is out of range: {{value}} in row {{row}}, for a ring of {length}"
+    faults.forbid(live & ((count < 0) | (count > most)), message, count)
+
+
+RING_FAULTS = *faults.OF_ROWS, _cursors, _write_pos

@@ -10,8 +10,8 @@ from jaxgdn._ops.flush import FLUSH, flush
 from jaxgdn._ops.states import READ
 from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.slots import RESET
-from jaxgdn._xla.indexing import where_rows
-from pallas_kernels.spec import is_compressed, is_live
+from jaxgdn._xla.indexing import is_live, where_rows
+from pallas_kernels.spec import is_compressed
 
 
 def read_states(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import jax
 
-from jaxgdn._core import backends, contracts, debug
+from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.operation import Operation
 from jaxgdn._state.cache import ReplayCache, check_ring, join, parts
 from jaxgdn._xla import slots as xla
@@ -55,8 +55,8 @@ def _copy(
 
 
 RESET = Operation("reset", _reset, backends.xla(xla.reset))
-PUT = Operation("put", _put, backends.xla(xla.fill), faults=debug.no_more_checks)
-COPY = Operation("copy_slots", _copy, backends.xla(xla.copy), faults=debug.no_more_checks)
+PUT = Operation("put", _put, backends.xla(xla.fill), faults=faults.OF_ROWS)
+COPY = Operation("copy_slots", _copy, backends.xla(xla.copy), faults=faults.OF_ROWS)
 
 
 def reset(cache: ReplayCache, slots: jax.Array, *, backend: str = "auto") -> ReplayCache:

@@ -22,7 +22,8 @@ class Format:
 
     `static` names the entries of its static data. For Flax, a node with any also needs `build`,
     the function that unflattens it. `added` has the defaults of the entries that came after the
-    first release. They are stored only where they differ.
+    first release. They are stored only where they differ, and a node that was stored with no static
+    data takes that of Flax's target. `readers` turn some entries from JSON into their own types.
     """
 
     kind: type
@@ -30,6 +31,7 @@ class Format:
     static: tuple[str, ...] = ()
     build: Callable[[Any, Any], Any] | None = None
     added: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
 
     def register(self, *, flax: bool = True) -> None:
         jax.export.register_pytree_node_serialization(
@@ -43,11 +45,17 @@ class Format:
 
     def _dump(self, values: Sequence[Any]) -> str:
         pairs = zip(self.static, values, strict=True)
-        stored = {key: x for key, x in pairs if key not in self.added or x != self.added[key]}
+        stored = {key: x for key, x in pairs if not self._is_default(key, x)}
         return json.dumps(stored, default=lambda x: x.item())
 
+    def _is_default(self, key: str, value: Any) -> bool:
+        return (
+            key in self.added and type(value) is type(self.added[key]) and value == self.added[key]
+        )
+
     def _load(self, text: str | bytes) -> tuple[Any, ...]:
-        values = {**self.added, **json.loads(text)}
+        stored = {key: self.readers.get(key, lambda x: x)(x) for key, x in json.loads(text).items()}
+        values = {**self.added, **stored}
         return tuple(values[key] for key in self.static)
 
     def _register_with(self, flax: Any) -> None:
@@ -57,11 +65,12 @@ class Format:
     def _save(self, flax: Any, node: Any) -> dict[str, Any]:
         children, values = _flatten(node)
         saved = {key: flax.to_state_dict(child) for key, child in children.items()}
-        return saved | ({"static": self._dump(values)} if self.static else {})
+        return saved if (static := self._dump(values)) == "{}" else saved | {"static": static}
 
     def _restore(self, flax: Any, target: Any, saved: Any) -> Any:
-        children, _ = _flatten(target)
-        keys = [*children, "static"] if self.static else [*children]
+        children, values = _flatten(target)
+        given = isinstance(saved, dict) and "static" in saved and self.static
+        keys = [*children, "static"] if given or set(self.static) - set(self.added) else [*children]
         wrong = f"the saved data at {flax.current_path()!r} does not fit the target's {self.name}"
         require(isinstance(saved, dict) and set(saved) == set(keys), f"{wrong}, which has {keys}")
         for key in (key for key, x in children.items() if isinstance(x, tuple)):
@@ -70,7 +79,7 @@ class Format:
         for key, child in found.items():
             require(not isinstance(child, dict), f"{wrong}, whose `{key}` is an array")
         if self.build:
-            return self.build(self._load(saved["static"]), found.values())
+            return self.build(self._load(saved["static"]) if given else values, found.values())
         return self.kind(**found)
 
 

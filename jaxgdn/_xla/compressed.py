@@ -3,7 +3,7 @@
 Every function takes any leading axes. Products are elementwise, so never TF32.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -76,8 +76,20 @@ def fold(heads: jax.Array, pending: Pending, states: jax.Array) -> jax.Array:
     return jnp.where(quiet[..., None, None], _pack(old), _pack(new))
 
 
+@jax.custom_jvp
+def _without_derivative(states: jax.Array) -> jax.Array:
+    return states
+
+
+@_without_derivative.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    needs = "rounding would drop the gradient, so leave `checkpoint_dtype` at None"
+    raise ValueError(f"cannot differentiate through an 8-bit cache: {needs}")
+
+
 def _round(states: jax.Array, left: jax.Array) -> Parts:
     form, left = Compressed(*states.shape[-2:]), _bfloat16(left)
+    states = _without_derivative(states)
     energy, along = _sum(states * states, -2), _sum(states * left, -2)
     mean = (jnp.maximum(energy - along * along, 0) + LEAST_ENERGY * energy) / form.V
     scales = jnp.sqrt(mean + TINY)

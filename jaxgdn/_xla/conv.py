@@ -7,18 +7,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._xla.indexing import (
-    draft_places,
-    put_tokens,
+    Drafts,
+    Spans,
+    is_live,
     read,
     take,
+    take_live,
     take_tokens,
     targets,
     where_rows,
     write,
 )
 from jaxgdn._xla.recurrence import F32
-from jaxgdn._xla.ring import accepted_path
-from pallas_kernels.spec import DRAFTS, InPlace, Links, Saves, Windows, is_live
+from jaxgdn._xla.ring import accepted_path, orphans
+from pallas_kernels.spec import InPlace, Links, Saves, Windows
 
 
 def _convolve(
@@ -34,7 +36,7 @@ def _extend(history: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _read(state: InPlace, slots: jax.Array, weight: jax.Array) -> jax.Array:
-    return read(state, slots)[..., : weight.shape[1] - 1]
+    return where_rows(is_live(slots, state), read(state, slots)[..., : weight.shape[1] - 1])
 
 
 def _write(state: InPlace, slots: jax.Array, values: jax.Array, keep: Any = True) -> None:
@@ -52,10 +54,11 @@ def decode(
     *,
     activation: str | None,
 ) -> tuple[jax.Array]:
-    windows = _extend(_read(state, slots, weight), x)
+    live = is_live(slots, state)
+    windows = _extend(_read(state, slots, weight), where_rows(live, x))
     _write(state, slots, windows[..., 1:])
     out = _convolve(windows, weight, bias, activation)
-    return (where_rows(is_live(slots, state), out).astype(x.dtype),)
+    return (where_rows(live, out).astype(x.dtype),)
 
 
 def prefill(
@@ -72,8 +75,8 @@ def prefill(
 ) -> tuple[jax.Array]:
     if not len(slots):
         return (jnp.zeros_like(x),)
-    width, bounds = weight.shape[1], jnp.clip(cu_seqlens, 0, len(x))
-    starts, ends = bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])
+    width, spans, live = weight.shape[1], Spans.of(cu_seqlens, len(x)), is_live(slots, state)
+    starts, ends, sound = spans
     history = _read(state, slots, weight)
     history = history if fresh is None else where_rows(fresh == 0, history)
 
@@ -83,18 +86,21 @@ def prefill(
         old = history[sequence, :, jnp.clip(since + width - 1, 0, width - 2)]
         return where_rows(since >= 0, take_tokens(x, place).astype(F32), old.astype(F32))
 
-    def window_before(places: jax.Array) -> jax.Array:
-        return jnp.stack([inputs(rows, places - back) for back in range(width - 1, 0, -1)], axis=-1)
+    def keep(targets: jax.Array, places: jax.Array, sound: jax.Array) -> None:
+        window = [inputs(rows, places - back) for back in range(width - 1, 0, -1)]
+        _write(state, targets, where_rows(sound, jnp.stack(window, axis=-1), jnp.nan), live)
 
     token, rows = jnp.arange(len(x)), jnp.arange(len(slots))
-    owner = jnp.minimum(jnp.searchsorted(ends, token, side="right"), len(slots) - 1)
-    live = (token >= starts[owner]) & (token < ends[owner]) & is_live(slots[owner], state)
+    owner = jnp.minimum(jnp.searchsorted(lax.cummax(ends), token, side="right"), len(slots) - 1)
+    present = (token >= starts[owner]) & (token < ends[owner]) & live[owner]
     windows = jnp.stack([inputs(owner, token - back) for back in reversed(range(width))], axis=-1)
-    _write(state, slots, window_before(ends))
+    keep(slots, ends, sound)
     if saves:
-        cuts = starts + jnp.clip(saves.save_at, 0, ends - starts)
-        _write(state, saves.save_slots, window_before(cuts), is_live(slots, state))
-    return (where_rows(live, _convolve(windows, weight, bias, activation)).astype(x.dtype),)
+        cuts = jnp.clip(saves.save_at, 0, spans.lengths)
+        possible = sound & (cuts == saves.save_at) & (saves.save_slots != slots)
+        keep(saves.save_slots, starts + cuts, possible)
+    out = where_rows(present, _convolve(where_rows(present, windows), weight, bias, activation))
+    return (spans.spoil(out.astype(x.dtype), live & ~sound),)
 
 
 def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[jax.Array]:
@@ -131,24 +137,25 @@ def verify(
     *,
     activation: str | None,
 ) -> tuple[jax.Array]:
-    places, present = draft_places(cu_seqlens, len(x), drafts.shape[1])
-    present &= is_live(slots, state)[:, None]
-    values = take_tokens(x, places)
-    out = _convolve(_along(take(state, slots), values, parents), weight, bias, activation)
-    kept = drafts.value.at[targets(drafts, slots[:, None], present), jnp.arange(drafts.shape[1])]
+    given = Drafts.of(cu_seqlens, is_live(slots, state), len(x), drafts.shape[1])
+    values, place = take_tokens(x, given.places), jnp.arange(drafts.shape[1])
+    values = where_rows(~orphans(parents, given.present), values, jnp.nan)
+    out = _convolve(_along(take_live(state, slots), values, parents), weight, bias, activation)
+    kept = drafts.value.at[targets(drafts, slots[:, None], given.present), place]
     drafts.value = kept.set(values.astype(drafts.dtype), mode="drop")
-    return (put_tokens(out.astype(x.dtype), places, present, len(x)),)
+    return (given.pack(out.astype(x.dtype)),)
 
 
 def commit(
     state: InPlace, drafts: jax.Array, cursors: jax.Array, slots: jax.Array, accepted: jax.Array
 ) -> tuple[()]:
-    pending = jnp.minimum(take(cursors, slots)[:, 0, DRAFTS], drafts.shape[1])
-    path, keep = accepted_path(accepted, pending, drafts.shape[1])
+    _, pending, start = take(cursors, slots)[:, 0].T
+    pending = jnp.minimum(pending, drafts.shape[1])
+    path, keep, sound = accepted_path(accepted, pending, start, drafts.shape[1])
     kept = drafts.at[slots[:, None], path].get(mode="clip").swapaxes(1, 2).astype(state.dtype)
     taps = keep.sum(axis=1)[:, None, None] + jnp.arange(state.shape[2])
     inputs = jnp.concatenate([read(state, slots), kept], axis=2)
-    write(state, slots, jnp.take_along_axis(inputs, taps, axis=2))
+    write(state, slots, where_rows(sound, jnp.take_along_axis(inputs, taps, axis=2), jnp.nan))
     return ()
 
 
@@ -183,12 +190,11 @@ def roll(
     max_draft: int,
     activation: str | None,
 ) -> tuple[jax.Array]:
-    places, present = draft_places(cu_seqlens, len(x), max_draft)
-    present &= is_live(slots, state)[:, None]
-    values = take_tokens(x, places)
-    history = _roll(state, slots, accepted, values, present.sum(1), weight.shape[1] - 1)
+    given = Drafts.of(cu_seqlens, is_live(slots, state), len(x), max_draft)
+    values = take_tokens(x, given.places)
+    history = _roll(state, slots, accepted, values, given.counts, weight.shape[1] - 1)
     out = _convolve(_along(history, values, None), weight, bias, activation)
-    return (put_tokens(out.astype(x.dtype), places, present, len(x)),)
+    return (given.pack(out.astype(x.dtype)),)
 
 
 def _parents(links: Links) -> jax.Array:

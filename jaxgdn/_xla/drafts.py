@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import take, targets, where_rows, write
+from jaxgdn._xla.indexing import Spans, is_live, take, targets, where_rows, write
 from jaxgdn._xla.recurrence import F32, Steps, step, steps
-from pallas_kernels.spec import Heads, InPlace, RawRing, Rule, Scratch, SplitTokens, Tokens, is_live
+from pallas_kernels.spec import Heads, InPlace, RawRing, Rule, Scratch, SplitTokens, Tokens
 
 #: The arrays that a walk fills, by name.
 Held = dict[str, jax.Array]
@@ -90,9 +90,9 @@ def _walk(
     cells: dict[str, Any],
 ) -> tuple[jax.Array, jax.Array]:
     """Calls `one` for the tokens at each place of all rows. Returns the outputs and last states."""
-    total = len(tokens.qkv)
-    starts, ends = jnp.clip(cu_seqlens[:-1], 0, total), jnp.clip(cu_seqlens[1:], 0, total)
-    lengths = jnp.where(is_live(slots, pool), ends - starts, 0)
+    total, served = len(tokens.qkv), is_live(slots, pool)
+    spans = Spans.of(cu_seqlens, total)
+    starts, lengths = spans.starts, jnp.where(served & spans.sound, spans.lengths, 0)
 
     def advance(place: jax.Array, carry: Any) -> Any:
         (held, state, out), live = carry, place < lengths
@@ -107,7 +107,7 @@ def _walk(
     held, state, out = lax.fori_loop(0, lengths.max(initial=0), advance, start)
     for name, x in held.items():
         cells[name].value = x
-    return out, state
+    return spans.spoil(out, served & ~spans.sound), state
 
 
 def _put(held: Held, values: Held, rows: jax.Array, live: jax.Array, *index: Any) -> Held:

@@ -1,12 +1,16 @@
 """Gathers and scatters by slot and by packed token, in which no index can go out of bounds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.spec import InPlace, is_live
+from pallas_kernels.spec import InPlace, is_sound
+
+
+def is_live(slot: jax.Array, pool: Any) -> jax.Array:
+    return (slot >= 0) & (slot < pool.shape[0])
 
 
 def where_rows(keep: jax.Array, x: jax.Array, other: Any = 0) -> jax.Array:
@@ -46,21 +50,65 @@ def clear(pool: InPlace, slots: jax.Array, keep: Any = True) -> None:
     write(pool, slots, jnp.zeros(()), keep)
 
 
-def draft_places(cu_seqlens: jax.Array, tokens: int, max_draft: int) -> tuple[jax.Array, jax.Array]:
-    """For each row and place [rows, max_draft]: the packed token, and whether there is a draft."""
-    starts = jnp.clip(cu_seqlens[:-1], 0, tokens)
-    places = starts[:, None] + jnp.arange(max_draft, dtype=jnp.int32)
-    return places, places < jnp.clip(cu_seqlens[1:], 0, tokens)[:, None]
+def take_live(pool: jax.Array, slots: jax.Array) -> jax.Array:
+    """`take`, with zeros for padding. Another slot's NaN would otherwise reach a gradient."""
+    return where_rows(is_live(slots, pool), take(pool, slots))
 
 
 def take_tokens(packed: jax.Array, places: jax.Array) -> jax.Array:
-    """`packed[places]`, with zeros for places past its end."""
+    """`packed[places]`, with zeros for places outside it."""
     if not packed.shape[0]:
         return jnp.zeros(places.shape + packed.shape[1:], packed.dtype)
-    return packed.at[places].get(mode="fill", fill_value=0)
+    return packed.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def put_tokens(values: jax.Array, places: jax.Array, keep: jax.Array, tokens: int) -> jax.Array:
-    """The reverse of `take_tokens`, with zeros for the tokens that nothing fills."""
-    packed = jnp.zeros((tokens, *values.shape[places.ndim :]), values.dtype)
-    return packed.at[jnp.where(keep, places, tokens)].set(values, mode="drop")
+class Spans(NamedTuple):
+    """Each row's packed tokens, clipped to those that exist."""
+
+    starts: jax.Array
+    ends: jax.Array
+    sound: jax.Array
+
+    @classmethod
+    def of(cls, cu_seqlens: jax.Array, tokens: int) -> "Spans":
+        start, end = cu_seqlens[:-1], cu_seqlens[1:]
+        starts = jnp.clip(start, 0, tokens)
+        return cls(starts, jnp.clip(end, starts, tokens), is_sound(start, end, tokens))
+
+    @property
+    def lengths(self) -> jax.Array:
+        return self.ends - self.starts
+
+    def spoil(self, packed: jax.Array, rows: jax.Array) -> jax.Array:
+        """`packed`, with NaN for the tokens of the `rows` that are set."""
+        marks, edges = rows.astype(jnp.int32), jnp.zeros(len(packed) + 1, jnp.int32)
+        inside = edges.at[self.starts].add(marks).at[self.ends].add(-marks).cumsum()[:-1]
+        return where_rows(inside == 0, packed, jnp.nan)
+
+
+class Drafts(NamedTuple):
+    """Packed tokens as [rows, max_draft]. A live row that does not fit has none, and gives NaN."""
+
+    #: Each one's packed token, or a place past them all.
+    places: jax.Array
+    present: jax.Array
+    spans: Spans
+    misused: jax.Array
+    tokens: int
+
+    @classmethod
+    def of(cls, cu_seqlens: jax.Array, live: jax.Array, tokens: int, max_draft: int) -> "Drafts":
+        spans, place = Spans.of(cu_seqlens, tokens), jnp.arange(max_draft, dtype=jnp.int32)
+        fits = spans.sound & (spans.lengths <= max_draft)
+        present = (live & fits)[:, None] & (place < spans.lengths[:, None])
+        places = jnp.where(present, spans.starts[:, None] + place, tokens)
+        return cls(places, present, spans, live & ~fits, tokens)
+
+    @property
+    def counts(self) -> jax.Array:
+        return self.present.sum(axis=1, dtype=jnp.int32)
+
+    def pack(self, values: jax.Array) -> jax.Array:
+        """The reverse of `take_tokens`, with zeros for padding."""
+        packed = jnp.zeros((self.tokens, *values.shape[2:]), values.dtype)
+        return self.spans.spoil(packed.at[self.places].set(values, mode="drop"), self.misused)

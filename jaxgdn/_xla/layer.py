@@ -7,10 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._xla import conv, recurrence
-from jaxgdn._xla.indexing import where_rows
+from jaxgdn._xla.indexing import (
+    is_live,
+    where_rows,
+)
 from jaxgdn._xla.recurrence import F32
 from jaxgdn._xla.ring import replay_decode
-from pallas_kernels.spec import Ends, GatedNorm, InPlace, Ring, Rule, Tokens, is_live
+from pallas_kernels.spec import Ends, GatedNorm, InPlace, Ring, Rule, Tokens
 
 
 def gated_norm(
@@ -46,9 +49,10 @@ def fused_decode(
     kernel: Callable[..., tuple[jax.Array, ...]] | None = None,
 ) -> tuple[jax.Array]:
     """Nothing is rounded between the three stages. A `kernel` runs the recurrence, if given."""
+    live, moving = is_live(slots, pool), slots
     if ring and write_pos is not None:
-        slots = jnp.where((write_pos >= 0) & (write_pos < ring.length), slots, -1)
-    filtered = ends.conv_weight, ends.conv_bias, ends.conv_state, slots
+        moving = jnp.where((write_pos >= 0) & (write_pos < ring.length), slots, -1)
+    filtered = ends.conv_weight, ends.conv_bias, ends.conv_state, moving
     [qkv] = conv.decode(tokens.qkv.astype(F32), *filtered, activation="silu")
     wide = tokens._replace(qkv=qkv)
     if ring:
@@ -57,5 +61,7 @@ def fused_decode(
     else:
         [out] = (kernel or recurrence.decode)(wide, pool, slots, rule=rule, out_dtype=None)
     if norm:
-        [out] = gated_norm(out, ends.z[:, None], ends.norm_weight, None, norm=norm)
-    return (where_rows(is_live(slots, pool), out).astype(tokens.qkv.dtype),)
+        [out] = gated_norm(
+            out, where_rows(live, ends.z)[:, None], ends.norm_weight, None, norm=norm
+        )
+    return (where_rows(live, out).astype(tokens.qkv.dtype),)

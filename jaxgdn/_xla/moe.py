@@ -3,7 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._xla.indexing import put, take_tokens, where_rows
+from jaxgdn._xla.indexing import (
+    is_live,
+    put,
+    take_tokens,
+)
 from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Gating, Sorting
 
 F32, I32 = jnp.float32, jnp.int32
@@ -83,6 +87,6 @@ def unpermute(
     topk_weights: jax.Array, inputs: jax.Array, src2dst: jax.Array, *, routed_scaling_factor: float
 ) -> tuple[jax.Array]:
     rows = src2dst.reshape(topk_weights.shape)
-    weighted = take_tokens(inputs, rows).astype(F32) * topk_weights.astype(F32)[..., None]
-    total = where_rows((rows >= 0) & (rows < len(inputs)), weighted).sum(axis=1)
+    weights = jnp.where(is_live(rows, inputs), topk_weights.astype(F32), 0)
+    total = jnp.sum(take_tokens(inputs, rows).astype(F32) * weights[..., None], axis=1)
     return ((total * routed_scaling_factor).astype(inputs.dtype),)

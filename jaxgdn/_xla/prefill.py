@@ -5,13 +5,14 @@ same arithmetic whatever else is in the batch.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import clear, put, take, where_rows
+from jaxgdn._xla.indexing import Spans, clear, is_live, put, take, where_rows
 from jaxgdn._xla.layer import gated_norm
 from jaxgdn._xla.recurrence import F32, Steps, steps
 from pallas_kernels.spec import (
@@ -26,7 +27,6 @@ from pallas_kernels.spec import (
     Saves,
     Tokens,
     Tracks,
-    is_live,
     state_rows,
 )
 
@@ -62,16 +62,18 @@ def prefill(
     inplace_update: bool = True,
 ) -> tuple[jax.Array, jax.Array | None]:
     heads, total, dtype = Heads.of(tokens, pool), len(tokens[0]), tokens[0].dtype
+    starts, ends, sound = spans = Spans.of(cu_seqlens, total)
     if fresh is not None:
         clear(pool, slots, fresh != 0)
+    _spoil(pool, slots, ~sound)
     capacity, state = state_rows(total, len(slots)), jnp.zeros_like(pool.value, F32, pool.shape[1:])
     out = jnp.zeros_like(state, dtype, (total, heads.HV, heads.V))
     states = jnp.zeros_like(state, dtype, (capacity, *state.shape)) if chunk_states else None
-    starts = jnp.clip(cu_seqlens[:-1], 0, total)
-    ends = jnp.clip(cu_seqlens[1:], starts, total)
     if saves:
-        cuts = jnp.clip(saves.save_at, 0, ends - starts)
-        _copy(pool, slots, saves.save_slots, is_live(slots, pool) & (cuts == 0))
+        cuts, live = saves.save_at, is_live(slots, pool)
+        possible = (cuts >= 0) & (cuts <= spans.lengths) & (saves.save_slots != slots)
+        _copy(pool, slots, saves.save_slots, live & (cuts == 0))
+        _spoil(pool, saves.save_slots, live & ~possible)
     if not total or not len(slots):
         return out, states
     counts = (ends - starts + CHUNK - 1) // CHUNK
@@ -97,14 +99,15 @@ def prefill(
             if tracks:
                 wanted = is_live(slot[i], pool) & (within[i] == tracks.track_chunk_idx[sequence[i]])
                 tracked = put(tracked, sequence[i], state, wanted)
-            before, chunk = state, jax.tree.map(lambda y: y[i], chunks)
-            state, outputs, deltas = _advance(state, chunk)
+            own, chunk = jax.tree.map(lambda y: y[i], (given, chunks))
             if saves:
                 count = cuts[sequence[i]] - within[i] * CHUNK
-                here = is_live(slot[i], pool) & (count > 0) & (count <= CHUNK)
-                operands = before, given.k[i], given.g[i], deltas, count
-                saved = lax.cond(here, _after, lambda state, *_: state, *operands)
+                here = (
+                    is_live(slot[i], pool) & possible[sequence[i]] & (count > 0) & (count <= CHUNK)
+                )
+                saved = lax.cond(here, _after, lambda state, *_: state, state, own, count)
                 pool = put(pool, saves.save_slots[sequence[i]], saved, here)
+            state, outputs = _advance(state, chunk)
             if inplace_update:
                 pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
             return pool, put(out, places[i], outputs, present[i]), states, tracked, state
@@ -133,14 +136,22 @@ def empty_saved_rings(cursors: InPlace, slots: jax.Array, saves: Saves) -> tuple
 
 
 def _copy(pool: InPlace, sources: jax.Array, destinations: jax.Array, wanted: jax.Array) -> None:
+    _fill(pool, destinations, wanted, lambda held, row: take(held, sources[row]))
+
+
+def _spoil(pool: InPlace, slots: jax.Array, wanted: jax.Array) -> None:
+    _fill(pool, slots, wanted, lambda *_: jnp.float32(jnp.nan))
+
+
+def _fill(pool: InPlace, slots: jax.Array, wanted: jax.Array, value: Callable[..., Any]) -> None:
     """One slot at a time, so that the temporaries do not grow with the rows."""
-    if not len(sources):
+    if not len(slots):
         return
-    wanted &= is_live(destinations, pool)
+    wanted &= is_live(slots, pool)
     rows = jnp.flatnonzero(wanted, size=len(wanted))
 
     def one(i: jax.Array, pool: jax.Array) -> jax.Array:
-        return put(pool, destinations[rows[i]], take(pool, sources[rows[i]]))
+        return put(pool, slots[rows[i]], value(pool, rows[i]))
 
     pool.value = lax.fori_loop(0, wanted.sum(), one, pool.value)
 
@@ -177,17 +188,13 @@ def _substitute(lower: jax.Array, right: jax.Array) -> jax.Array:
     return lax.fori_loop(1, CHUNK, row, right)
 
 
-def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
     deltas = _einsum("hts,hsv->htv", chunk.mixer, chunk.v - _einsum("htk,hvk->htv", chunk.k, state))
     out = _einsum("htk,hvk->thv", chunk.q, state) + _einsum("hts,hsv->thv", chunk.scores, deltas)
-    return state * chunk.decay + _einsum("htv,htk->hvk", deltas, chunk.k_to_end), out, deltas
+    return state * chunk.decay + _einsum("htv,htk->hvk", deltas, chunk.k_to_end), out
 
 
-def _after(
-    state: jax.Array, k: jax.Array, g: jax.Array, deltas: jax.Array, count: jax.Array
-) -> jax.Array:
-    """The state after the first `count` tokens of a chunk."""
-    k, g, deltas = (jnp.where(jnp.arange(CHUNK)[:, None] < count, x, 0) for x in (k, g, deltas))
-    G = jnp.cumsum(jnp.maximum(g, NEGLIGIBLE), axis=1)
-    last = G[:, -1:]
-    return state * jnp.exp(last) + _einsum("htv,htk->hvk", deltas, k * jnp.exp(last - G))
+def _after(state: jax.Array, tokens: Steps, count: jax.Array) -> jax.Array:
+    """The state after the first `count` tokens of a chunk, whatever the later ones hold."""
+    first = Steps(*(jnp.where(jnp.arange(CHUNK)[:, None] < count, x, 0) for x in tokens))
+    return _advance(state, _prepare(first))[0]

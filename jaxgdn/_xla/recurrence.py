@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgdn._xla.indexing import take, take_tokens, where_rows, write
-from pallas_kernels.spec import L2_EPSILON, Heads, InPlace, ReadyTokens, Rule, Tokens, is_live
+from jaxgdn._xla.indexing import is_live, take_live, take_tokens, where_rows, write
+from pallas_kernels.spec import L2_EPSILON, Heads, InPlace, ReadyTokens, Rule, Tokens
 
 F32 = jnp.float32
 
@@ -51,6 +51,11 @@ def steps(given: Tokens | ReadyTokens, heads: Heads, rule: Rule, places: Any = N
     return Steps(q, for_value_heads(k), v.astype(F32), g.astype(F32), beta.astype(F32)[..., None])
 
 
+def without_padding(tokens: Tokens, live: jax.Array) -> Tokens:
+    """With zeros in the other rows. Masking only the output would let a NaN reach a gradient."""
+    return Tokens._make([*(where_rows(live, x) for x in tokens[:3]), *tokens[3:]])
+
+
 def _unpack(qkv: jax.Array, heads: Heads) -> list[jax.Array]:
     parts = jnp.split(qkv, [heads.H * heads.K, 2 * heads.H * heads.K], axis=-1)
     shapes = (heads.H, heads.K), (heads.H, heads.K), (heads.HV, heads.V)
@@ -79,7 +84,8 @@ def step(state: jax.Array, token: Steps) -> tuple[jax.Array, jax.Array, jax.Arra
 def decode(
     tokens: Tokens, pool: InPlace, slots: jax.Array, *, rule: Rule, out_dtype: str | None
 ) -> tuple[jax.Array]:
-    token = steps(tokens, Heads.of(tokens, pool), rule)
-    state, out, _ = step(take(pool.value, slots).astype(F32), token)
+    live = is_live(slots, pool)
+    token = steps(without_padding(tokens, live), Heads.of(tokens, pool), rule)
+    state, out, _ = step(take_live(pool.value, slots).astype(F32), token)
     write(pool, slots, state)
-    return (where_rows(is_live(slots, pool), out)[:, None].astype(out_dtype or tokens.qkv.dtype),)
+    return (where_rows(live, out)[:, None].astype(out_dtype or tokens.qkv.dtype),)

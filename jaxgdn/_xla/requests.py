@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._xla import ring as rings
-from jaxgdn._xla.indexing import take, write
-from pallas_kernels.spec import LENGTH, InPlace, Owners, RequestRing, Ring, Saves, is_live
+from jaxgdn._xla.indexing import is_live, take, write
+from pallas_kernels.spec import LENGTH, InPlace, Owners, RequestRing, Ring, Saves
 
 
 def accept(
@@ -27,7 +27,7 @@ def accept(
 
     which = _in_layers(requests, live, slot_of, layers)
     old = rings.cursors_of(ring, which)[LENGTH]
-    rings.commit(ring, which, jnp.tile(path, (layers, 1)))
+    rings.keep_drafts(ring, which, jnp.tile(path, (layers, 1)))
     write(slot_of, requests, slots, live)
     write(request_of, slots, requests, live)
     if saves:

@@ -6,9 +6,19 @@ from jax import lax
 
 from jaxgdn._xla import compressed
 from jaxgdn._xla.compressed import Pending
-from jaxgdn._xla.indexing import draft_places, put_tokens, read, take, targets, where_rows, write
-from jaxgdn._xla.recurrence import F32, Steps, step, steps
+from jaxgdn._xla.indexing import (
+    Drafts,
+    is_live,
+    read,
+    take,
+    take_live,
+    targets,
+    where_rows,
+    write,
+)
+from jaxgdn._xla.recurrence import F32, Steps, step, steps, without_padding
 from pallas_kernels.spec import (
+    BRANCH_BIT,
     DRAFT_START,
     DRAFTS,
     LENGTH,
@@ -19,17 +29,16 @@ from pallas_kernels.spec import (
     Rule,
     Tokens,
     is_compressed,
-    is_live,
 )
 
 
 def cursors_of(ring: Ring, slots: jax.Array) -> jax.Array:
-    """[field, row]. All heads agree on them."""
-    return jnp.clip(read(ring.cursors, slots)[:, 0].T, 0, ring.length)
+    """[field, row], with zeros for padding. All heads agree on them."""
+    return where_rows(is_live(slots, ring.cursors), read(ring.cursors, slots)[:, 0]).T
 
 
 def pending(ring: Ring, which: jax.Array, count: jax.Array) -> Pending:
-    """The first `count` records of each row's ring."""
+    """The first `count` records of each row's ring. A count that does not fit it gives NaN."""
     live = (jnp.arange(ring.length) < count[:, None])[:, None]
     rows = take(ring.deltas.value, which), read(ring.keys, which), read(ring.log_decays, which)
     deltas, keys, g = (where_rows(live, x.astype(F32)) for x in rows)
@@ -37,11 +46,12 @@ def pending(ring: Ring, which: jax.Array, count: jax.Array) -> Pending:
     since = lax.cumsum(g, axis=2, reverse=True)
     later = jnp.concatenate([since[:, :, 1:], jnp.zeros_like(g[:, :, :1])], axis=2)
     keys = jnp.repeat(keys, deltas.shape[1] // keys.shape[1], axis=1) * jnp.exp(later)
-    return Pending(jnp.exp(since[:, :, :1]), deltas, keys)
+    sound = (count >= 0) & (count <= ring.length)
+    return Pending(where_rows(sound, jnp.exp(since[:, :, :1]), jnp.nan), deltas, keys)
 
 
 def current_state(pool: InPlace, slots: jax.Array, records: Pending) -> jax.Array:
-    rows = take(pool.value, slots)
+    rows = take_live(pool.value, slots)
     return records.apply(compressed.widen(rows) if is_compressed(pool) else rows.astype(F32))
 
 
@@ -73,26 +83,28 @@ def replay_decode(
     out_dtype: str | None,
 ) -> tuple[jax.Array]:
     heads, live = Heads.of(tokens, pool), is_live(slots, pool)
+    filler = jnp.where(live, jnp.nan, 0)[:, None, None]
     if write_pos is None:
         count = cursors_of(ring, slots)[LENGTH]
     else:
-        count = write_pos
-        live &= (count >= 0) & (count < ring.length)
+        live &= (write_pos >= 0) & (write_pos < ring.length)
+        count = jnp.where(live, write_pos, 0)
     flushes = (count >= ring.length - 1) | (force_flush is not None and force_flush != 0)
-    token, history = steps(tokens, heads, rule), pending(ring, slots, count)
+    token, history = steps(without_padding(tokens, live), heads, rule), pending(ring, slots, count)
+    count = jnp.clip(count, 0, ring.length)
     state, out, delta = step(current_state(pool, slots, history), token)
     records = [record[:, None] for record in _records(heads, token, delta)]
     _append(ring, slots, count[:, None], records, (live & ~flushes)[:, None])
     if write_pos is None:
         set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
     _fold(pool, slots, history.then(jnp.exp(token.g), delta, token.k), state, live & flushes)
-    return (where_rows(live, out)[:, None].astype(out_dtype or tokens.qkv.dtype),)
+    return (where_rows(live, out, filler)[:, None].astype(out_dtype or tokens.qkv.dtype),)
 
 
 def flush(pool: InPlace, ring: Ring, slots: jax.Array, *, drop_drafts: bool) -> tuple[()]:
     count = cursors_of(ring, slots)[LENGTH]
     history = pending(ring, slots, count)
-    _fold(pool, slots, history, current_state(pool, slots, history), count > 0)
+    _fold(pool, slots, history, current_state(pool, slots, history), count != 0)
     set_cursors(ring, slots, dict.fromkeys([LENGTH, *[DRAFTS] * drop_drafts], 0 * count))
     return ()
 
@@ -109,6 +121,12 @@ def ancestry(parents: jax.Array | None, rows: int, max_draft: int) -> jax.Array:
     return lines
 
 
+def orphans(parents: jax.Array | None, present: jax.Array) -> jax.Array:
+    """[rows, max_draft]: the drafts, but for the first, whose parent is not an earlier one."""
+    place = jnp.arange(present.shape[1])
+    return present & (place > 0) & (parents is not None and parents >= place)
+
+
 def verify(
     tokens: Tokens,
     pool: InPlace,
@@ -121,47 +139,67 @@ def verify(
     rule: Rule,
     max_draft: int,
 ) -> tuple[jax.Array]:
-    heads, total = Heads.of(tokens, pool), len(tokens.qkv)
-    places, present = draft_places(cu_seqlens, total, max_draft)
-    present &= is_live(slots, pool)[:, None]
-    which = slots
+    given = Drafts.of(cu_seqlens, is_live(slots, pool), len(tokens.qkv), max_draft)
+    heads, which, place = Heads.of(tokens, pool), slots, jnp.arange(max_draft)
     if requests is not None:
         which = jnp.where(is_live(slots, pool), jnp.clip(requests, 0, ring.deltas.shape[0] - 1), -1)
-    drafts, count = steps(tokens, heads, rule, places), cursors_of(ring, which)[LENGTH]
-    history = pending(ring, which, count)
+    drafts, count = steps(tokens, heads, rule, given.places), cursors_of(ring, which)[LENGTH]
+    drafts = drafts._replace(v=where_rows(~orphans(parents, given.present), drafts.v, jnp.nan))
+    history, count = pending(ring, which, count), jnp.clip(count, 0, ring.length)
     state = current_state(pool, slots, history)
     out, deltas = _solve(state, drafts, ancestry(parents, len(slots), max_draft))
 
-    length = present.sum(axis=1, dtype=jnp.int32)
-    folds = count + length > ring.length
+    folds = count + given.counts > ring.length
     first = jnp.where(folds, 0, count)
     _fold(pool, slots, history, state, folds)
-    entries = first[:, None] + jnp.arange(max_draft)
-    _append(ring, which, entries, _records(heads, drafts, deltas), present)
-    set_cursors(ring, which, {LENGTH: first, DRAFTS: length, DRAFT_START: first})
-    return (put_tokens(out.astype(tokens.qkv.dtype), places, present, total),)
+    _append(ring, which, first[:, None] + place, _records(heads, drafts, deltas), given.present)
+    start = first
+    if parents is not None:
+        branched = jnp.cumsum((parents != place - 1) & (place > 0), axis=1) > 0
+        start += (branched & given.present).sum(axis=1, dtype=jnp.int32) << BRANCH_BIT
+    set_cursors(ring, which, {LENGTH: first, DRAFTS: given.counts, DRAFT_START: start})
+    return (given.pack(out.astype(tokens.qkv.dtype)),)
 
 
-def accepted_path(accepted: jax.Array, drafts: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
-    """For each row the accepted drafts' places, and which of those entries count."""
+def accepted_path(
+    accepted: jax.Array, drafts: jax.Array, start: jax.Array, most: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each row: the accepted drafts' places, which of those count, and whether all can.
+
+    `drafts` and `start` are the cursors' fields.
+    """
+    chain = jnp.maximum(drafts - (start >> BRANCH_BIT), 0)
     if accepted.ndim == 1:
         path = jnp.broadcast_to(jnp.arange(most, dtype=jnp.int32), (accepted.shape[0], most))
-        return path, path < jnp.minimum(accepted, drafts)[:, None]
+        sound = (accepted >= 0) & (accepted <= chain)
+        return path, path < jnp.minimum(accepted, drafts)[:, None], sound
     previous = jnp.pad(accepted, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
-    valid = (accepted > previous) & (accepted < drafts[:, None])
-    return accepted, jnp.cumsum(~valid, axis=1) == 0
+    keep = jnp.cumsum((accepted <= previous) | (accepted >= drafts[:, None]), axis=1) == 0
+    linked = (accepted == jnp.arange(accepted.shape[1])) | (accepted >= chain[:, None])
+    return accepted, keep, ((accepted < 0) | (keep & linked)).all(axis=1)
 
 
 def commit(ring: Ring, slots: jax.Array, accepted: jax.Array) -> tuple[()]:
+    """A row that cannot keep what it accepts gets a record of NaN."""
+    spoiled = jnp.where(keep_drafts(ring, slots, accepted), -1, slots)
+    first = ring.deltas.value.at[targets(ring.deltas, spoiled), :, 0]
+    ring.deltas.value = first.set(jnp.nan, mode="drop")
+    set_cursors(ring, spoiled, {LENGTH: jnp.ones_like(slots)})
+    return ()
+
+
+def keep_drafts(ring: Ring, slots: jax.Array, accepted: jax.Array) -> jax.Array:
+    """Returns whether each row could keep all that it accepts."""
     length, drafts, start = cursors_of(ring, slots)
-    drafts = jnp.minimum(drafts, ring.length - jnp.maximum(start, length))
-    path, keep = accepted_path(accepted, drafts, ring.length)
-    sources = jnp.arange(len(slots))[:, None], slice(None), start[:, None] + path
+    length, first = (jnp.clip(x, 0, ring.length) for x in (length, start % (1 << BRANCH_BIT)))
+    drafts = jnp.clip(drafts, 0, ring.length - jnp.maximum(first, length))
+    path, keep, sound = accepted_path(accepted, drafts, start, ring.length)
+    sources = jnp.arange(len(slots))[:, None], slice(None), first[:, None] + path
     records = [read(x, slots).at[sources].get(mode="clip") for x in ring[:3]]
     _append(ring, slots, length[:, None] + jnp.arange(path.shape[1]), records, keep)
     kept = keep.sum(axis=1, dtype=jnp.int32)
     set_cursors(ring, slots, {LENGTH: length + kept, DRAFTS: 0 * length})
-    return ()
+    return sound
 
 
 def _solve(state: jax.Array, drafts: Steps, lines: jax.Array) -> tuple[jax.Array, jax.Array]:

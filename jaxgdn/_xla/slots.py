@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 from jaxgdn._xla.compressed import compress_rows
-from jaxgdn._xla.indexing import clear, read, write
-from pallas_kernels.spec import InPlace, Ring, is_compressed, is_live
+from jaxgdn._xla.indexing import clear, is_live, read, write
+from pallas_kernels.spec import InPlace, Ring, is_compressed
 
 
 def reset(pool: InPlace, ring: Ring | None, conv: InPlace | None, slots: jax.Array) -> tuple[()]:

@@ -1,4 +1,4 @@
-"""Errors from JAX: wrong shapes and dtypes always, and wrong values in debug mode."""
+"""Errors from JAX: wrong shapes and dtypes always, and wrong values where they can be seen."""
 
 import dataclasses
 import re
@@ -118,8 +118,13 @@ def with_cursor(cache):
         ("verify", {"parents": np.ones((3, 2), np.int32)}, "`parents` must name earlier drafts"),
     ],
 )
-def test_debug_mode(operation, changes, phrase):
+def test_values_are_checked_on_the_host_and_in_debug_mode(operation, changes, phrase):
     function, x = getattr(jaxgdn, operation), arguments(operation, **changes)
+    for name in changes.keys() - {"cache"}:
+        for indices in (x[name], x[name].tolist()):
+            with pytest.raises(ValueError, match=phrase):
+                function(**x | {name: indices})
+        x[name] = jax.device_put(x[name])
     function(**x)
     with jaxgdn.debug():
         function(**arguments(operation))
@@ -130,13 +135,14 @@ def test_debug_mode(operation, changes, phrase):
 @pytest.mark.parametrize(
     "accepted", [ints(2, 0, 0), ints(0, -1, 0), np.array([[0, -1], [1, 0], [5, 5]], np.int32)]
 )
-def test_debug_mode_checks_accepted_drafts(accepted):
+def test_accepted_drafts_are_checked(accepted):
     x = arguments("verify")
     _, cache = jaxgdn.verify(**x)
-    with jaxgdn.debug():
-        jaxgdn.commit(cache, x["slots"], ints(1, 2, 9))
-        with pytest.raises(ValueError, match="`accepted`"):
-            jaxgdn.commit(cache, x["slots"], accepted)
+    jaxgdn.commit(cache, x["slots"], ints(1, 2, 9))
+    with pytest.raises(ValueError, match="`accepted`"):
+        jaxgdn.commit(cache, x["slots"], accepted)
+    with jaxgdn.debug(), pytest.raises(ValueError, match="`accepted`"):
+        jaxgdn.commit(cache, x["slots"], jax.device_put(accepted))
 
 
 def test_debug_mode_under_jit_and_free_when_off():
@@ -151,9 +157,13 @@ def test_debug_mode_under_jit_and_free_when_off():
 
 
 @pytest.mark.portability
-def test_importing_loads_no_torch_and_starts_no_device():
+def test_importing_loads_no_torch_starts_no_device_and_sets_no_variable():
     script = """
-import sys, jaxgdn
+import os, sys, jax
+del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+before = dict(os.environ)
+import jaxgdn
+assert os.environ == before
 from jax._src import xla_bridge
 assert not {"torch", "triton"} & set(sys.modules) and not xla_bridge.backends_are_initialized()
 """

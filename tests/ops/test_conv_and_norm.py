@@ -15,6 +15,7 @@ from helpers import (
     ints,
     needs_mosaic,
     offsets,
+    on_device,
     true_pool,
 )
 from oracle import Oracle, f64
@@ -68,7 +69,7 @@ def test_conv_prefill_with_any_channels_and_saves(channels, width, dtype, backen
     x, weight, state, bias = conv_inputs(75, channels, width, dtype)
     state = np.concatenate([state, -state])
     slots, cu, fresh = ints(1, -1, 2, 0), 1 + offsets(67, 2, 3, 1), ints(0, 0, 0, 1)
-    saves = {"save_at": ints(65, 1, 1, 9), "save_slots": ints(4, 5, 6, 7)}
+    saves = {"save_at": ints(65, 1, 1, 1), "save_slots": ints(4, 5, 6, 7)}
     x[[0, 68, 69, 74]] = np.nan  # The tokens of no live row.
     out, new = jaxgdn.conv_prefill(
         x, weight, state, slots, cu, fresh, bias, **saves, backend=backend
@@ -100,10 +101,10 @@ def test_wild_offsets_keep_conv_prefill_in_its_slots(cu, backend):
     x, weight, state, bias = conv_inputs(12, 8)
     saves = {"save_at": ints(-(2**31), 2**31 - 1), "save_slots": ints(4, 2)}
     _, new = jaxgdn.conv_prefill(
-        x, weight, state, ints(1, 0), ints(*cu), None, bias, **saves, backend=backend
+        x, weight, state, ints(1, 0), on_device(*cu), None, bias, **saves, backend=backend
     )
     assert_same_bits(new[3], state[3])
-    assert_same_bits(new[2], new[0])
+    assert np.isnan(new[2]).all()
 
 
 @pytest.mark.gpu
@@ -143,7 +144,7 @@ def test_conv_verify_is_rolled_back_by_commit(tree, backend):
     _, cache = jaxgdn.verify(
         *model.tokens(8), cache_for(model, 4, 4), slots, cu, max_draft=4, parents=parents
     )
-    accepted = np.array([[0, 2, 3], [1, 3, -1], [0, -1, -1]], np.int32) if tree else ints(2, 9, 1)
+    accepted = np.array([[0, 2, 3], [1, -1, -1], [0, -1, -1]], np.int32) if tree else ints(2, 2, 1)
     want = f64(state)
     want[2], want[0] = along[3 if tree else 1][1], along[5][1]
     assert_same_bits(

@@ -17,6 +17,7 @@ from helpers import (
     e,
     every_decode_backend,
     ints,
+    on_device,
     plain_tokens,
 )
 from hypothesis import given, settings
@@ -227,7 +228,7 @@ def test_the_race_detector_is_on(backend, interpreter, capsys):
     """Two rows that share a slot are a race."""
     model = Model(HV=1)
     jax.block_until_ready(
-        jaxgdn.decode(*model.tokens(2), model.pool(1), ints(0, 0), backend=backend)
+        jaxgdn.decode(*model.tokens(2), model.pool(1), on_device(0, 0), backend=backend)
     )
     assert interpreter and "RACE DETECTED" in capsys.readouterr().out
     interpreter.clear()

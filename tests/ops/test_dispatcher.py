@@ -267,7 +267,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(method, backend):
                 *tokens, state, slots, **options.get(method, {})
             )
             if method == "verify":
-                state = dispatcher.commit(state, slots, 0 * slots + 2)
+                state = dispatcher.commit(state, slots, lengths.clip(max=2))
             outputs.append(out[cu[row] : cu[row + 1]])
         pool = dispatcher.flush(state, slots).pool if hasattr(state, "pool") else state
         return outputs, pool[0]

@@ -21,7 +21,7 @@ import jaxgdn
 
 
 def check_sort(ids, experts, is_ep, backend):
-    got = jaxgdn.moe_permute_prepare(ids, experts, is_ep, backend=backend)
+    got = jaxgdn.moe_permute_prepare(ids, experts, is_ep=is_ep, backend=backend)
     for array, want in zip(got, sorted_routes(ids, experts, is_ep), strict=True):
         assert array.dtype == np.int32
         np.testing.assert_array_equal(array, want)
@@ -49,9 +49,17 @@ def test_sglangs_example(backend):
 )
 def test_ids_outside_the_experts_are_counted_nowhere(ids, counts, backend):
     ids = cast(ids, "int32")
-    offsets, src2dst = jaxgdn.moe_permute_prepare(ids, 4, True, backend=backend)
+    offsets, src2dst = jaxgdn.moe_permute_prepare(ids, 4, is_ep=True, backend=backend)
     assert np.diff(offsets).tolist() == counts
     np.testing.assert_array_equal(src2dst < 0, ((ids < 0) | (ids >= 4)).ravel())
+
+
+def test_is_ep_has_no_position():
+    """From torch that place is `use_int64_offset`'s."""
+    with pytest.raises(TypeError, match="positional"):
+        jaxgdn.moe_permute_prepare(ints(0, -1), 2, True)
+    with pytest.raises(TypeError, match="positional"):
+        jaxgdn.moe_permute(np.ones((1, 8), np.float32), ints([0, -1]), 2, True)
 
 
 @every_backend
@@ -179,7 +187,7 @@ def test_gating_ranks_nan_low_and_never_repeats_an_id(backend):
 def test_permute_and_back(hidden, dtype, backend):
     rng, ids = np.random.default_rng(0), cast([[2, -1], [0, 2], [4, 0]], "int32")
     inputs, weights = cast(rng.normal(size=(3, hidden)), dtype), cast(rng.random((3, 2)), "float32")
-    rows, src2dst, offsets = jaxgdn.moe_permute(inputs, ids, 4, True, backend=backend)
+    rows, src2dst, offsets = jaxgdn.moe_permute(inputs, ids, 4, backend=backend)
     assert offsets.tolist() == [0, 2, 2, 4, 4] and not rows[4:].any()
     np.testing.assert_array_equal(f64(rows[:4]), f64(inputs[[1, 2, 0, 1]]))
     out = jaxgdn.moe_unpermute(rows.at[4:].set(np.nan), src2dst, ids, weights, 2.0, backend=backend)

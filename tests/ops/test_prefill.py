@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import (
     RAW,
+    ROUNDING,
     TOLERANCE,
     Model,
     assert_close,
@@ -17,8 +18,10 @@ from helpers import (
     is_portable_gpu,
     memory_of,
     offsets,
+    on_device,
     plain_tokens,
     qwen,
+    relative_error,
     separate,
     true_pool,
 )
@@ -184,6 +187,48 @@ def test_repeated_keys_over_a_long_sequence(kda, backend):
     one_head(backend, tokens, [4096] * 6, compare=True, l2norm=True, beta_scale=2.0)
 
 
+def reflections(backend, kda, raw, betas, count):
+    """The errors of outputs and states, for a repeated and a random key at each beta."""
+    heads, rng = 2 * len(betas), np.random.default_rng(0)
+    model = qwen(H=heads, HV=heads, kda=kda, **{"K": 64, "V": 64} if count < 999 else {})
+    qkv, a, _, A_log, dt_bias = model.tokens(count)
+    keys = qkv[:, heads * model.K :][:, : len(betas) * model.K]
+    keys[:] = rng.standard_normal(keys.shape[1])
+    b = np.tile([30 if x == 2 else np.log(x / (2 - x)) for x in betas], (count, 2))
+    tokens = qkv, np.full(a.shape, -9.2, np.float32), np.float32(b), 0 * A_log, 0 * dt_bias
+    pool = model.pool(1)
+    oracle = Oracle(pool, beta_scale=2)
+    want = oracle.prefill(tokens, [0], [0, count]).swapaxes(0, 1), oracle.pool[0]
+    if raw:
+        out, pool = jaxgdn.prefill(*tokens, pool, [0], [0, count], beta_scale=2, backend=backend)
+    else:
+        q, k, v, g, beta = (x[None] for x in separate(model, tokens))
+        options = {"use_qk_l2norm_in_kernel": True, "state_v_first": True, "backend": backend}
+        [out], pool = jaxgdn.fla_chunk_gated_delta_rule(
+            q, k, v, g, 2 * beta, None, pool, True, **options
+        )
+    pairs = zip((out.swapaxes(0, 1), pool[0]), want, strict=True)
+    return [relative_error(x, y) for got, wanted in pairs for x, y in zip(got, wanted, strict=True)]
+
+
+@compiled
+@both_gates
+@pytest.mark.parametrize("raw", [True, False], ids=["raw", "ready"])
+@pytest.mark.usefixtures("optimised")
+def test_beta_near_2_over_8192_tokens_of_weak_decay(raw, kda, backend):
+    betas = [2] if backend == "xla" else [1.7, 1.99, 2]
+    assert max(reflections(backend, kda, raw, betas, 8192)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("backend", "kda", "raw"), [("interpret-fused", True, False), ("interpret-split", False, True)]
+)
+def test_strained_chunks_keep_the_state_in_float32(backend, kda, raw):
+    """The tensor cores would leave it a hundred times further off."""
+    errors = reflections(backend, kda, raw, [2], 80)
+    assert max(errors[:2]) < ROUNDING["bfloat16"] and max(errors[2:]) < 2e-5
+
+
 @backends("xla")
 @settings(max_examples=6)
 @given(
@@ -250,6 +295,11 @@ class TestKnownValues:
         keys = rng.standard_normal((64, 128)) * 300 / 128**0.5
         run(bf16_tokens(keys, keys, rng.standard_normal((64, 128)), b=-12.5), [64])
 
+    def test_large_float16_keys(self, run):
+        keys, values = np.random.default_rng(0).standard_normal((2, 128, 128))
+        keys[64:] = keys[0]
+        run(plain_tokens(keys, 1e4 * keys, values, dtype="float16"), [64, 64], l2norm=True)
+
     def test_values_far_outside_float16(self, run):
         rng = np.random.default_rng(0)
         keys, values = rng.standard_normal((2, 64, 128))
@@ -313,9 +363,18 @@ def test_no_tokens(tokens, backend):
     assert_same_bits(new, pool)
 
 
+@backends("interpret")
+def test_the_interpreter_refuses_to_wait_for_threads_that_it_lacks(backend, monkeypatch):
+    model, devices = qwen(HV=1, K=64, V=96), jax.devices("cpu")[:1]
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    monkeypatch.setattr(jax, "devices", lambda *_: devices)
+    with pytest.raises(ValueError, match="JAX_NUM_CPU_DEVICES=4"):
+        jaxgdn.prefill(*model.tokens(3), model.pool(1), [0], [0, 3], backend="interpret-fused")
+
+
 @all_backends
 def test_wild_offsets_stay_in_bounds(backend, interpreter):
-    model, cu = qwen(HV=1), ints(-9, 70, 3, 2**31 - 1)
+    model, cu = qwen(HV=1), on_device(-9, 70, 3, 2**31 - 1)
     pool = model.pool(5)
     _, new, _ = jaxgdn.prefill(
         *model.tokens(80), pool, ints(1, 2, 3), cu, chunk_states=True, backend=backend
@@ -330,7 +389,7 @@ def test_no_offsets_make_a_scan_wait_for_ever(HV, backend):
     model, slots = qwen(HV=HV), ints(1, 2, 3, -1, 9)
     tokens, pool = model.tokens(900), model.pool(5)
     for _ in range(30):
-        cu = ints(*model.rng.integers(-100, 1000, 6))
+        cu = on_device(*model.rng.integers(-100, 1000, 6))
         _, new = jaxgdn.prefill(*tokens, pool, slots, cu, backend=backend)
         assert_same_bits(new[::4], pool[::4])
 

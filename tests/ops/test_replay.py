@@ -110,12 +110,12 @@ def test_dead_entries_never_reach_a_result(kda, backend):
 
 @every_decode_backend
 @pytest.mark.parametrize("cursor", [-7, 99])
-def test_a_cursor_out_of_range_stays_inside_its_slot(cursor, backend):
+def test_a_cursor_out_of_range_gives_nan_and_stays_inside_its_slot(cursor, backend):
     model = Model(HV=1)
     cache = cache_for(model, 3, 4, fill=0.0)
     cache = dataclasses.replace(cache, cursors=cache.cursors.at[1].set(cursor))
     out, new = jaxgdn.replay_decode(*model.tokens(1), cache, ints(1), backend=backend)
-    assert np.isfinite(out).all()
+    assert np.isnan(out).all()
     assert_same_bits(*(jax.tree.map(lambda x: x[::2], c) for c in (new, cache)))
 
 

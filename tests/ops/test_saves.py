@@ -92,17 +92,17 @@ def test_cuts_in_long_sequences(backend, kda, K, V):
     check_resuming(backend, model, TOLERANCE, cuts, 3000, beta_scale=2)
 
 
-#: Rows that save past their end, before their start, to no slot (twice), as padding, and with no
-#: tokens, once fresh.
+#: Rows that save at their end, at their start, to no slot (twice), as padding, and with no tokens,
+#: once fresh.
 EDGE_ROWS = ints(0, 1, 2, 3, -1, 4, 5), offsets(3, 2, 1, 1, 2, 0, 0), ints(0, 1, 0, 0, 0, 0, 1)
 EDGE_SAVES = {
-    "save_at": ints(2**31 - 1, -(2**31), 1, 1, 1, 1, 0),
+    "save_at": ints(3, 0, 1, 1, 1, 0, 0),
     "save_slots": ints(6, 7, -1, 12, 8, 9, 10),
 }
 
 
 @backends("xla", "interpret", *ON_GPU, gpu_only=ON_GPU)
-def test_positions_are_clipped_and_padding_saves_nothing(backend):
+def test_both_ends_are_saved_and_padding_saves_nothing(backend):
     model, tolerance = model_for(backend)
     tokens, before = model.tokens(9), model.pool(12)
     before[[1, 5, 6, 7, 9, 10]] = np.nan
@@ -150,7 +150,7 @@ def test_a_save_slot_of_a_cache_ends_with_an_empty_ring(backend, kda):
     _, cache = jaxgdn.prefill(*tokens, before, *rows, **saves, backend=backend)
     reference.prefill(tokens, *rows, **saves)
     assert_same_bits(*(jax.tree.map(lambda x: x[3:], held) for held in (cache, before)))
-    cache = jaxgdn.commit(cache, ints(2), ints(1), backend=backend)  # It has no draft to accept.
+    assert not cache.cursors[2, :, :2].any()
     assert_slots_close(true_pool(cache), reference.pool, tolerance)
 
 
@@ -178,7 +178,7 @@ def test_a_resumed_conv_continues_as_if_uncut(backend, width, dtype):
 
 
 @every_backend
-def test_the_convs_positions_are_clipped_and_padding_saves_nothing(backend):
+def test_the_conv_saves_at_both_ends_and_padding_saves_nothing(backend):
     x, weight, _, _ = conv_inputs(9)
     before = Model().normal(12, len(weight), 3)
     before[[1, 5, 6, 7, 9, 10]] = np.nan
@@ -220,15 +220,14 @@ def on_refs(name):
 def test_bad_saves_are_refused_with_nothing_written(name, save_at, save_slots, error, phrase):
     call, state = on_refs(name)
     before = jax.tree.map(lambda x: np.array(x[...]), state)
-    with jaxgdn.debug(), pytest.raises(error, match=phrase):
+    with pytest.raises(error, match=phrase):
         call(save_at=save_at, save_slots=save_slots)
     assert_same_bits(jax.tree.map(lambda x: x[...], state), before)
 
 
-def test_debug_mode_passes_over_rows_that_save_nothing():
+def test_the_checks_pass_over_rows_that_save_nothing():
     call, cache = on_refs("prefill")
-    with jaxgdn.debug():
-        call(save_at=[2, 9, 9], save_slots=[2, -1, 2])
+    call(save_at=[2, 9, 9], save_slots=[2, -1, 2])
     assert_close(cache.pool[2], cache.pool[0])
     assert not cache.cursors[2].any() and cache.cursors[3].all()
 

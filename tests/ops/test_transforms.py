@@ -317,6 +317,34 @@ def test_the_gradient_is_that_of_the_float64_loop(deterministic):
     assert_close(np.vdot(jax.jit(jax.grad(loss))(x), direction), slope, 1e-4)
 
 
+@pytest.mark.parametrize("name", ["decode", "replay_decode", "verify"])
+def test_padding_reaches_no_gradient(name):
+    model = Model(K=8, V=8)
+    tokens, cache = model.tokens(2), cache_for(model, 2, 2)
+    for x in tokens[:3]:
+        x[1] = np.nan
+    state = cache.pool.at[1].set(np.nan)
+    state = state if name == "decode" else dataclasses.replace(cache, pool=state)
+
+    def gradient(count):
+        rows = {"cu_seqlens": offsets(*[1] * count), "max_draft": 1} if name == "verify" else {}
+        run = functools.partial(getattr(jaxgdn, name), **rows, backend="xla")
+        given = *(x[:count] for x in tokens[:3]), *tokens[3:]
+        return jax.grad(lambda x: jnp.sin(run(*x, state, [0, -1][:count])[0]).sum())(given)
+
+    for got, want in zip(gradient(2), gradient(1), strict=True):
+        assert_close(got[: len(want)], want)
+        assert not got[len(want) :].any()
+
+
+def test_an_8_bit_cache_refuses_a_gradient():
+    model = Model(HV=1)
+    qkv, *rest = model.tokens(1)
+    cache = jaxgdn.ReplayCache.create(model.pool(1), num_key_heads=1, checkpoint_dtype="int8")
+    with pytest.raises(ValueError, match="cannot differentiate through an 8-bit cache"):
+        jax.grad(lambda x: jaxgdn.replay_decode(x, *rest, cache, [0], backend="xla")[0].sum())(qkv)
+
+
 def test_the_gradient_of_a_shared_input_is_summed_over_shards():
     mesh, args = jax.sharding.Mesh(jax.devices("cpu")[:2], "dp"), calls()["decode"].args
     specs, pool = (*[P("dp")] * 3, P(), P(), P("dp"), P("dp")), MODEL.pool(4)

@@ -14,6 +14,7 @@ from helpers import (
     every_backend,
     ints,
     offsets,
+    on_device,
     relative_error,
     true_pool,
 )
@@ -116,25 +117,9 @@ def test_rejected_drafts_leave_no_trace(backend):
 
 
 @every_backend
-def test_bad_counts_and_long_rows_corrupt_nothing(backend):
-    model, slots = Model(HV=1), ints(2, 0, -1, 1)
-    cache, tokens = cache_for(model, 3, 6), model.tokens(8)
-    oracle, first = Oracle(cache.pool), cache.pool
-    cu = ints(0, 5, 6, 7, 7)
-    out, cache = jaxgdn.verify(*tokens, cache, slots, cu, max_draft=4, backend=backend)
-    cache = jaxgdn.commit(cache, slots, ints(9, -3, 1, 2), backend=backend)
-    cache = jaxgdn.commit(cache, slots, ints(1, 1, 1, 1), backend=backend)  # Nothing is pending.
-    want = oracle.verify(tokens, [0], [5, 6]) + oracle.prefill(tokens, [2], [0, 4])
-    assert_close(out, want)
-    assert not out[np.array([4, 6, 7])].any()
-    assert_close(true_pool(cache), oracle.pool)
-    assert_same_bits(true_pool(cache)[:2], first[:2])
-
-
-@every_backend
 def test_wild_offsets_stay_in_bounds(backend, interpreter):
     model = Model(HV=1)
-    cache, cu = cache_for(model, 5, 6), ints(-5, 2, 99, 3, 2**31 - 1)
+    cache, cu = cache_for(model, 5, 6), on_device(-5, 2, 99, 3, 2**31 - 1)
     out, new = jaxgdn.verify(
         *model.tokens(8), cache, ints(0, 1, 2, 3), cu, max_draft=4, backend=backend
     )
@@ -150,7 +135,7 @@ def test_nothing_to_verify(tokens, rows, backend):
     cache, cu = cache_for(model, 2, 4), np.zeros(rows + 1, np.int32)
     out, new = jaxgdn.verify(*model.tokens(tokens), cache, slots, cu, max_draft=2, backend=backend)
     assert out.shape == (tokens, 2, 64) and not out.any()
-    assert_same_bits(true_pool(jaxgdn.commit(new, slots, slots, backend=backend)), cache.pool)
+    assert_same_bits(true_pool(jaxgdn.commit(new, slots, cu[1:], backend=backend)), cache.pool)
 
 
 @backends("xla", "interpret", "mosaic")

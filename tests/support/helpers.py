@@ -55,6 +55,11 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
+def on_device(*values):
+    """Indices that only debug mode checks."""
+    return jnp.array(values, jnp.int32)
+
+
 def offsets(*lengths):
     return np.cumsum([0, *lengths], dtype=np.int32)
 
@@ -164,7 +169,7 @@ def separate(model, tokens):
     """q, k, v, g and beta, as FLA takes them but with no batch axis."""
     qkv, a, b, A_log, dt_bias = tokens
     q, k, v = np.split(qkv, [model.H * model.K, 2 * model.H * model.K], axis=1)
-    g = -np.exp(A_log) * np.logaddexp(0, f64(a) + dt_bias)
+    g = -np.exp(A_log.reshape(-1, *[1] * (dt_bias.ndim - 1))) * np.logaddexp(0, f64(a) + dt_bias)
     heads = [
         x.reshape(len(qkv), -1, size) for x, size in ((q, model.K), (k, model.K), (v, model.V))
     ]

@@ -58,7 +58,7 @@ class Oracle:
                 if fresh is not None and fresh[n]:
                     self.pool[slot] = 0
                 saved = -1 if save_at is None else int(save_slots[n])
-                cut = cu[n] + (0 if save_at is None else max(int(save_at[n]), 0))
+                cut = cu[n] + (0 if save_at is None else int(save_at[n]))
                 for t in range(cu[n], cu[n + 1]):
                     if t == cut:
                         self._save(slot, saved)
@@ -87,8 +87,8 @@ class Oracle:
     def commit(self, slots, accepted):
         for slot, kept in zip(np.asarray(slots).tolist(), np.asarray(accepted), strict=True):
             states = self.drafts.pop(slot, [])
-            last = kept.max() if kept.ndim else min(kept, len(states)) - 1
-            if last >= 0:
+            last = kept.max() if kept.ndim else kept - 1
+            if self.live(slot) and last >= 0:
                 self.pool[slot] = states[last]
 
 

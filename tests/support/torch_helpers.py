@@ -43,7 +43,8 @@ def allow_scalar_masks(monkeypatch):
 def interpret_triton_call(*args, kernel, out_type, grid, **constants):
     """Stands in for `jax_triton.triton_call`, with the kernel in Triton's interpreter."""
     is_ref = [isinstance(arg, jax.Ref) for arg in args]
-    values = [arg[...] for arg in args]
+    *values, slot_count = (arg[...] if ref else arg for arg, ref in zip(args, is_ref, strict=True))
+    is_ref.pop()
     types = [out_type, *(x for x, ref in zip(values, is_ref, strict=True) if ref)]
 
     def run(*arrays):
@@ -54,7 +55,7 @@ def interpret_triton_call(*args, kernel, out_type, grid, **constants):
             for x, ref in zip(arrays, is_ref, strict=True)
         ]
         *inputs, out = tensors("xla", *wide, out)
-        kernel[grid](*inputs, out, **constants)
+        kernel[grid](*inputs, slot_count, out, **constants)
         results = out, *(x for x, ref in zip(inputs, is_ref, strict=True) if ref)
         return [x.numpy().astype(like.dtype) for x, like in zip(results, types, strict=True)]
 
