@@ -80,6 +80,8 @@ class Checkpoint:
 def load(folder: Path, devices: Any, dtype: Any = jnp.bfloat16) -> Model:
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{folder} has no config.json")
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(f"{folder} has an adapter_config.json: merge the adapter first")
     whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config = whole.get_text_config()
     given = config.to_dict() | whole.to_dict() | (getattr(config, "rope_parameters", None) or {})

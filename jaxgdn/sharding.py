@@ -100,7 +100,7 @@ def reorder_layer(layer: Layer, shards: int) -> Layer:
         key_size=heads.K,
         value_size=heads.V,
     )
-    order = np.argsort(order_for(layer._order.parts(heads.HV)))[order_for(shards)]
+    order = np.argsort(order_for(layer._mark.parts(heads.HV)))[order_for(shards)]
     return dataclasses.replace(
         layer,
         qkv_proj=layer.qkv_proj[:, order],

@@ -14,9 +14,9 @@ from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._core.operands import value_of
-from jaxgdn._models import checkpoints
+from jaxgdn._models import checkpoints, mixed
 from jaxgdn._models.families import family_named
-from jaxgdn._models.order import AnyOrder, Order
+from jaxgdn._models.order import Order, flattened, unflattened
 from jaxgdn._models.projections import project
 from jaxgdn._models.state import LayerState
 from jaxgdn._ops import conv
@@ -57,21 +57,24 @@ class Layer:
     activation: str = dataclasses.field(default="silu", metadata={"static": True})
     lower_bound: float | None = dataclasses.field(default=None, metadata={"static": True})
     _: dataclasses.KW_ONLY
-    # Not a field, but `dataclasses.replace` carries it over: an `Order`, or that with the conv's
-    # weight that it is true of. A caller who replaces that weight may have reordered it.
-    _mark: dataclasses.InitVar[Any] = None
+    #: The `Order` of the channels. The constructor takes them to be in that of a checkpoint.
+    _mark: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
-    def __post_init__(self, _mark: Any) -> None:
+    def __post_init__(self) -> None:
         object.__setattr__(self, "beta_scale", contracts.beta_scale(self.beta_scale))
         if self.lower_bound is not None:
             bound = contracts.number("lower_bound", self.lower_bound)
             contracts.rule(Rule(lower_bound=bound))
             object.__setattr__(self, "lower_bound", bound)
         check_norm(GatedNorm(self.eps, self.activation))
-        order, weight = _mark if type(_mark) is tuple else (_mark, self.conv_weight)
-        if order and weight is not self.conv_weight:
-            order = Order(None, order.value_heads)
-        object.__setattr__(self, "_mark", (order, self.conv_weight))
+        if not self._mark and (shape := getattr(self.A_log, "shape", ())):
+            object.__setattr__(self, "_mark", Order(1, shape[-1]))
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A stored pickle may pair the mark with the conv's weight."""
+        mark = fields["_mark"]
+        vars(self).update(fields, _mark=unflattened(mark[0]) if type(mark) is tuple else mark)
+        self.__post_init__()
 
     @classmethod
     def load(
@@ -84,7 +87,7 @@ class Layer:
         """
         fields = checkpoints.read_layer(folder, index, dtype)
         fields |= jax.tree.map(jnp.asarray, {name: fields[name] for name in WEIGHTS})
-        return cls(**fields, _mark=Order(1, len(fields["A_log"])))
+        return cls(**fields)
 
     @classmethod
     def random(
@@ -138,18 +141,11 @@ class Layer:
             out_proj=matrix(values, hidden_size),
             key_size=key_size,
             **kind.options,
-            _mark=Order(1, heads.HV),
         )
 
     @property
-    def _order(self) -> Any:
-        """An `Order`, or `AnyOrder` for a tree that only describes a layer's arrays."""
-        if isinstance(self.A_log, jax.sharding.PartitionSpec | jax.sharding.Sharding):
-            return AnyOrder()
-        if order := vars(self).get("_mark", [None])[0]:
-            return order
-        shape = getattr(self.A_log, "shape", ())
-        return Order(None, shape[-1]) if shape else AnyOrder()
+    def _state_mark(self) -> Order | None:
+        return self._mark if self._mark.shards > 1 else None
 
     @property
     def _heads(self) -> Heads:
@@ -193,7 +189,7 @@ class Layer:
             contracts.require((ring_length or 0) >= max_draft, f"{needs}, got {ring_length}")
             drafts = jnp.zeros((num_slots, max_draft, channels), self.qkv_proj.dtype)
         conv_state = jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype)
-        return LayerState(conv_state, recurrent, drafts)
+        return LayerState(conv_state, recurrent, drafts, _mark=self._state_mark)
 
     def prefill(
         self,
@@ -208,7 +204,7 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed sequences, as for `jaxgdn.prefill`. A save holds the conv's window too."""
-        run, backend = _backends(dispatcher, "prefill")
+        (run, backend), state = _backends(dispatcher, "prefill"), self._own(state)
         rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
         out, new = self._prefill(self._project(x, backend), _values(state), rows, saves, run)
         return self._project_out(out, backend), _update(state, new)
@@ -222,7 +218,7 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
-        run, backend = _backends(dispatcher, "decode")
+        (run, backend), state = _backends(dispatcher, "decode"), self._own(state)
         out, state = self._decode(self._project(x, backend), state, slots, run)
         return self._project_out(out, backend), state
 
@@ -241,18 +237,20 @@ class Layer:
     ) -> tuple[jax.Array, LayerState]:
         """`decode` for the first rows of `x` and `prefill` for the rest, projected together.
 
-        `cu_seqlens` counts rows of `x`, so it starts at `len(decode_slots)` or later. Either part
-        may be empty or all padding. No slot may be in both.
+        `cu_seqlens` counts rows of `x`. If it starts among the decode rows, as at 0, it counts from
+        their end. Either part may be empty or all padding. No slot may be in both.
         """
-        count = _rows("decode_slots", decode_slots)
-        prefills = _rows("slots", slots) > 0 or not count
+        count = mixed.count_rows("decode_slots", decode_slots)
+        prefills = mixed.count_rows("slots", slots) > 0 or not count
         run, backend = _backends(dispatcher, "prefill" if prefills else "decode")
+        state = self._own(state)
         inputs, new = self._project(x, backend), _values(state)
+        mixed.check_apart(len(new.conv), decode_slots, slots, save_slots)
         contracts.require(count <= len(x), f"`decode_slots` has {count} rows, and `x` {len(x)}")
         if prefills:
             # Prefill gets every row, since cutting the first ones off would copy the rest.
-            rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
-            out, new = self._prefill(inputs, new, rows, saves, run)
+            rows = slots, mixed.offsets_after(count, cu_seqlens), fresh
+            out, new = self._prefill(inputs, new, rows, Saves(save_at, save_slots), run)
         else:
             out = jnp.zeros_like(inputs[1], inputs[0].dtype)
         if count:
@@ -271,6 +269,7 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed drafts, as for `jaxgdn.verify`. No sequence advances until `commit`."""
+        state = self._own(state)
         (run, backend), old = _backends(dispatcher, "verify"), _values(state)
         (qkv, z, *gates), drafts = self._project(x, backend), _drafts(old)
         held = self.conv_weight, old.conv, drafts, slots, cu_seqlens
@@ -279,8 +278,10 @@ class Layer:
         out, recurrent = run.verify(
             *inputs, max_draft=drafts.shape[1], parents=parents, **self._rule
         )
+        z = jnp.where(out.any(axis=2, keepdims=True), z, 0)  # Padding's gate may be NaN.
         out = self._project_out(self._norm(out, z, backend), backend)
-        return out, _update(state, LayerState(old.conv, recurrent, drafts))
+        new = dataclasses.replace(old, recurrent=recurrent, conv_drafts=drafts)
+        return out, _update(state, new)
 
     def commit(
         self,
@@ -291,17 +292,22 @@ class Layer:
         dispatcher: Dispatcher | None = None,
     ) -> LayerState:
         """Advances the conv and the recurrence by the accepted drafts, as `jaxgdn.commit` does."""
+        state = self._own(state)
         (run, backend), old = _backends(dispatcher, "verify"), _values(state)
         drafts, recurrent = _drafts(old), old.recurrent
         conv_state = conv.conv_commit(old.conv, drafts, recurrent, slots, accepted, backend=backend)
         # Told nothing of their order, XLA would copy the cursors for the conv to read.
         conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
         recurrent = run.commit(dataclasses.replace(recurrent, cursors=cursors), slots, accepted)
-        return _update(state, LayerState(conv_state, recurrent, drafts))
+        return _update(state, dataclasses.replace(old, conv=conv_state, recurrent=recurrent))
+
+    def _own(self, state: LayerState) -> LayerState:
+        """`state`, once the channels of both are known to be in the order that this runs in."""
+        self._mark.check(len(self.A_log))
+        return state._in_order(self._state_mark)
 
     def _project(self, x: jax.Array, backend: str) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
-        self._order.check(len(self.A_log))
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
         (z_first, *z_rest), (a_first, *a_rest) = map(jax.tree.leaves, (self.z_proj, self.a_proj))
         qkv, z, a, b = project(x, self.qkv_proj, z_first, a_first, self.b_proj, backend=backend)
@@ -330,7 +336,7 @@ class Layer:
             backend=run._backend("prefill"),
             deterministic=run.deterministic,
         )
-        return out, LayerState(conv_state, recurrent, state.conv_drafts)
+        return out, dataclasses.replace(state, conv=conv_state, recurrent=recurrent)
 
     def _decode(
         self, inputs: Sequence[Any], state: LayerState, slots: jax.Array, run: Dispatcher
@@ -340,7 +346,7 @@ class Layer:
         out, conv_state, recurrent = run.fused_decode(
             *operands, eps=self.eps, activation=self.activation, **self._rule
         )
-        return out, LayerState(conv_state, recurrent, state.conv_drafts)
+        return out, dataclasses.replace(state, conv=conv_state, recurrent=recurrent)
 
     def _norm(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
         options: dict[str, Any] = {"eps": self.eps, "activation": self.activation}
@@ -356,7 +362,8 @@ _ADDED = {"beta_scale": 1.0, "activation": "silu", "lower_bound": None}
 
 
 def _flatten(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
-    static = layer.key_size, layer.eps, layer._order, *(getattr(layer, name) for name in _ADDED)
+    mark = flattened(layer._mark, layer.A_log)
+    static = layer.key_size, layer.eps, mark, *(getattr(layer, name) for name in _ADDED)
     return [getattr(layer, name) for name in WEIGHTS], static
 
 
@@ -366,14 +373,13 @@ def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
 
 
 def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
-    key_size, eps, order, *added = static
-    mark = None if isinstance(order, AnyOrder) else Order(*order)
-    return Layer(*weights, key_size, eps, *added, _mark=mark)  # type: ignore[misc, call-arg]
+    key_size, eps, mark, *added = static
+    return Layer(*weights, key_size, eps, *added, _mark=unflattened(mark))  # type: ignore[misc, call-arg]
 
 
 jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
 _STATIC = "key_size", "eps", "order", *_ADDED
-Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, added=_ADDED).register()
+Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, _ADDED, {"order": unflattened}).register()
 
 
 def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
@@ -396,12 +402,6 @@ def _update(state: LayerState, new: LayerState) -> LayerState:
         return old
 
     return jax.tree.map(update, state, new)
-
-
-def _rows(name: str, slots: Any) -> int:
-    if not isinstance(slots, list | tuple):
-        contracts.shape(Arg.of(name, slots), (None,), "[rows]")
-    return len(slots)
 
 
 def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, str]:

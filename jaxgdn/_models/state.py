@@ -1,18 +1,21 @@
 """What a layer remembers of its sequences."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from jaxgdn._core import contracts, meshes
 from jaxgdn._core.dispatcher import Dispatcher
+from jaxgdn._models.order import AnyOrder, Order, flattened, unflattened
 from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.reading import checked_slots, read_states, rows_of
 from jaxgdn._state.slots import COPY, PUT, RESET
 from jaxgdn._state.stored import Format
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerState:
     """What a layer remembers of each slot's sequence. A pytree; donate it under jit.
@@ -26,27 +29,31 @@ class LayerState:
     conv: jax.Array
     recurrent: Any
     conv_drafts: jax.Array | None = None
+    _: dataclasses.KW_ONLY
+    #: The order of the conv's channels, unless it is that of a checkpoint.
+    _mark: Order | None = dataclasses.field(default=None, repr=False)
 
     def reset(self, slots: jax.Array) -> "LayerState":
         """Empties `slots` for new sequences."""
         pool, ring, conv = RESET(*split(self.recurrent), self.conv, slots, backend="xla")
-        return LayerState(conv, join(pool, ring), self.conv_drafts)
+        return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring))
 
     def copy_slots(self, sources: jax.Array, destinations: jax.Array) -> "LayerState":
         """As `jaxgdn.copy_slots`, for the conv too."""
         held = *split(self.recurrent), self.conv, self.conv_drafts
         pool, ring, conv, drafts = COPY(*held, sources, destinations, backend="xla")
-        return LayerState(conv, join(pool, ring), drafts)
+        return LayerState(conv, join(pool, ring), drafts, _mark=self._mark)
 
     def take(self, slots: jax.Array) -> "LayerState":
         """A copy of the sequences in `slots`, as plain arrays with one slot for each row.
 
         Its `recurrent` is what `jaxgdn.read_states` gives. Drafts are left out, a padding row is
-        zero, and the conv's channels stay in the order of the layer that wrote them.
+        zero, and the conv's channels are in a checkpoint's order, however the layer is split.
         """
         slots = checked_slots(self.recurrent, self.conv, slots)
         states = read_states(self.recurrent, slots, backend="xla")
-        return LayerState(rows_of(self.conv, slots), states)
+        taken = LayerState(rows_of(self.conv, slots), states, _mark=self._mark)
+        return taken._reordered(None) if taken._is_whole(self._mark) else taken
 
     def put(self, slots: jax.Array, taken: "LayerState") -> "LayerState":
         """Makes `slots` continue the sequences that `take` gave, from the device or the host.
@@ -57,8 +64,11 @@ class LayerState:
             given = "one with a ring" if isinstance(taken, LayerState) else type(taken).__name__
             raise TypeError(f"`taken` must be a LayerState from `take`, got {given}")
         held = *split(self.recurrent), self.conv
+        if taken._mark != self._mark:
+            PUT.validate(*held, slots, taken.recurrent, taken.conv, backend="xla")
+            taken = taken._reordered(self._mark)
         pool, ring, conv = PUT(*held, slots, taken.recurrent, taken.conv, backend="xla")
-        return LayerState(conv, join(pool, ring), self.conv_drafts)
+        return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring))
 
     def flush(self, slots: jax.Array, *, dispatcher: Dispatcher | None = None) -> "LayerState":
         """As `jaxgdn.flush`. A state without a ring has nothing to fold."""
@@ -66,7 +76,63 @@ class LayerState:
         if not isinstance(self.recurrent, ReplayCache):
             return self
         cache = (dispatcher or Dispatcher()).flush(self.recurrent, slots)
-        return LayerState(self.conv, cache, self.conv_drafts)
+        return dataclasses.replace(self, recurrent=cache)
+
+    def _in_order(self, mark: Order | None) -> "LayerState":
+        """For a layer with this `mark`. An empty state fits any, which only its values can show."""
+        if self._mark == mark:
+            return self
+        _refuse_order(self._mark is not None or isinstance(self.conv, jax.Ref))
+        flag = jax.ShapeDtypeStruct((), bool)
+        used = jax.pure_callback(_refuse_order, flag, self.conv.any(), vmap_method="sequential")
+        # The layer's work depends on that check, so that no collective starts before it.
+        return dataclasses.replace(self, conv=jnp.where(used, 0, self.conv), _mark=mark)
+
+    def _is_whole(self, mark: Order | None) -> bool:
+        """Whether this has all the heads of a layer with that `mark`, and not those of a shard."""
+        return mark is None or mark.value_heads == self.recurrent.shape[1]
+
+    def _reordered(self, mark: Order | None) -> "LayerState":
+        """For what `take` gives."""
+        whole = self._is_whole(self._mark) and self._is_whole(mark)
+        needs = "`taken` has its channels in order for another number of shards"
+        contracts.require(whole, f"{needs}: call `put` outside shard_map, on the whole state")
+        conv, (_, HV, V, _) = self.conv, self.recurrent.shape
+        widths = [(conv.shape[1] - HV * V) // 2] * 2 + [HV * V]
+        if self._mark:
+            conv = meshes.by_part(meshes.replicated(conv), 1, widths, self._mark.shards)
+        if mark:
+            conv = meshes.by_shard(meshes.replicated(conv), 1, widths, mark.shards)
+        return dataclasses.replace(self, conv=conv, _mark=mark)
 
 
-Format(LayerState, "jaxgdn.LayerState").register()
+def _refuse_order(wrong: Any) -> Any:
+    if wrong:
+        raise ValueError(
+            "`state` has its channels in order for another number of shards than `layer`: make it "
+            "with the reordered layer's init_state, and move sequences with `take` and `put`"
+        )
+    return wrong
+
+
+_CHILDREN = "conv", "recurrent", "conv_drafts"
+
+
+def _flatten(state: LayerState) -> tuple[list[Any], tuple[Any, ...]]:
+    children = [(jax.tree_util.GetAttrKey(name), getattr(state, name)) for name in _CHILDREN]
+    return children, (flattened(state._mark, state.conv),)
+
+
+def _unflatten(static: Any, children: Iterable[Any]) -> LayerState:
+    return LayerState(*children, _mark=unflattened(*static))
+
+
+jax.tree_util.register_pytree_with_keys(LayerState, _flatten, _unflatten)
+Format(
+    LayerState,
+    "jaxgdn.LayerState",
+    ("order",),
+    _unflatten,
+    {"order": AnyOrder()},
+    {"order": unflattened},
+).register()

@@ -137,6 +137,22 @@ def test_either_part_of_a_step_may_be_empty():
         layer.step(x[3:], state, ints(0, -1), none, ints(1))
 
 
+@pytest.mark.parametrize("as_given", [list, jnp.array], ids=["host", "device"])
+def test_a_steps_offsets_may_count_from_the_end_of_the_decode_rows(as_given):
+    layer, x = small_layer(), np.random.default_rng(0).standard_normal((6, HIDDEN), np.float32)
+    want = [run_sequence([layer], own) for own in (x[:1], x[1:])]
+    for cu in ([0, 5, 5], [0, 5, 0], [1, 6, 6]):
+        out, _ = layer.step(x, layer.init_state(2), [0], [1, -1], as_given(cu))
+        assert_close(out, np.concatenate(want), 1e-4)
+    with pytest.raises(ValueError, match="`decode_slots` holds 1 in row 0, which a prompt uses"):
+        layer.step(x, layer.init_state(2), [1], [1], as_given([0, 5]))
+
+
+def test_a_negative_eps_is_refused():
+    with pytest.raises(ValueError, match="`eps` must not be negative"):
+        dataclasses.replace(small_layer(), eps=-1)
+
+
 def test_refs_change_only_if_the_whole_call_is_valid():
     layer, x = small_layer(), np.ones((3, HIDDEN), np.float32)
     refs = jax.tree.map(jax.new_ref, layer.init_state(2, ring_length=2, max_draft=2))

@@ -119,12 +119,11 @@ def test_a_layer_on_two_processes():
 @needs_mosaic
 @pytest.mark.portability
 def test_the_sharded_mosaic_path_lowers_for_cuda(mesh):
-    layer = sharded_model.make_layer(128, jnp.bfloat16)
+    layer = reorder_layer(sharded_model.make_layer(128, jnp.bfloat16), 2)
     state = layer.init_state(6, ring_length=4, max_draft=3)
     run, _ = sharded_model.sharded(
         layer, state, mesh, jaxgdn.Dispatcher("mosaic", "mosaic", "mosaic")
     )
-    layer = reorder_layer(layer, 2)
     text = lower_for_cuda(
         run, layer, state, np.zeros((10, sharded_model.HIDDEN), np.float32), ints(0, 1, 0, 1)
     )
@@ -159,7 +158,8 @@ def four_heads():
 
 
 def rebuilt(layer):
-    return jaxgdn.Layer(*(getattr(layer, field.name) for field in dataclasses.fields(layer)))
+    public = (field.name for field in dataclasses.fields(layer) if not field.kw_only)
+    return jaxgdn.Layer(*(getattr(layer, name) for name in public))
 
 
 def step(layer):
@@ -208,20 +208,12 @@ def test_reordering_undoes_the_order_before(shards):
 
 
 @pytest.mark.portability
-def test_an_unknown_order_warns(mesh):
+def test_a_constructed_layer_is_in_a_checkpoints_order(mesh):
     layer = four_heads()
     run = step_on(2, rebuilt(Specs("tp").of(layer)))
     assert_close(run(reorder_layer(rebuilt(layer), 2)), step(layer))
-    with pytest.warns(UserWarning, match="order of its channels is unknown"):
-        assert_close(run(rebuilt(reorder_layer(layer, 2))), step(layer))
-
-
-def test_a_loaded_layer_may_be_reordered_by_hand(mesh):
-    layer = four_heads()
-    ordered = reorder_layer(layer, 2)
-    by_hand = dataclasses.replace(layer, qkv_proj=ordered.qkv_proj, conv_weight=ordered.conv_weight)
-    with pytest.warns(UserWarning, match="order of its channels is unknown"):
-        assert_close(step_on(2, Specs("tp").of(layer))(by_hand), step(layer))
+    with pytest.raises(ValueError, match=r"for 1 shard.*reorder_layer\(layer, 2\)"):
+        run(rebuilt(layer))
 
 
 def test_a_constructed_layer_stacks_with_a_loaded_one():
@@ -237,5 +229,5 @@ def test_shardings_fit_a_layer_in_any_order(mesh):
     place = jax.jit(lambda layer: layer, in_shardings=(shardings,), out_shardings=shardings)
     for given in (layer, reorder_layer(layer, 2), rebuilt(layer)):
         for placed in (place(given), jax.device_put(given, shardings)):
-            assert placed._order == given._order
+            assert jax.tree.structure(placed) == jax.tree.structure(given)
             assert placed.A_log.sharding == shardings.A_log

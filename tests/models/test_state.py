@@ -23,7 +23,7 @@ from oracle import Oracle
 
 import jaxgdn
 from jaxgdn._cli.reference import run_sequence
-from jaxgdn.sharding import Specs, channel_order, reorder_layer
+from jaxgdn.sharding import Specs, reorder_layer
 
 X = np.random.default_rng(0).standard_normal((7, sharded_model.HIDDEN), np.float32)
 decode = jax.jit(jaxgdn.Layer.decode)
@@ -118,7 +118,9 @@ def test_flush_keeps_drafts_and_put_drops_them(layer, state):
     flushed = state.flush([1, -1])
     assert_close(flushed.recurrent.pool[1:2], taken.recurrent)
     assert_continues(layer, commit(layer, flushed, ints(1), ints(1)), 1, seen=6)
-    assert_continues(layer, commit(layer, state.put([1], taken), ints(1), ints(1)), 1)
+    assert_continues(layer, commit(layer, state.put([1], taken), ints(1), ints(0)), 1)
+    with pytest.raises(ValueError, match="0 await a commit"):
+        layer.commit(state.put([1], taken), [1], [1])
     assert taken.flush([0]) is taken
 
 
@@ -138,21 +140,38 @@ def test_the_cost_follows_the_rows(layer):
     assert_updated_in_place(lambda state: state.put(slots + 2, state.take(slots)), big)
 
 
-def test_a_sequence_moves_between_a_whole_layer_and_a_sharded_one(layer, state):
+def decode_on_two(layer, state):
+    """Token 5 in slot 0."""
     mesh, specs = jax.sharding.Mesh(jax.devices("cpu")[:2], ("tp",)), Specs(heads="tp")
-    order = channel_order(2, num_key_heads=2, num_value_heads=4, key_size=8, value_size=8)
-    taken = state.take([1])
-    taken = dataclasses.replace(taken, conv=taken.conv[:, order])
-    args = jax.device_get((reorder_layer(layer, 2), layer.init_state(2, ring_length=4), taken))
 
     @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=tuple(map(specs.of, args)), out_specs=specs.of(taken))
-    def one_step(layer, state, taken):
-        return layer.decode(X[5:6], state.put([0], taken), [0])[1].take([0])
+    @jax.shard_map(
+        mesh=mesh, in_specs=(specs.of(layer), specs.of(state)), out_specs=(jax.P(), specs.of(state))
+    )
+    def step(layer, state):
+        out, state = layer.decode(X[5:6], state, [0])
+        return jax.lax.psum(out, "tp"), state
 
-    taken = jax.device_get(one_step(*args))
-    taken = dataclasses.replace(taken, conv=taken.conv[:, np.argsort(order)])
-    assert_continues(layer, state.put([2], taken), 2, seen=6)
+    return jax.device_get(step(*jax.device_get((layer, state))))
+
+
+def test_a_sequence_moves_between_a_whole_layer_and_a_sharded_one(layer, state):
+    split = reorder_layer(layer, 2)
+    out, divided = decode_on_two(
+        split, split.init_state(2, ring_length=4).put([0], state.take([1]))
+    )
+    assert_close(out[0], run_sequence([layer], X)[5], 1e-4)
+    assert_close(divided.take([0]).conv, decode(layer, X[5:6], state, ints(1))[1].take([1]).conv)
+    assert_continues(layer, state.put([2], divided.take([0])), 2, seen=6)
+
+
+def test_a_state_in_another_order_is_refused(layer, state):
+    split, message = reorder_layer(layer, 2), "`state` has its channels in order for another"
+    with pytest.raises(ValueError, match=message):
+        layer.decode(X[:1], split.init_state(1), [0])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        decode_on_two(split, state)
+    jax._src.dispatch.runtime_tokens.clear()  # Or the next barrier raises the same error.
 
 
 @pytest.mark.portability
@@ -179,7 +198,7 @@ def test_errors(state):
         state.put([0, 2], taken)
     with pytest.raises(ValueError, match="`taken_conv` must have shape"):
         state.put([0], dataclasses.replace(taken, conv=taken.conv[..., :1]))
-    with jaxgdn.debug(), pytest.raises(ValueError, match="duplicate live slot"):
+    with pytest.raises(ValueError, match="duplicate live slot"):
         state.put([0, 0], state.take([1, 1]))
     for method in (state.take, state.flush, taken.flush):
         with pytest.raises(TypeError, match="`slots`"):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pathlib
+import pickle
 import subprocess
 import sys
 
@@ -120,6 +121,21 @@ def test_a_kda_layer_is_stored_with_its_options_and_factors(flax, export):
         flax.from_bytes(small_layer(), flax.to_bytes(layer))
     with pytest.raises(ValueError, match="does not fit the target's"):
         flax.from_bytes(layer, flax.to_bytes(small_layer()))
+
+
+def test_a_state_is_stored_with_the_order_of_its_channels(flax, export):
+    plain, split = (reorder_layer(small_layer(), n).init_state(1) for n in (1, 2))
+    assert_same_tree(flax.from_bytes(plain, flax.to_bytes(split)), split)
+    loaded = export.deserialize(export.export(jax.jit(lambda x: x))(split).serialize())
+    assert_same_tree(loaded.call(split), split)
+    assert_same_tree(flax.from_bytes(split, flax.to_bytes(plain)), plain)
+    without = {name: x for name, x in flax.to_state_dict(split).items() if name != "static"}
+    assert_same_tree(flax.from_state_dict(split, without), split)
+
+
+def test_stored_pickles_open():
+    layer, state = pickle.loads((STORED / "model.pickle").read_bytes())
+    assert_same_tree((layer, state), sample()[0])
 
 
 def test_flax_refuses_a_target_of_another_kind(flax):
