@@ -16,8 +16,8 @@ from interop.schedule import Schedule
 
 
 def folder() -> pathlib.Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return pathlib.Path(os.environ.get("JAXGDN_CACHE_DIR") or pathlib.Path(home, "jaxgdn"))
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxgdn")
+    return pathlib.Path(os.path.expanduser(os.environ.get("JAXGDN_CACHE_DIR") or usual))
 
 
 def cached(key: str, make: Callable[[], Schedule]) -> Schedule:

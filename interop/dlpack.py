@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from interop import gradients
+
 #: What XLA's CPU kernels, and Mosaic's, assume of a buffer's address.
 ALIGNMENT = {"cpu": 64, "cuda": 256}
 
@@ -57,14 +59,18 @@ def to_torch(array: jax.Array) -> torch.Tensor:
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a JAX function, jitted or not, take and return tensors anywhere in its pytrees.
 
-    A tensor passed to a donated argument may be overwritten: go on with the one returned.
+    A tensor passed to a donated argument may be overwritten: go on with the one returned. A
+    backward pass through the results raises.
     """
 
     @functools.wraps(function)
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
+        sources = gradients.tracked(jax.tree.leaves((args, kwargs)))
         args, kwargs = _convert((args, kwargs), torch.Tensor, to_jax)
         # JAX reads on a stream of its own, so wait before the caller may change the inputs.
-        return _convert(jax.block_until_ready(function(*args, **kwargs)), jax.Array, to_torch)
+        results = _convert(jax.block_until_ready(function(*args, **kwargs)), jax.Array, to_torch)
+        gradients.mark(jax.tree.leaves(results), sources)
+        return results
 
     return on_tensors
 

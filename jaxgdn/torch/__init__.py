@@ -1,5 +1,7 @@
 """jaxgdn on torch tensors: SGLang's functions under their own names, and jaxgdn's, in place."""
 
+import os
+
 from interop.dlpack import to_jax, to_torch, wrap
 from jaxgdn._compat.ragged import (
     RaggedVerifyMode,
@@ -40,6 +42,9 @@ from jaxgdn.torch._ops.moe import (
 )
 from jaxgdn.torch._ops.recurrent import commit, decode, prefill, replay_decode, verify
 from jaxgdn.torch._warm_up import warm_up
+
+# By default JAX takes three quarters of a GPU when it first touches it, which starves torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __all__ = [
     "Dispatcher",

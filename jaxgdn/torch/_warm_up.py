@@ -16,7 +16,7 @@ from jaxgdn._ops.engine_conv import CONV_RESUME
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.fused import FUSED
 from jaxgdn._ops.norm import NORM
-from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, READY_PREFILL
+from jaxgdn._ops.prefill import PREFILL, READY_PREFILL
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.states import READ, WRITE
 from jaxgdn._ops.verify import COMMIT, VERIFY
@@ -168,7 +168,7 @@ def warm_up(
                 yield READ, (pool, ring, ints(len(copies))), {}
                 yield WRITE, (pool, ring and ring.cursors, ints(len(copies)), copies), {}
                 for fresh in (None, ints(rows)):
-                    yield PREFILL_COPIES, (x, copies, *packed, fresh, saved), options
+                    yield PREFILL, (x, copies, *packed, fresh, saved), options
             else:
                 for fresh in (None, ints(rows)):
                     yield PREFILL, (x, pool, *packed, fresh, saved), options

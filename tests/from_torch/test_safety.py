@@ -1,6 +1,7 @@
 """What a server needs of the torch front end besides right values."""
 
 import io
+import signal
 import subprocess
 import sys
 import zipfile
@@ -254,6 +255,35 @@ def test_warm_up_names_what_is_wrong(options, phrase):
         gdn.warm_up(*given, **{"num_key_heads": 1} | options)
 
 
+def test_ctrl_c_waits_for_the_rest_of_a_calls_writes(monkeypatch):
+    model, write = Model(K=8, V=8), torch.Tensor.__setitem__
+    cache, whole = (cache_on("xla", model.fresh()) for _ in range(2))
+    *tokens, slots = tensors("xla", *model.tokens(1), ints(1))
+    gdn.replay_decode(*tokens, whole, slots)
+
+    def interrupted(tensor, *args):
+        write(tensor, *args)
+        if tensor.data_ptr() == cache.deltas.data_ptr():
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch.Tensor, "__setitem__", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gdn.replay_decode(*tokens, cache, slots)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert_same_bits(vars(cache), vars(whole))
+
+
+def test_importing_keeps_jax_from_taking_the_gpus_memory():
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    script = (
+        f"import os; del os.environ['{name}']; import jaxgdn.torch; print(os.environ['{name}'])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "false\n"
+
+
 SCHEDULE = Schedule([(b"first" * 100, [0, 1]), (b"second", [1, 2])], [2])
 
 
@@ -276,6 +306,12 @@ def test_the_disk_cache_holds_data_under_its_key(made):
     assert zipfile.ZipFile(io.BytesIO(one.read_bytes())).namelist() == ["schedule.json", "0", "1"]
     one.replace(other)
     assert made() and made("another")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("JAXGDN_CACHE_DIR", "~/kernels")
+    assert disk.folder() == tmp_path / "kernels"
 
 
 def test_any_damage_to_an_entry_is_a_miss_or_harmless(made):

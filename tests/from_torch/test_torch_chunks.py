@@ -148,6 +148,24 @@ def test_kda_in_the_other_forms(backend):
 
 
 @compiled
+def test_kda_honours_or_refuses_every_keyword(backend):
+    model = model_for(backend, kda=True)
+    tokens, before = model.tokens(5), model.pool(2)
+    pool, slots, cu, rows = tensors(backend, before, ints(0), ints(0, 5), ints(4, 3, 2, 1, 0))
+    args = *arguments(model, tokens, backend), None, pool, slots, True, cu
+    reference, out = Oracle(before), torch.zeros_like(args[2])
+    want = reference.prefill(tokens, [0], [0, 5], None, [1], [1])
+    placed = {"out": out, "output_indices": rows, "backend": backend}
+    assert gdn.chunk_kda(*args, inplace_update=False, **placed) is out
+    assert_close(out[0], want[::-1], TOLERANCE)
+    assert_same_bits(pool, before)
+    with pytest.raises(TypeError, match="in_place"):
+        gdn.chunk_kda(*args, in_place=False)
+    gdn.chunk_kda(*args, save_at=slots + 1, save_slots=slots + 1, backend=backend)
+    assert_close(pool, reference.pool, TOLERANCE)
+
+
+@compiled
 def test_kda_of_a_batch_with_no_pool_and_no_bias(backend):
     model = model_for(backend, kda=True)
     model.dt_bias[:] = 0

@@ -129,12 +129,16 @@ def test_replay_with_the_callers_cursors(kda, backend):
 
 
 @every_route
-def test_a_write_pos_out_of_range_is_padding(backend):
+def test_a_write_pos_out_of_range_writes_nothing(backend):
     x, _ = arguments(Model(), backend, (1, 2), ring=4)
     x["write_pos"] = tensors(backend, ints(4, -1))[0]
     held = [x[name] for name in ("initial_state", "d_cache", "k_cache", "g_cache")]
     before = [tensor.clone() for tensor in held]
-    assert not REPLAY(**x)[0].any()
+    if x["write_pos"].is_cuda:
+        assert REPLAY(**x)[0].isnan().all()
+    else:
+        with pytest.raises(ValueError, match="`write_pos` is out of range: 4 in row 0"):
+            REPLAY(**x)
     assert_same_bits(held, before)
 
 

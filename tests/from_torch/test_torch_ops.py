@@ -107,7 +107,7 @@ def test_one_graph_serves_every_split_of_a_tier(backend):
             held.copy_(new)
         graph.replay()
         assert_close(out, reference.verify(tokens, slots, offsets(*lengths)))
-        reference.commit(slots, [3, 3, 3])
+        reference.commit(slots, np.minimum(lengths, 3))
     assert_close(gdn.flush(cache, rows).pool, reference.pool)
 
 
@@ -170,9 +170,7 @@ def test_prompt_lengths_share_a_compiled_kernel(backend):
     model, before = qwen(HV=3), compiled.cache_info().misses
     for count in (3, 311, 1450):
         tokens, pool = model.tokens(count), model.pool(1)
-        x = tensors(
-            backend, *tokens, pool, ints(0), ints(0, 2048)
-        )  # The offset is past the tokens.
+        x = tensors(backend, *tokens, pool, ints(0), ints(0, count))
         assert_close(
             gdn.prefill(*x, backend=backend)[0],
             Oracle(pool).prefill(tokens, [0], [0, count]),

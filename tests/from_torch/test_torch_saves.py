@@ -109,10 +109,7 @@ def test_the_conv_saves_its_window(backend):
 def test_sglangs_prefill_saves_and_takes_any_heads(backend, kda, K, V):
     model = qwen(kda=kda, K=K, V=V)
     tokens, reference = model.tokens(70), Oracle(model.pool(2))
-    raw, rate = f64(tokens[1]) + model.dt_bias, np.exp(model.A_log).reshape(-1, *[1] * kda)
-    q, k, v, _, beta = separate(model, (tokens[0], tokens[2], tokens[2], model.A_log, 0))
-    ready = q, k, v, (-rate * np.logaddexp(0, raw)).astype(np.float32), beta
-    x = tensors(backend, *(y[None] for y in ready))
+    x = tensors(backend, *(y[None] for y in separate(model, tokens)))
     pool, save_at, save_slots = tensors(backend, np.float32(reference.pool), ints(67), ints(1))
     options = {"save_at": save_at, "save_slots": save_slots, "use_qk_l2norm_in_kernel": True}
     out, _, _ = gdn.chunk_gated_delta_rule(*x, None, pool, **options, backend=backend)
@@ -185,7 +182,8 @@ def forms_after_warm_up(driver, kda, K, V, sglang):
     from jaxgdn.torch._runtime import direct, rehearsal
 
     warmed, used = set(), set()
-    rehearsal.compiled = lambda form, device: warmed.add(form) or types.SimpleNamespace(get=list)
+    nothing = types.SimpleNamespace(lower=list, get=list)
+    rehearsal.compiled = lambda form, device: warmed.add(form) or nothing
 
     def route(plan):
         used.add(direct.sketch(plan)[0])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interop import gradients
 from jaxgdn._compat import fla
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
@@ -41,10 +42,14 @@ def prefill(
     cu_seqlens: Tensor | None,
     saves: Saves | None = None,
     tracks: Tracks | None = None,
+    out: Tensor | None = None,
+    output_indices: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    """Returns the output in the shape of v, and the states [B, NT, HV, V, K] or None."""
+    """Returns the output, like v or else in `out`, and the states [B, NT, HV, V, K] or None."""
     q, _, v, *_ = tokens
+    if out is not None or output_indices is not None:
+        _check_placement(v, out, output_indices, cu_seqlens)
     B, T = q.shape[:2]
     if cu_seqlens is None:  # A batch of equal sequences becomes one packed row.
         cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=q.device) * T
@@ -53,8 +58,13 @@ def prefill(
         pool = zero_states(q, v, cu_seqlens)
     if slots is None:
         slots = torch.arange(len(cu_seqlens) - 1, dtype=torch.int32, device=q.device)
-    out, states = _PREFILL(tokens, pool, slots, cu_seqlens, None, saves, tracks, **options)
-    return out.view(v.shape), fla.by_batch(states, B, T) if options["chunk_states"] else None
+    o, states = _PREFILL(tokens, pool, slots, cu_seqlens, None, saves, tracks, **options)
+    o, h = o.view(v.shape), fla.by_batch(states, B, T) if options["chunk_states"] else None
+    if out is None:
+        return o, h
+    gradients.mark([out], gradients.tracked([o, out]))
+    _place_tokens(o.detach(), out.detach(), output_indices, cu_seqlens)
+    return out, h
 
 
 def zero_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -62,7 +72,7 @@ def zero_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return v.new_zeros((sequences, *v.shape[2:], q.shape[-1]), dtype=torch.float32)
 
 
-def check_placement(v: Tensor, out: Any, output_indices: Any, cu_seqlens: Tensor | None) -> None:
+def _check_placement(v: Tensor, out: Any, output_indices: Any, cu_seqlens: Tensor | None) -> None:
     if out is None or output_indices is None or cu_seqlens is None:
         raise ValueError("`out` and `output_indices` must be supplied together, with `cu_seqlens`")
     got, needs = (((len(x), *x.shape[2:]), x.dtype, x.device) for x in (out, v))
@@ -76,12 +86,12 @@ def check_placement(v: Tensor, out: Any, output_indices: Any, cu_seqlens: Tensor
 
 
 @torch.library.custom_op("jaxgdn::place_tokens", mutates_args=["out"])
-def place_tokens(o: Tensor, out: Tensor, output_indices: Tensor, cu_seqlens: Tensor) -> None:
+def _place_tokens(o: Tensor, out: Tensor, output_indices: Tensor, cu_seqlens: Tensor) -> None:
     """Token t goes to row `output_indices[t]`, unless that is outside `out` or t in no sequence."""
     rows, token = out.shape[1], torch.arange(o.shape[1], device=o.device)
     if not len(token):
         return
-    wanted = (token >= cu_seqlens[0]) & (token < cu_seqlens[-1])
+    wanted = (token >= cu_seqlens[0]) & (token < cu_seqlens.max())
     wanted &= (output_indices >= 0) & (output_indices < rows)
     # Each row looks its token up, because torch has no scatter that skips.
     places = torch.where(wanted, output_indices.long(), rows)

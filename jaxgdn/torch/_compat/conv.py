@@ -80,6 +80,8 @@ def causal_conv1d_update(
       query_start_loc: [N + 1]. Then x is packed, [tokens, C], with up to `max_query_len` a row.
       null_block_id: One more slot that stands for padding.
     """
+    if cache_seqlens is not None:
+        raise NotImplementedError("`cache_seqlens` must be None: no state is a circular buffer")
     packed = query_start_loc is not None
     rows = (
         (x.shape[0] if query_start_loc is None else query_start_loc.shape[0] - 1) if x.ndim else 0

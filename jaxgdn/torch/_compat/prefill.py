@@ -90,8 +90,6 @@ def chunk_gated_delta_rule(
         raise AssertionError(f"`k` has a head size larger than 256: {k.shape[-1]}")
     if head_first:
         raise DeprecationWarning("head_first is deprecated: pass [B, T, H, ...] tensors")
-    if out is not None or output_indices is not None:
-        chunks.check_placement(v, out, output_indices, cu_seqlens)
     o, h = chunks.prefill(
         ReadyTokens(q, k, v, g, beta),
         initial_state,
@@ -99,15 +97,15 @@ def chunk_gated_delta_rule(
         cu_seqlens,
         Saves(save_at, save_slots),
         Tracks(track_state, track_chunk_idx),
+        out,
+        output_indices,
         rule=Rule(scale, use_qk_l2norm_in_kernel),
         chunk_states=chunk_states,
         inplace_update=inplace_update,
         backend=backend,
         deterministic=deterministic,
     )
-    if out is not None:
-        chunks.place_tokens(o, out.detach(), output_indices, cu_seqlens)
-    return o if out is None else out, None, h
+    return o, None, h
 
 
 def chunk_kda(
@@ -131,9 +129,13 @@ def chunk_kda(
     chunk_indices: Tensor | None = None,
     chunk_offsets: Tensor | None = None,
     *,
+    inplace_update: bool = True,
+    out: Tensor | None = None,
+    output_indices: Tensor | None = None,
+    save_at: Tensor | None = None,
+    save_slots: Tensor | None = None,
     backend: str = "auto",
     deterministic: bool = False,
-    **ignored: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """SGLang's prefill for KDA. See `chunk_gated_delta_rule` for the arguments that both have.
 
@@ -141,7 +143,6 @@ def chunk_kda(
       g: [B, T, HV, K]. It is the log decay, or with `A_log` the gate's raw input.
       dt_bias, lower_bound: Used only with `A_log`.
       beta_is_raw: Whether `beta` still needs its sigmoid.
-      ignored: SGLang's function takes any other keyword too, and reads none.
 
     Returns:
       o, or (o, h) with `output_intermediate_states`.
@@ -153,10 +154,13 @@ def chunk_kda(
         initial_state,
         initial_state_indices,
         cu_seqlens,
-        tracks=Tracks(track_state, track_chunk_idx),
+        Saves(save_at, save_slots),
+        Tracks(track_state, track_chunk_idx),
+        out,
+        output_indices,
         rule=Rule(scale, use_qk_l2norm_in_kernel, None if A_log is None else lower_bound),
         chunk_states=output_intermediate_states,
-        inplace_update=True,
+        inplace_update=inplace_update,
         backend=backend,
         deterministic=deterministic,
     )
@@ -196,7 +200,7 @@ def fla_chunk_gated_delta_rule(
 
     pool = chunks.zero_states(q, v, cu_seqlens)
     if initial_state is not None:
-        layout(pool).copy_(initial_state.detach())
+        layout(pool).copy_(initial_state)
     out, h = chunks.prefill(
         more.tokens(ReadyTokens(q, k, v, g, beta), g.new_zeros),
         pool,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
+from interop import gradients
 from jaxgdn._models.families import Family
 from jaxgdn.torch._compat.conv import causal_conv1d_fn
-from jaxgdn.torch._compat.gradients import NO_GRADIENTS, without_gradient
 from jaxgdn.torch._compat.norm import rms_norm_gated
 from jaxgdn.torch._compat.transformers_cache import Entry
 from jaxgdn.torch._compat.transformers_packing import offsets
@@ -62,7 +62,7 @@ def forward(
 ) -> Tensor:
     cache, family = cache_params if cache is None else cache, plan.family
     if layer.training and torch.is_grad_enabled():
-        raise RuntimeError(f"{NO_GRADIENTS}: call model.eval(), or undo the patch")
+        raise RuntimeError(f"{gradients.NO_GRADIENTS}: call model.eval(), or undo the patch")
     if attention_mask is not None:
         hidden_states = hidden_states * attention_mask[:, :, None].to(hidden_states.dtype)
     parts = [name for name in (family.norm, family.gates) if name]
@@ -120,9 +120,10 @@ def _mix(
             if norms:
                 options |= {"is_rms_norm": True, "backend": plan.backend}
                 out = rms_norm_gated(x=out, weight=norm.weight, bias=None, z=z, **options)
+    out = out.detach()  # Autograd refuses to mark a view that was made under `no_grad`.
+    gradients.mark([out, *pools], gradients.tracked(sources))
     if cache is not None:
-        entry.store([without_gradient(pool, sources) for pool in pools], cu_seqlens)
-    out = without_gradient(out, sources)
+        entry.store(pools, cu_seqlens)
     if norms:
         return out
     shape = (B, T, *z.shape[1:]) if family.kda else (-1, z.shape[-1])  # As its hooks expect.

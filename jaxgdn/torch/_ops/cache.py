@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interop import gradients
 from interop.dlpack import dtype_name
+from interop.interrupts import uninterrupted
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.flush import FLUSH
 from jaxgdn._ops.states import READ, WRITE
@@ -54,6 +56,7 @@ class ReplayCache:
         for first in range(0, len(pool), PIECE):
             piece = slice(first, first + PIECE)
             WRITE_BRIDGE(heads, ring.cursors, slots[piece].clone(), pool[piece], backend="auto")
+        gradients.mark([ring.deltas], gradients.tracked([pool]))  # An int8 pool can carry no mark.
         return cls(heads, *ring)
 
     @property
@@ -91,7 +94,7 @@ def read_states(cache: ReplayCache | Tensor, slots: Tensor, *, backend: str = "a
         return READ_BRIDGE(pool, ring, slots, backend=backend)[0]
     inside = slots.long().clamp(0, len(pool) - 1)
     live = inside == slots.long()
-    states = pool.detach()[inside].float().masked_fill_(~live[:, None, None, None], 0)
+    states = pool[inside].float().masked_fill_(~live[:, None, None, None], 0)
     if ring and len(slots):
         rows = torch.where(live, torch.arange(len(slots), device=slots.device), -1).int()
         flush(ReplayCache(states, *(x[inside] for x in ring)), rows, backend=backend)
@@ -102,8 +105,9 @@ def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
     """`jaxgdn.reset`."""
     pool, ring = parts(cache)
     _check(RESET, pool, ring, None, slots)
-    for x in (pool, ring.cursors):
-        _put(x, slots.long(), x.new_zeros(x.shape[1:]).expand(len(slots), *x.shape[1:]))
+    held = [pool, ring.cursors]
+    zeros = [x.new_zeros(x.shape[1:]).expand(len(slots), *x.shape[1:]) for x in held]
+    _put(held, slots.long(), zeros)
     return cache
 
 
@@ -113,8 +117,7 @@ def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> Rep
     _check(COPY, pool, ring, None, None, sources, destinations)
     inside = sources.long().clamp(0, len(pool) - 1)
     slots = torch.where(inside == sources.long(), destinations.long(), -1)
-    for x, rows in [(x, x[inside]) for x in (pool, *ring)]:
-        _put(x, slots, rows)
+    _put([pool, *ring], slots, [x.detach()[inside] for x in (pool, *ring)])
     return cache
 
 
@@ -125,8 +128,19 @@ def _check(operation: Operation, *operands: Any) -> None:
         report(operation.faults, plan.plan(operation, args, None, (), "xla", False), tensors)
 
 
-@torch.library.custom_op("jaxgdn::put_slots", mutates_args=["pool"])
-def _put(pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+def _put(pools: list[Tensor], slots: Tensor, rows: list[Tensor]) -> None:
+    gradients.mark(pools, gradients.tracked(pools))
+    _put_all([x.detach() for x in pools], slots, rows)
+
+
+@torch.library.custom_op("jaxgdn::put_slots", mutates_args=["pools"])
+def _put_all(pools: list[Tensor], slots: Tensor, rows: list[Tensor]) -> None:
+    with uninterrupted():
+        for pool, own in zip(pools, rows, strict=True):
+            _put_rows(pool, slots, own)
+
+
+def _put_rows(pool: Tensor, slots: Tensor, rows: Tensor) -> None:
     """Sets `pool[slots]` where a slot is in the pool. No other slot is written, even with itself.
 
     Another stream may be using it.

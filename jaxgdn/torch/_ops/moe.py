@@ -74,7 +74,7 @@ def moe_permute(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`jaxgdn.moe_permute`, into `outputs` if that is given."""
-    sorting = Sorting(num_experts, is_ep, use_int64_offset)
+    sorting = Sorting(num_experts, is_ep=True, wide=use_int64_offset)
     if outputs is None:
         outputs, offsets, src2dst = _PERMUTE(inputs, topk_ids, sorting=sorting, backend=backend)
     else:

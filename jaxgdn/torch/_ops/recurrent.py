@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interop import gradients
 from jaxgdn._ops.decode import DECODE
-from jaxgdn._ops.prefill import PREFILL, PREFILL_COPIES, PREFILL_ROWS
+from jaxgdn._ops.prefill import PREFILL, PREFILL_ROWS
 from jaxgdn._ops.replay import REPLAY
 from jaxgdn._ops.states import stand_ins
 from jaxgdn._ops.verify import COMMIT, VERIFY
@@ -26,7 +27,7 @@ from pallas_kernels.spec import Ring, Rule, Saves, Tokens
 _DECODE, _REPLAY, _VERIFY, _COMMIT, _PREFILL = map(
     Bridge, (DECODE, REPLAY, VERIFY, COMMIT, PREFILL)
 )
-_COPIES, _ROWS = Bridge(PREFILL_COPIES, "prefill_copies"), Bridge(PREFILL_ROWS, "prefill_rows")
+_ROWS = Bridge(PREFILL_ROWS, "prefill_rows")
 
 
 def decode(
@@ -177,9 +178,10 @@ def _prefill_copies(
     choice = {x: options[x] for x in ("backend", "deterministic")}
     choice["backend"] = PREFILL.family(choice["backend"])
     [copies] = READ_BRIDGE(pool, ring, sources, **choice)
-    results = _COPIES(
+    results = _PREFILL(
         tokens, copies, own, cu_seqlens, fresh, Saves(saves.save_at, saved), **options
     )
+    gradients.mark([ring.deltas], gradients.tracked([copies]))  # An int8 pool can carry no mark.
     WRITE_BRIDGE(pool, ring.cursors, targets, copies, **choice)
     FLUSH_BRIDGE(pool, ring, slots, drop_drafts=True, **choice)  # For the rows without tokens.
     return results

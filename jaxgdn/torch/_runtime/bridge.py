@@ -5,17 +5,17 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd.graph import increment_version
 
+from interop import gradients
 from interop.dlpack import dtype_name
 from jaxgdn._core import debug
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operation import Operation
 from jaxgdn.torch._runtime import plan, rehearsal, routes
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe
-from pallas_kernels.spec import FLOATS
 
 #: How many signatures of each operation keep their plans.
 PLANS = 4096
@@ -48,6 +48,7 @@ class Bridge:
         self.into, self.operand_count = into, len(self.signature.operands)
         fields = self.signature.operands
         self.names = [(labels or {}).get(x.name, x.name) for x in fields] + [into] * bool(into)
+        self._written = [i for i, x in enumerate(fields) if x.updated] + [len(fields)] * bool(into)
         self._route = functools.lru_cache(maxsize=PLANS)(self._build)
 
         parameters = [
@@ -80,9 +81,22 @@ class Bridge:
         )
         if self.into:
             tensors.append(out)
+        if sources := gradients.tracked(tensors):
+            return self._tracked(tensors, settings, sources)
+        return self._dispatch(tensors, settings)
+
+    def _tracked(self, tensors: Tensors, settings: tuple[Any, ...], sources: Any) -> Sequence[Any]:
+        """What is written gets its mark first, because autograd may refuse that write."""
+        if torch.compiler.is_compiling() or not rehearsal.CURRENT.get():
+            gradients.mark([tensors[i] for i in self._written], sources)
+        # Autograd refuses to mark a view that was made under `no_grad`.
+        results = [x if x is None else x.detach() for x in self._dispatch(tensors, settings)]
+        gradients.mark(results, sources)
+        return results
+
+    def _dispatch(self, tensors: Tensors, settings: tuple[Any, ...]) -> Sequence[Any]:
         if not is_traced(tensors):
             return self._run(tensors, settings)
-        # These are inference kernels, and a weight that requires grad must not ask for one.
         tensors = [x.detach() if getattr(x, "requires_grad", False) else x for x in tensors]
         results = self.custom_op(*tensors, *settings)
         return [results] if isinstance(results, torch.Tensor) else results or []
@@ -108,6 +122,8 @@ class Bridge:
             return self._rehearse(pretence, tensors, settings)
         planned, route, addresses = self._prepare(tensors, settings)
         results = route(tensors, addresses)
+        # A backward pass that has saved one of these must know that it has changed.
+        increment_version([x for i in self._written if (x := tensors[i]) is not None])
         if self.operation.notes:
             report(self.operation.notes, planned, tensors)
         return results
@@ -138,8 +154,7 @@ class Bridge:
         except (AttributeError, TypeError) as error:
             failure = error
         else:
-            if debug.is_enabled():
-                report(self.operation.faults, planned, tensors)
+            report(self.operation.faults, planned, tensors)
             return planned, route, addresses
         self._describe(tensors, settings)  # Names the argument that is of the wrong type.
         self.operation.family(settings[-2])
@@ -179,21 +194,20 @@ def is_traced(tensors: Tensors) -> bool:
     return not _REAL.issuperset(map(type, tensors)) and any(map(is_fake, tensors))
 
 
-def report(check: Any, planned: Plan, tensors: Tensors) -> None:
-    """Runs one of the operation's checks of values, in debug mode."""
-    if not debug.is_enabled() or planned.device.type == "meta":
-        return
-    values = planned.viewed(tensors)
-    for i, field, arg in planned.operands:
-        if arg.dtype_name not in FLOATS and field.first_axis != "slots":
-            values[i] = dense_copy(values[i])
+_TORCH = debug.Library(
+    is_on_host=lambda x: True,
+    is_concrete=lambda x: True,
+    whole=lambda x: x.detach() if x.is_floating_point() else dense_copy(x),
+    to_host=lambda x: (x.float() if x.is_floating_point() else x).numpy(force=True),
+)
 
-    def to_host(x: torch.Tensor) -> np.ndarray:
-        return (x.float() if x.is_floating_point() else x).numpy(force=True)
 
-    debug.report(
-        check, planned.program.operation.signature, values, planned.program.options, to_host
-    )
+def report(checks: Sequence[debug.Check], planned: Plan, tensors: Tensors) -> None:
+    """Runs checks of values, on CPU tensors or in debug mode."""
+    program = planned.program
+    if program.device.name == "cpu" or (debug.is_enabled() and planned.device.type != "meta"):
+        values = planned.viewed(tensors)
+        debug.report(checks, program.operation.signature, values, program.options, _TORCH)
 
 
 def _as_a_custom_op(results: list[Any], args: Sequence[Any]) -> Any:

@@ -48,16 +48,21 @@ class Compiled:
 
     def __init__(self, form: Form, device: int) -> None:
         self._form, self._device, self._lock = form, device, threading.Lock()
-        self._result: tuple[Schedule, list[plugin.Launcher]] | None = None
+        self._lowered: Schedule | None = None
+        self._loaded: list[plugin.Launcher] = []
+
+    def lower(self) -> Schedule:
+        with self._lock:
+            self._lowered = self._lowered or cache.cached(self._form.key, self._form.lower)
+            return self._lowered
 
     def get(self) -> tuple[Schedule, list[plugin.Launcher]]:
-        with self._lock:
-            if self._result is None:
-                lowered = cache.cached(self._form.key, self._form.lower)
-                with torch.cuda.device(self._device):
-                    launchers = [plugin.load(module, self._device) for module, _ in lowered.kernels]
-                self._result = lowered, launchers
-            return self._result
+        lowered = self.lower()
+        with self._lock, torch.cuda.device(self._device):
+            self._loaded = self._loaded or [
+                plugin.load(x, self._device) for x, _ in lowered.kernels
+            ]
+            return lowered, self._loaded
 
 
 compiled = functools.lru_cache(maxsize=1024)(Compiled)

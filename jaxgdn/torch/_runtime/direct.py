@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from interop.interrupts import uninterrupted
 from interop.launch import Kernel, Launches
 from jaxgdn._core import contracts
 from jaxgdn.torch._runtime import views
@@ -22,8 +23,9 @@ def sketch(plan: Plan) -> tuple[Form, Sketch, list[int]]:
     seen: list[Any] = [None] * len(plan.args)
     types, copied, result = seen.copy(), [], Sketch()
     for i, field, arg in plan.operands:
-        message = f"`{arg.name}` has {arg.shape[0]} rows, and a call can have {views.CAPACITY}"
-        contracts.require(not field.varies or arg.shape[0] <= views.CAPACITY, message)
+        most = views.capacity(field) or arg.shape[0]
+        message = f"`{arg.name}` has {arg.shape[0]} rows, and a call can have {most}"
+        contracts.require(arg.shape[0] <= most, message)
         if not (view := views.as_it_lies(field, arg)):
             contracts.require(
                 field.first_axis != "slots" and not field.updated,
@@ -64,7 +66,9 @@ def route(plan: Plan) -> Route:
             launchers, schedule.kernels, sizes.launches, strict=True
         )
     ]
-    run = Launches(kernels, [types[n] for n in new], plan.device)
+    run: Callable[[list[int]], Any] = Launches(kernels, [types[n] for n in new], plan.device)
+    if len(kernels) > 1 and plan.program.operation.signature.updated:
+        run = uninterrupted()(run)
     places, mask = [n and new.index(n) for n in results], -BOUNDARY
 
     def launch(_: Tensors, addresses: list[int]) -> list[Any]:

@@ -74,10 +74,14 @@ def compile_all(calls: Calls, progress: bool) -> int:
             ]
             routes.route(planned)(given, [])
             count += 1
-    # Threads take turns to lower, which needs the GIL, and compile side by side.
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        jobs = [threads.submit(compiled(form, device).get) for form, device in forms.items()]
-        done = concurrent.futures.as_completed(jobs)
-        for job in tqdm(done, "jaxgdn: compiling", len(jobs), unit="form", disable=not progress):
+    # Lowering needs the GIL, so it stays on this thread, where Ctrl-C can stop it.
+    threads, jobs = concurrent.futures.ThreadPoolExecutor(os.cpu_count()), []
+    try:
+        for pair in tqdm(forms.items(), "jaxgdn: compiling", unit="form", disable=not progress):
+            compiled(*pair).lower()
+            jobs.append(threads.submit(compiled(*pair).get))
+        for job in jobs:
             job.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
     return count + len(forms)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from interop import dlpack
+from interop.interrupts import uninterrupted
 from jaxgdn._core import operation
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import INT32_MAX
@@ -43,6 +44,11 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
         places = torch.where(live, torch.arange(len(slots), device=plan.device), -1).int()
         for i, own in zip(named, places.chunk(len(named)), strict=True):
             inputs[i] = own
+        if len(named) > 1:  # A save to a row's own slot must still look like one.
+            rows, saved = (inputs[i] for i in named)
+            same = torch.eq(*slots.chunk(2))
+            inputs[named[1]] = torch.where(same, rows, saved)
+            live[len(rows) :] &= ~same
         for i in pools:
             inputs[i] = given[i][slots.clamp(0, count - 1)]
     padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
@@ -52,7 +58,8 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
         for i, new in enumerate(updated)
         if new is not None
     ]
-    with torch.inference_mode():  # Outside it, a tensor that was made inside refuses a write.
+    # Outside inference mode, a tensor that was made inside refuses a write.
+    with uninterrupted(), torch.inference_mode():
         for tensor, index, rows in writes:
             tensor[index] = rows
         if plan.into:
@@ -65,7 +72,7 @@ def _padded(x: torch.Tensor, field: Field, arg: Arg, sizes: dict[str, int]) -> t
     size = sizes[axis]
     more = size and ((1 << (size - 1).bit_length()) - size) * (sizes[field.first_axis] // size)
     if field.name == "cu_seqlens":
-        x = x.clamp(max=sizes["tokens"])
+        x = torch.where(x > sizes["tokens"], PADDING, x)
         return torch.cat([x, x[-1:].expand(more)])
     fill = 0 if x.is_floating_point() else PADDING
     return torch.cat([x, x.new_full((more, *arg.shape[1:]), fill)]) if more else x

@@ -10,11 +10,18 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.signature import Field
 from jaxgdn.torch._runtime.plan import BOUNDARY
 from pallas_kernels.mosaic.views import View
-from pallas_kernels.spec import FLOATS
+from pallas_kernels.spec import FLOATS, POOL_AXES
 
 VECTOR_BYTES = 16
 #: Kernels are compiled for this many tokens or rows, and each launch says how many there are.
 CAPACITY = 2**28
+#: Likewise for pools. Each kind has a size of its own, by which a kernel tells them apart.
+POOL_CAPACITIES = {axis: 2**24 + i for i, axis in enumerate(POOL_AXES)}
+
+
+def capacity(field: Field) -> int | None:
+    """The size that an operand's first axis is compiled for, unless that is its own."""
+    return CAPACITY if field.varies else POOL_CAPACITIES.get(field.first_axis)
 
 
 def as_it_lies(field: Field, arg: Arg) -> View | None:
@@ -70,7 +77,7 @@ def as_a_copy(field: Field, arg: Arg) -> View | None:
 
 def for_any_size(field: Field, view: Any) -> View | jax.ShapeDtypeStruct:
     """The type that a kernel is compiled for: all of `view` that a launch does not pass."""
-    stored = CAPACITY if field.varies else view.stored[0], *view.stored[1:]
+    stored = capacity(field) or view.stored[0], *view.stored[1:]
     if view.is_dense and not view.offset and not view.floats:
         return jax.ShapeDtypeStruct(stored, view.dtype)
     offset = BOUNDARY if view.floats else view.offset
