@@ -1,8 +1,9 @@
 """The error of prefill where keys repeat and little decays, which is where rounding builds up.
 
-python -m benchmarks.prefill_accuracy > benchmarks/results/prefill_accuracy.json    # needs a GPU
+python -m benchmarks.prefill_accuracy    # needs a GPU
 """
 
+import concurrent.futures
 import itertools
 import json
 from typing import Any
@@ -32,17 +33,14 @@ def inputs() -> list[np.ndarray]:
 
 def exact(q: Any, k: Any, v: Any, beta: np.ndarray) -> list[np.ndarray]:
     """The outputs and the final states, from a loop over the tokens in float64."""
-
-    def step(state: Any, token: list[Any]) -> tuple[Any, Any]:
-        q, k, v = (x.astype(jnp.float64)[..., None] for x in token)
-        q, k = (x / jnp.sqrt(jnp.sum(x * x, axis=1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k, v = (x.astype(float)[..., None] for x in (q, k, v))
+    q, k = (x / np.sqrt(np.sum(x * x, axis=2, keepdims=True) + 1e-6) for x in (q, k))
+    state, out = np.zeros((len(CASES), SIZE, SIZE)), np.zeros((len(CASES), TOKENS, SIZE))
+    for t in range(TOKENS):
         state *= np.exp(LOG_DECAY)
-        state += beta[:, None, None] * (v - state @ k) * k.swapaxes(1, 2)
-        return state, (state @ q)[..., 0] * SIZE**-0.5
-
-    with jax.enable_x64(True):
-        state, out = jax.lax.scan(step, jnp.zeros((len(CASES), SIZE, SIZE)), [q, k, v])
-        return [np.asarray(out).swapaxes(0, 1), np.asarray(state)]
+        state += beta[:, None, None] * (v[t] - state @ k[t]) * k[t].swapaxes(1, 2)
+        out[:, t] = (state @ q[t])[..., 0] * SIZE**-0.5
+    return [out, state]
 
 
 def prefill(qkv: list[Any], beta: np.ndarray, kda: bool, raw: bool, backend: str) -> list[Any]:
@@ -62,11 +60,14 @@ def prefill(qkv: list[Any], beta: np.ndarray, kda: bool, raw: bool, backend: str
 
 def main() -> None:
     qkv, beta, rows = inputs(), np.array([beta for beta, _ in CASES]), []
-    want = exact(*qkv, beta)
-    for backend, kda, raw in itertools.product(("mosaic", "xla"), (False, True), (False, True)):
+    runs = list(itertools.product((False, True), (False, True), ("mosaic", "xla")))
+    with concurrent.futures.ThreadPoolExecutor(len(runs)) as threads:  # They compile side by side.
+        results = threads.map(lambda run: prefill(qkv, beta, *run), runs)
+        want = exact(*qkv, beta)
+    for (kda, raw, backend), got in zip(runs, results, strict=True):
         errors = [
             np.linalg.norm(x - y, axis=(1, 2)) / np.linalg.norm(y, axis=(1, 2))
-            for x, y in zip(prefill(qkv, beta, kda, raw, backend), want, strict=True)
+            for x, y in zip(got, want, strict=True)
         ]
         worst = np.max(errors, axis=0).reshape(len(BETAS), len(KEYS)).max(axis=1)
         rows.append({"backend": backend, "kda": kda, "raw": raw, "errors": worst.round(5).tolist()})
