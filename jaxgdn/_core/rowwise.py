@@ -12,11 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._core.signature import Signature
-from jaxgdn._xla.indexing import (
-    Drafts,
-    is_live,
-    take_tokens,
-)
+from jaxgdn._xla.indexing import Drafts, is_live, take_tokens
 from pallas_kernels.spec import InPlace
 
 

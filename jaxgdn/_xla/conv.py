@@ -11,6 +11,7 @@ from jaxgdn._xla.indexing import (
     Spans,
     is_live,
     read,
+    read_live,
     take,
     take_live,
     take_tokens,
@@ -36,7 +37,7 @@ def _extend(history: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _read(state: InPlace, slots: jax.Array, weight: jax.Array) -> jax.Array:
-    return where_rows(is_live(slots, state), read(state, slots)[..., : weight.shape[1] - 1])
+    return read_live(state, slots)[..., : weight.shape[1] - 1]
 
 
 def _write(state: InPlace, slots: jax.Array, values: jax.Array, keep: Any = True) -> None:

@@ -55,6 +55,11 @@ def take_live(pool: jax.Array, slots: jax.Array) -> jax.Array:
     return where_rows(is_live(slots, pool), take(pool, slots))
 
 
+def read_live(pool: InPlace, slots: jax.Array) -> jax.Array:
+    """`read`, with zeros for padding."""
+    return where_rows(is_live(slots, pool), read(pool, slots))
+
+
 def take_tokens(packed: jax.Array, places: jax.Array) -> jax.Array:
     """`packed[places]`, with zeros for places outside it."""
     if not packed.shape[0]:

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._xla import conv, recurrence
-from jaxgdn._xla.indexing import (
-    is_live,
-    where_rows,
-)
+from jaxgdn._xla.indexing import is_live, where_rows
 from jaxgdn._xla.recurrence import F32
 from jaxgdn._xla.ring import replay_decode
 from pallas_kernels.spec import Ends, GatedNorm, InPlace, Ring, Rule, Tokens

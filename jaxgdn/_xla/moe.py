@@ -3,11 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._xla.indexing import (
-    is_live,
-    put,
-    take_tokens,
-)
+from jaxgdn._xla.indexing import is_live, put, take_tokens
 from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Gating, Sorting
 
 F32, I32 = jnp.float32, jnp.int32

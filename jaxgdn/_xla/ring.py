@@ -10,6 +10,7 @@ from jaxgdn._xla.indexing import (
     Drafts,
     is_live,
     read,
+    read_live,
     take,
     take_live,
     targets,
@@ -34,7 +35,7 @@ from pallas_kernels.spec import (
 
 def cursors_of(ring: Ring, slots: jax.Array) -> jax.Array:
     """[field, row], with zeros for padding. All heads agree on them."""
-    return where_rows(is_live(slots, ring.cursors), read(ring.cursors, slots)[:, 0]).T
+    return read_live(ring.cursors, slots)[:, 0].T
 
 
 def pending(ring: Ring, which: jax.Array, count: jax.Array) -> Pending:
@@ -58,7 +59,7 @@ def current_state(pool: InPlace, slots: jax.Array, records: Pending) -> jax.Arra
 def read_states(pool: jax.Array, ring: Ring, slots: jax.Array) -> tuple[jax.Array]:
     ring = Ring(*map(InPlace, ring))
     records = pending(ring, slots, cursors_of(ring, slots)[LENGTH])
-    return (where_rows(is_live(slots, pool), current_state(InPlace(pool), slots, records)),)
+    return (current_state(InPlace(pool), slots, records),)
 
 
 def _fold(
