@@ -2,8 +2,11 @@
 
 from typing import Annotated
 
+from numpy import ndarray
+
 from jaxgdn._core import backends, contracts, faults
 from jaxgdn._core.contracts import Result
+from jaxgdn._core.debug import Check
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.conv import Inputs, output
 from jaxgdn._state.drafts import VERIFY_FAULTS
@@ -104,6 +107,13 @@ def _has_room(x: Array, axis: int, size: int, drafts: int) -> None:
     contracts.require(x.shape[axis] >= size, f"{needs}, got shape {x.shape}")
 
 
+@Check
+def _accepted(accepted: ndarray, conv_state: ndarray, live: ndarray, sizes: faults.Sizes) -> None:
+    most = conv_state.shape[2] - sizes["W"] + 2
+    message = f"`num_accepted_tokens` is {{value}} in row {{row}}, which is not from 1 to {most}"
+    faults.forbid(live & ((accepted < 1) | (accepted > most)), message, accepted)
+
+
 CONV_RESUME = Operation(
     "conv_prefill",
     _resume,
@@ -116,12 +126,12 @@ CONV_ROLL = Operation(
     _roll,
     *backends.mosaic(kernels.roll),
     backends.xla(xla.roll),
-    faults=VERIFY_FAULTS,
+    faults=(*VERIFY_FAULTS, _accepted),
 )
 CONV_SPECULATE = Operation(
     "conv_speculate",
     _speculate,
     *backends.mosaic(kernels.speculate),
     backends.xla(xla.speculate),
-    faults=faults.OF_ROWS,
+    faults=(*faults.OF_ROWS, _accepted),
 )

@@ -61,8 +61,9 @@ def _accept(
     parents: Parents | None,
     saves: Saves | None,
 ) -> tuple[()]:
-    """Commits the drafts from a root down to `last_drafts`.
+    """Commits the drafts from a root down to `last_drafts`, or none where that is negative.
 
+    A draft that was not verified makes the state NaN.
     The true state after draft `save_at` on that path, unless it is -1, goes to `save_slots`.
     """
     contracts.saves(saves)

@@ -172,6 +172,7 @@ def _roll(
     old = read(state, slots)
     first = jnp.clip(accepted, 1, old.shape[2] - held + 1) - 1
     history = jnp.take_along_axis(old, first[:, None, None] + jnp.arange(held), axis=2)
+    history = where_rows(accepted == first + 1, history, jnp.nan)
     new = jnp.concatenate([history[..., 1:], values.swapaxes(1, 2).astype(old.dtype)], axis=2)
     counts, column = jnp.reshape(counts, (-1, 1, 1)), jnp.arange(new.shape[2])
     fills = (counts > 0) & (column < held - 1 + counts)

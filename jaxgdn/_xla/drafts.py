@@ -73,12 +73,15 @@ def into_slots(
         chosen = slots.at[jnp.arange(len(slots)), places]
         return chosen.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
+    sound = (accepted >= 1) & (accepted <= slots.shape[1])
+
     def one(held: Held, state: jax.Array, place: jax.Array, at: jax.Array, live: jax.Array) -> Any:
         token: Steps = steps(tokens, Heads.of(tokens, pool), rule, at)
-        state, out, _ = step(state, token)
+        state, out, _ = step(where_rows(sound, state, jnp.nan), token)
         return _put(held, {"pool": state}, slot_of(place), live), state, out
 
-    return (_walk(one, tokens, pool, slot_of(accepted - 1), cu_seqlens, {"pool": pool})[0],)
+    first = slot_of(jnp.where(sound, accepted - 1, 0))
+    return (_walk(one, tokens, pool, first, cu_seqlens, {"pool": pool})[0],)
 
 
 def _walk(

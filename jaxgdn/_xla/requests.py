@@ -26,14 +26,17 @@ def accept(
     path = jnp.sort(jnp.where(on_path, drafts, most))
 
     which = _in_layers(requests, live, slot_of, layers)
-    old = rings.cursors_of(ring, which)[LENGTH]
+    old, verified, _ = rings.cursors_of(ring, which)
+    sound = jnp.tile(last_drafts, layers) < verified
     rings.keep_drafts(ring, which, jnp.tile(path, (layers, 1)))
+    rings.spoil(ring, jnp.where(sound, -1, which))
     write(slot_of, requests, slots, live)
     write(request_of, slots, requests, live)
     if saves:
         saving = live & (saves.save_at >= 0) & is_live(saves.save_slots, request_of)
         kept = (on_path & (drafts <= saves.save_at[:, None])).sum(axis=1, dtype=jnp.int32)
         count = jnp.minimum(old + jnp.tile(kept, layers), rings.cursors_of(ring, which)[LENGTH])
+        count = jnp.where(sound, count, 1)
         sources, targets = (_in_layers(x, saving, request_of, layers) for x in (slots, saves[1]))
         write(pool, targets, rings.current_state(pool, sources, rings.pending(ring, which, count)))
         write(request_of, saves.save_slots, jnp.int32(-1), saving)

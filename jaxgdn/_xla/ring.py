@@ -181,12 +181,15 @@ def accepted_path(
 
 
 def commit(ring: Ring, slots: jax.Array, accepted: jax.Array) -> tuple[()]:
-    """A row that cannot keep what it accepts gets a record of NaN."""
-    spoiled = jnp.where(keep_drafts(ring, slots, accepted), -1, slots)
-    first = ring.deltas.value.at[targets(ring.deltas, spoiled), :, 0]
-    ring.deltas.value = first.set(jnp.nan, mode="drop")
-    set_cursors(ring, spoiled, {LENGTH: jnp.ones_like(slots)})
+    spoil(ring, jnp.where(keep_drafts(ring, slots, accepted), -1, slots))
     return ()
+
+
+def spoil(ring: Ring, slots: jax.Array) -> None:
+    """Makes the states NaN, through their first record."""
+    first = ring.deltas.value.at[targets(ring.deltas, slots), :, 0]
+    ring.deltas.value = first.set(jnp.nan, mode="drop")
+    set_cursors(ring, slots, {LENGTH: jnp.ones_like(slots)})
 
 
 def keep_drafts(ring: Ring, slots: jax.Array, accepted: jax.Array) -> jax.Array:

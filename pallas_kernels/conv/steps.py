@@ -66,16 +66,13 @@ def roll(
         x, weight, bias, state, slots, accepted, out = refs
         slot, start = slots[row], packing.start(row)
         convolve, live = Filter(channels, weight, bias, activation), is_live(slot, state)
-        drafts, column = (
-            packing.served(row, live, max_draft),
-            _first_column(accepted, row, state, W),
-        )
+        drafts, kept = packing.served(row, live, max_draft), accepted[row]
         sync_warp()  # Or the compiler would move these loads into the branch, behind the others.
 
         @pl.when(drafts > 0)
         def _convolve() -> None:
             # All is read first, because `out` may be `x`.
-            inputs = channels.columns(state, slot, count=W - 1, start=column)
+            inputs = _history(channels, state, slot, kept, W)
             inputs += [
                 channels.get(x, start + jnp.minimum(t, drafts - 1)) for t in range(max_draft)
             ]
@@ -115,11 +112,11 @@ def speculate(
     ) -> None:
         x, weight, bias, state, slots, accepted, out = refs
         slot, convolve = slots[row], Filter(channels, weight, bias, activation)
-        live, column = is_live(slot, state), _first_column(accepted, row, state, W)
+        live, count = is_live(slot, state), None if accepted is None else accepted[row]
         windows, trails = kept[:2] if kept else (None, None)
         scratch: Any = kept and kept.scratch_rows[row]
         values = channels.columns(x, row, count=drafts)
-        history = channels.columns(state, jnp.where(live, slot, 0), count=W - 1, start=column)
+        history = _history(channels, state, jnp.where(live, slot, 0), count, W)
         inputs = history + values
 
         def read(t: jax.Array) -> jax.Array:
@@ -155,9 +152,15 @@ def speculate(
     return made[0] if links else None, made[-1]
 
 
-def _first_column(accepted: Ref | None, row: jax.Array, state: Ref, width: int) -> Any:
-    """Where the history that ends with the last accepted draft starts."""
-    return 0 if accepted is None else jnp.clip(accepted[row], 1, state.shape[2] - width + 2) - 1
+def _history(
+    channels: Channels, state: Ref, slot: jax.Array, accepted: jax.Array | None, width: int
+) -> Window:
+    """The inputs up to the last accepted draft, or NaN if the state holds no such draft."""
+    if accepted is None:
+        return channels.columns(state, slot, count=width - 1)
+    held = jnp.clip(accepted, 1, state.shape[2] - width + 2)
+    history = channels.columns(state, slot, count=width - 1, start=held - 1)
+    return [jnp.where(held == accepted, x, jnp.nan) for x in history]
 
 
 def _share_parents(row: jax.Array, part: jax.Array, links: Links, out: Ref, smem: Ref) -> Ref:

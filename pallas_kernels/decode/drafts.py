@@ -212,7 +212,10 @@ def into_slots(
             slot = slot_of(draft.place)
             pl.when(is_live(slot, pool))(lambda: store(w.state(slot), draft.state))
 
-        w.run(slot_of(accepted[w.row] - 1), rule, keep)
+        last = accepted[w.row] - 1
+        sound = (last >= 0) & (last < slots.shape[1])
+        first = slots[w.row, jnp.where(sound, last, 0)]
+        w.run(first, rule, keep, lambda place, state: jnp.where(sound, state, jnp.nan))
 
     return _launch(body, tokens, pool, cu_seqlens, slots, accepted, name="verify_into_slots")
 

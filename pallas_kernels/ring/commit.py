@@ -80,12 +80,12 @@ def commit(ring: Ring, slots: Array, accepted: Array) -> tuple[Array, ...]:
         def _live() -> None:
             old, new = keep_drafts(ring, slot, part * key_heads, key_heads, accepted, row, cursor)
             sound = is_sound_commit(accepted, row, new - old, cursor[DRAFTS], cursor[DRAFT_START])
-            pl.when(~sound)(lambda: _spoil(ring, slot, part * heads, heads))
+            pl.when(~sound)(lambda: spoil(ring, slot, part * heads, heads))
 
     return launch(body, ring, slots, accepted, CURSOR, name="commit", blocks=grid[0] * grid[1])
 
 
-def _spoil(ring: Ring, slot: jax.Array, first_head: jax.Array, heads: int) -> None:
+def spoil(ring: Ring, slot: jax.Array, first_head: jax.Array, heads: int) -> None:
     """Makes some heads' states NaN, through their first record."""
     sync()  # Other threads may have just moved that record.
 
@@ -94,6 +94,7 @@ def _spoil(ring: Ring, slot: jax.Array, first_head: jax.Array, heads: int) -> No
         store(ring.deltas.at[slot, head, 0], full(ring.deltas.shape[3:], jnp.nan))
 
     set_cursors(ring, slot, first_head, heads, {LENGTH: 1})
+    sync()  # A fold may read it next.
 
 
 def keep_drafts(

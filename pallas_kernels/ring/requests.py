@@ -22,8 +22,9 @@ from pallas_kernels.mosaic.intrinsics import await_inputs, prefetch, sync
 from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.mosaic.layouts import I32, load
 from pallas_kernels.mosaic.target import is_live
-from pallas_kernels.ring.commit import CURSOR, keep_drafts, set_cursors
+from pallas_kernels.ring.commit import CURSOR, keep_drafts, set_cursors, spoil
 from pallas_kernels.spec import (
+    DRAFTS,
     LENGTH,
     Array,
     Heads,
@@ -87,6 +88,8 @@ def accept(
     parents: Array | None,
     saves: Saves | None,
 ) -> tuple[Array, ...]:
+    group = ring.deltas.shape[1] // ring.keys.shape[1]
+
     def body(part: Part, cursor: Ref, accepted: Ref, *rows: Any) -> None:
         (slots, requests, last_drafts, parents, saves), row = rows, part.row
         slot, request, (slot_of, request_of) = slots[row], requests[row], part.owners
@@ -94,9 +97,11 @@ def accept(
         @pl.when(is_live(slot, request_of) & is_live(request, slot_of))
         def _live() -> None:
             tree = None if parents is None else parents.at[row]
-            up_to = _write_path(accepted, last_drafts[row], tree)
-            owned = part.first_key_head, part.key_heads
-            old, new = keep_drafts(part.ring, part.ring_of(request), *owned, accepted, 0, cursor)
+            which, last = part.ring_of(request), last_drafts[row]
+            up_to, owned = _write_path(accepted, last, tree), (part.first_key_head, part.key_heads)
+            old, new = keep_drafts(part.ring, which, *owned, accepted, 0, cursor)
+            sound = last < cursor[DRAFTS]
+            pl.when(~sound)(lambda: spoil(part.ring, which, *(x * group for x in owned)))
             leads = (part.layer == 0) & (part.first_key_head == 0)
 
             @pl.when(leads)
@@ -108,7 +113,8 @@ def accept(
 
                 @pl.when((draft >= 0) & is_live(target, request_of))
                 def _save() -> None:
-                    part.fold(request, lax.min(old + up_to(draft), new), slot, target)
+                    count = jnp.where(sound, lax.min(old + up_to(draft), new), 1)
+                    part.fold(request, count, slot, target)
                     pl.when(leads)(lambda: store(request_of.at[target], jnp.int32(-1)))
 
     accepted = plgpu.SMEM((1,) if parents is None else (1, parents.shape[1] + 1), I32)

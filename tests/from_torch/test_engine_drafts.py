@@ -156,6 +156,18 @@ def test_each_draft_leaves_its_state_in_a_slot(backend, kda):
 
 
 @every_backend
+def test_a_start_from_outside_a_rows_slots_gives_nan(backend):
+    model = Model()
+    tokens, states, cu = model.tokens(4), model.pool(3), offsets(1, 1, 1, 1)
+    slots, accepted = ints([0], [1], [-1], [2]), ints(0, 1, 5, 2)
+    [pool], [out] = tensors(backend, states), sevens(backend, (4, model.HV, model.V))
+    operands = *tensors(backend, *tokens), pool, *tensors(backend, slots, cu, accepted), out
+    verify_into_slots(*operands, rule=Rule(), backend=backend)
+    assert out[[0, 3]].isnan().all() and pool[[0, 2]].isnan().all()
+    assert_close(out[1:3], Oracle(states).verify(tokens, ints(-1, 1, -1, -1), cu)[1:3])
+
+
+@every_backend
 @pytest.mark.parametrize("replays", [False, True], ids=["plain", "replay"])
 def test_the_fused_step_without_its_norm(backend, replays):
     model, slots = Model(), ints(1, -1)
@@ -217,6 +229,18 @@ def test_a_round_is_saved_and_settled_in_all_layers(backend, kda, tree):
     engine.round(ints(4), ints(2), ints(3), parents, saves=(ints(1), ints(0)))
     engine.check(0, settle=False)
     engine.check(4, 4, 1)
+
+
+@every_backend
+@pytest.mark.parametrize("tree", [False, True], ids=["chains", "trees"])
+def test_a_commit_of_a_draft_that_was_not_verified_gives_nan(backend, tree):
+    engine, parents = Engine(Model(HV=1), backend, layers=1), TREES[:2] if tree else None
+    accept, [wrong] = engine.rings.accept, tensors(backend, ints(4, -1))
+    engine.rings.accept = lambda slots, requests, _, *rest: accept(slots, requests, wrong, *rest)
+    engine.round(ints(4, 2), ints(2, 0), ints(3, -1), parents, (ints(1, -1), ints(0, 1)))
+    engine.rings.settle(*tensors(backend, ints(4)))
+    assert engine.pool[:, [0, 4]].isnan().all()
+    engine.check(1, 2, 3)
 
 
 @compiled_backends

@@ -23,7 +23,9 @@ from helpers import (
 from oracle import f64
 from torch_helpers import capture, on_backend, tensors
 
+import jaxgdn
 import jaxgdn.torch as gdn
+from jaxgdn._core import debug
 
 C, BF16 = 136, ROUNDING["bfloat16"]
 #: A buffer for 4 slots of `c` channels and `n` columns, and the state as a view of it.
@@ -243,7 +245,7 @@ def test_vllms_drafts(layout, in_place, backend):
     x, weight, state, _ = conv_inputs(10, C, dtype="bfloat16")
     state, slots, cu = wide(state, 6), ints(2, 0, 1, 3), offsets(4, 1, 2, 0)
     tstate, is_intact = laid_out(layout, state, backend)
-    tx, tweight, *rest = tensors(backend, x, weight, slots, cu, ints(4, 1, 99, 2))
+    tx, tweight, *rest = tensors(backend, x, weight, slots, cu, ints(4, 99, 4, 2))
     options = dict(zip(["query_start_loc", "num_accepted_tokens"], rest[1:], strict=True))
     options |= {"max_query_len": 4, "null_block_id": 0, "out": tx if in_place else None}
     given = tx, tstate, tweight, None, "silu", None, rest[0]
@@ -266,6 +268,27 @@ def test_sglangs_accepted_counts_are_vllms(backend):
     want, state = rolled(x, weight, state, slots, [0, 3, 6], accepted)
     assert_close(out.mT.flatten(0, 1), want)
     assert_same_bits(f64(tstate), state)
+
+
+@every_backend
+@pytest.mark.parametrize("packed", [False, True], ids=["sglang", "vllm"])
+def test_a_count_that_the_state_cannot_hold_is_heard(packed, backend, monkeypatch):
+    x, weight, state, _ = conv_inputs(6, C)
+    state, slots, cu = wide(state, 4), ints(3, 1, 0), offsets(2, 2, 2)
+    tx, tstate, tweight, *rest = tensors(backend, x, state, weight, slots, ints(3, 2, 0), cu)
+    given = tx if packed else tx.view(3, 2, C).mT, tstate, tweight, None, True, None, *rest[:2]
+    options = {"query_start_loc": rest[2], "max_query_len": 2} if packed else {}
+    with jaxgdn.debug(), pytest.raises(ValueError, match="is 3 in row 0, which is not from 1 to 2"):
+        gdn.causal_conv1d_update(*given, **options, backend=backend)
+    assert_same_bits(f64(tstate), f64(state))
+
+    monkeypatch.setattr(debug, "report", lambda *_: None)  # As for tensors on a GPU.
+    out = gdn.causal_conv1d_update(*given, **options, backend=backend)
+    out = (out if packed else out.mT).reshape(3, 2, C)
+    assert out[[0, 2]].isnan().all() and tstate[[3, 0], :, :2].isnan().all()
+    want, state = rolled(x, weight, state, [-1, 1, -1], cu, [2] * 3)
+    assert_close(out[1], want[2:4])
+    assert_same_bits(f64(tstate[1:3]), state[1:3])
 
 
 @compiled_backends
