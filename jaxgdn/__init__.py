@@ -14,21 +14,21 @@ from jaxgdn._compat.ragged import (
 )
 from jaxgdn._core.backends import FallbackWarning
 from jaxgdn._core.debug import debug
-from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._models.layer import Layer
 from jaxgdn._models.state import LayerState
-from jaxgdn._ops.conv import conv_commit, conv_decode, conv_prefill, conv_verify
-from jaxgdn._ops.decode import decode
-from jaxgdn._ops.flush import flush
-from jaxgdn._ops.fused import fused_decode
-from jaxgdn._ops.moe import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
-from jaxgdn._ops.norm import gated_rms_norm
-from jaxgdn._ops.prefill import prefill
-from jaxgdn._ops.replay import replay_decode
-from jaxgdn._ops.verify import commit, verify
+from jaxgdn._ops.conv.api import conv_commit, conv_decode, conv_prefill, conv_verify
+from jaxgdn._ops.dispatcher import Dispatcher
+from jaxgdn._ops.layer.api import fused_decode
+from jaxgdn._ops.moe.api import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
+from jaxgdn._ops.norm.api import gated_rms_norm
+from jaxgdn._ops.recurrent.decode import decode
+from jaxgdn._ops.recurrent.flush import flush
+from jaxgdn._ops.recurrent.prefill import prefill
+from jaxgdn._ops.recurrent.reading import read_states
+from jaxgdn._ops.recurrent.replay import replay_decode
+from jaxgdn._ops.recurrent.slots import copy_slots, reset
+from jaxgdn._ops.recurrent.verify import commit, verify
 from jaxgdn._state.cache import ReplayCache
-from jaxgdn._state.reading import read_states
-from jaxgdn._state.slots import copy_slots, reset
 
 __version__ = "0.1.0"
 

@@ -83,7 +83,7 @@ def linear_layers(model: Any) -> list[Any]:
 def _ours(name: str) -> Any:
     """One of the plug-in's modules, or None if jaxgdn cannot be imported."""
     try:
-        return importlib.import_module(f"jaxgdn.torch._plugins.sglang.{name}")
+        return importlib.import_module(f"jaxgdn.torch._engines.sglang.{name}")
     except Exception as error:
         nothing_hooked(SGLANG, f"of {error!r}")
         return None

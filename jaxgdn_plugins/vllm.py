@@ -42,7 +42,7 @@ def _watch_layers() -> None:
 
 def _take_over(cls: type) -> None:
     try:
-        from jaxgdn.torch._plugins.vllm import layers
+        from jaxgdn.torch._engines.vllm import layers
 
         obstacle = layers.take_over(cls)
     except Exception as error:

@@ -26,7 +26,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, meet
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load
-from pallas_kernels.mosaic.tile_products import Product, begin, finish
+from pallas_kernels.mosaic.products.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
 from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, drain_fetches, part, publish
 from pallas_kernels.spec import Array

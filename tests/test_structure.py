@@ -20,14 +20,13 @@ def imports(place):
 @pytest.mark.parametrize(
     ("place", "forbidden", "allowed"),
     [
-        ("jaxgdn/_xla", ("pallas_kernels", "jaxgdn"), ("pallas_kernels.spec.", "jaxgdn._xla")),
         ("pallas_kernels", ("jaxgdn", "interop", "torch"), ()),
-        ("pallas_kernels/spec.py", ("jax.experimental", "pallas_kernels"), ()),
+        ("pallas_kernels/spec", ("jax.experimental", "pallas_kernels"), ("pallas_kernels.spec",)),
         ("interop", ("jaxgdn", "pallas_kernels"), ()),
         (
             "jaxgdn_plugins",
             ("jax", "torch", "interop", "pallas_kernels"),
-            ("jaxgdn_plugins", "jaxgdn.torch._plugins."),
+            ("jaxgdn_plugins", "jaxgdn.torch._engines."),
         ),
     ],
 )

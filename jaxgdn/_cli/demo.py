@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from jaxgdn._cli import reference
 from jaxgdn._core.backends import device_of
-from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._models.layer import Layer
+from jaxgdn._ops.dispatcher import Dispatcher
 
 HIDDEN, SLOTS, RING, DRAFTS, PREFILL_TOKENS = 256, 3, 8, 4, 128
 #: Activations are bfloat16, which alone costs about half a percent a layer.

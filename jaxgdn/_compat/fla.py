@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.prefill import READY_PREFILL
+from jaxgdn._ops.recurrent.prefill import READY_PREFILL
 from pallas_kernels.spec import CHUNK, INDICES, Array, ReadyTokens, Rule
 
 

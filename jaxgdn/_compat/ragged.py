@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._core.contracts import require
-from jaxgdn._ops.moe import Routing
-from jaxgdn._state.stored import Format
+from jaxgdn._ops.moe.api import Routing
+from jaxgdn._state.serialization import Format
 
 MODE_VARIABLE = "SGLANG_RAGGED_VERIFY_MODE"
 

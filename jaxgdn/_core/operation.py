@@ -13,9 +13,9 @@ from jaxgdn._core.backends import TRITON, XLA, Backend, Choice
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.meshes import on_mesh
 from jaxgdn._core.operands import as_array, as_kernels_take_it, through_refs
-from jaxgdn._core.rowwise import rowwise
 from jaxgdn._core.shards import per_shard
 from jaxgdn._core.signature import Signature
+from jaxgdn._ops.recurrent.rowwise import rowwise
 from pallas_kernels.mosaic.compat import lowering_for
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.spec import Device, InPlace

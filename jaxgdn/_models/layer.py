@@ -12,19 +12,19 @@ from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._core.operands import value_of
 from jaxgdn._models import checkpoints, mixed
 from jaxgdn._models.families import family_named
 from jaxgdn._models.order import Order, flattened, unflattened
-from jaxgdn._models.projections import project
 from jaxgdn._models.state import LayerState
-from jaxgdn._ops import conv
-from jaxgdn._ops.norm import check_norm, gated_rms_norm
-from jaxgdn._ops.prefill import normed_prefill
+from jaxgdn._ops.conv import api as conv
+from jaxgdn._ops.dispatcher import Dispatcher
+from jaxgdn._ops.matmul.api import project
+from jaxgdn._ops.norm.api import check_norm, gated_rms_norm
+from jaxgdn._ops.recurrent.prefill import normed_prefill
 from jaxgdn._state.cache import ReplayCache, compressed_type, ring_types, wants_int8
-from jaxgdn._state.stored import Format
-from pallas_kernels.spec import Gate, GatedNorm, Heads, Rule, Saves, Tokens
+from jaxgdn._state.serialization import Format
+from pallas_kernels.spec import GatedNorm, Heads, NormGate, Rule, Saves, Tokens
 
 #: A matrix, or the two factors [inputs, rank] and [rank, outputs] of one of low rank.
 Projection = jax.Array | tuple[jax.Array, jax.Array]
@@ -327,7 +327,7 @@ class Layer:
         )
         out, recurrent = normed_prefill(
             Tokens(qkv, a, b, self.A_log, self.dt_bias),
-            Gate(z, self.norm_weight[None]),
+            NormGate(z, self.norm_weight[None]),
             state.recurrent,
             *rows,
             saves=saves,

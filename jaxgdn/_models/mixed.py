@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgdn._core import contracts, faults
+from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import INT32_MAX, as_array, as_kernels_take_it
-from jaxgdn._ops.prefill import PREFILL
+from jaxgdn._ops import faults
+from jaxgdn._ops.recurrent.prefill import PREFILL
 from pallas_kernels.spec import INDICES
 
 _INDEX = next(field for field in PREFILL.signature.operands if field.name == "cu_seqlens")

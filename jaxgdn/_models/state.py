@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._core import contracts, meshes
-from jaxgdn._core.dispatcher import Dispatcher
 from jaxgdn._models.order import AnyOrder, Order, flattened, unflattened
+from jaxgdn._ops.dispatcher import Dispatcher
+from jaxgdn._ops.recurrent.reading import checked_slots, read_states, rows_of
+from jaxgdn._ops.recurrent.slots import COPY, PUT, RESET
 from jaxgdn._state.cache import ReplayCache, join, split
-from jaxgdn._state.reading import checked_slots, read_states, rows_of
-from jaxgdn._state.slots import COPY, PUT, RESET
-from jaxgdn._state.stored import Format
+from jaxgdn._state.serialization import Format
 
 
 @dataclasses.dataclass(frozen=True)

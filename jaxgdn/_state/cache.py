@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxgdn._core import contracts, faults
+from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.debug import Check
-from jaxgdn._state.stored import Format
-from jaxgdn._xla.compressed import compress_rows
+from jaxgdn._ops import faults
+from jaxgdn._state.compressed import compress_rows
+from jaxgdn._state.serialization import Format
 from pallas_kernels.spec import BRANCH_BIT, FLOATS, LENGTH, Array, Compressed, Ring
 
 

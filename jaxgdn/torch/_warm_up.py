@@ -10,21 +10,22 @@ from torch import Tensor
 
 from jaxgdn._core import contracts
 from jaxgdn._core.operation import Operation
-from jaxgdn._ops import conv, moe
-from jaxgdn._ops.decode import DECODE
-from jaxgdn._ops.engine_conv import CONV_RESUME
-from jaxgdn._ops.flush import FLUSH
-from jaxgdn._ops.fused import FUSED
-from jaxgdn._ops.norm import NORM
-from jaxgdn._ops.prefill import PREFILL, READY_PREFILL
-from jaxgdn._ops.replay import REPLAY
-from jaxgdn._ops.states import READ, WRITE
-from jaxgdn._ops.verify import COMMIT, VERIFY
+from jaxgdn._ops.conv import api as conv
+from jaxgdn._ops.engines.conv import CONV_RESUME
+from jaxgdn._ops.layer.api import FUSED
+from jaxgdn._ops.moe import api as moe
+from jaxgdn._ops.norm.api import NORM
+from jaxgdn._ops.recurrent.decode import DECODE
+from jaxgdn._ops.recurrent.flush import FLUSH
+from jaxgdn._ops.recurrent.prefill import PREFILL, READY_PREFILL
+from jaxgdn._ops.recurrent.replay import REPLAY
+from jaxgdn._ops.recurrent.states import READ, WRITE
+from jaxgdn._ops.recurrent.verify import COMMIT, VERIFY
 from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
 from jaxgdn.torch._runtime.rehearsal import compile_all, ladder, prompt_sizes
 from pallas_kernels.spec import (
-    Ends,
+    ConvAndNorm,
     GatedNorm,
     Gating,
     Heads,
@@ -135,7 +136,7 @@ def warm_up(
             kind = {"norm": norm, "centered": False, "gate_first": False}
             yield NORM, (*[blank(rows * HV, 1, V)] * 2, norm_weight[None], None), kind
         if conv_weight is not None and norm_weight is not None:
-            ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
+            ends = ConvAndNorm(z, conv_weight, conv_bias, norm_weight, conv_state)
             for flush in (None, slots) if ring else (None,):
                 yield FUSED, (raw, ends, pool, ring, slots, flush, None), rule | {"norm": norm}
 

@@ -13,15 +13,15 @@ from pallas_kernels.common.tokens import Token, channels
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import prefetch_at
 from pallas_kernels.mosaic.layouts import F32, Tile, iota, load, per_thread
-from pallas_kernels.spec import Ends, GatedNorm
+from pallas_kernels.spec import ConvAndNorm, GatedNorm
 
 
-def prefetch_conv_state(block: Block, slot: jax.Array, ends: Ends) -> None:
+def prefetch_conv_state(block: Block, slot: jax.Array, around: ConvAndNorm) -> None:
     """Or its loads would queue behind the states that the next kernel is prefetching."""
     for part in channels(block.heads, block.head):
         size = int(part.size)
-        for tap in range(ends.conv_weight.shape[1] - 1):
-            prefetch_at(ends.conv_state, [slot, part.start + iota(size), tap], per_thread(size))
+        for tap in range(around.conv_weight.shape[1] - 1):
+            prefetch_at(around.conv_state, [slot, part.start + iota(size), tap], per_thread(size))
 
 
 class Fusion:
@@ -32,20 +32,20 @@ class Fusion:
     """
 
     def __init__(
-        self, block: Block, slot: jax.Array, ends: Ends, raw: Token, norm: GatedNorm | None
+        self, block: Block, slot: jax.Array, around: ConvAndNorm, raw: Token, norm: GatedNorm | None
     ) -> None:
         self.block, self.leads = block, block.heads.leads(block.head)
         self.states, self.windows, outputs = {}, {}, {}
         for name, part in zip("qkv", channels(block.heads, block.head), strict=True):
-            state = self.states[name] = ends.conv_state.at[slot, part]
-            history = (load(state.at[:, i]) for i in range(ends.conv_weight.shape[1] - 1))
+            state = self.states[name] = around.conv_state.at[slot, part]
+            history = (load(state.at[:, i]) for i in range(around.conv_weight.shape[1] - 1))
             window = self.windows[name] = [*history, getattr(raw, name)]
-            terms = [x * load(ends.conv_weight.at[part, i]) for i, x in enumerate(window)]
-            bias = 0.0 if ends.conv_bias is None else load(ends.conv_bias.at[part])
+            terms = [x * load(around.conv_weight.at[part, i]) for i, x in enumerate(window)]
+            bias = 0.0 if around.conv_bias is None else load(around.conv_bias.at[part])
             outputs[name] = gates.activate(sum(terms[1:], terms[0] + bias), "silu")
         self.token = dataclasses.replace(raw, **outputs, dtype=F32)
         if norm:
-            weight, z = load(ends.norm_weight), load(ends.z.at[block.row, block.head])
+            weight, z = load(around.norm_weight), load(around.z.at[block.row, block.head])
             self.gain, self.eps = weight * gates.activate(z, norm.activation), norm.eps
 
     def advance_conv(self) -> None:

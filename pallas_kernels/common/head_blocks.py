@@ -77,7 +77,7 @@ def launch_heads(
     head_start: Callable[..., None],
     set_up: Callable[..., None] = lambda *refs, again: None,
     meet: bool = False,
-    frugal: bool = False,
+    few_registers: bool = False,
 ) -> tuple[Array, ...]:
     """Runs `set_up(*refs)` and then `body(block, *refs)`, with `refs` as for `launch`.
 
@@ -110,4 +110,6 @@ def launch_heads(
         pl.loop(0, turns)(take_turn) if turns > 1 else body(block, *refs)
 
     size = {"blocks": grid[0] * grid[1], "cluster": cluster}
-    return launch(frame, pool, slots, group, *buffers, name=name, frugal=frugal, **size)
+    return launch(
+        frame, pool, slots, group, *buffers, name=name, few_registers=few_registers, **size
+    )

@@ -1,8 +1,6 @@
 """The conv of a tree of drafts, in which a window follows a draft's ancestors."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +10,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.conv.channels import Window
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Count
-from pallas_kernels.mosaic.layouts import iota
-from pallas_kernels.spec import Links
 
 #: The drafts whose loads are in flight together.
 BATCH = 4
@@ -46,23 +42,3 @@ def for_each_window(
         windows = [window(jnp.minimum(place, drafts - 1)) for place in places]
         for place, inputs in zip(places, windows, strict=True):
             visit(place, inputs, place < drafts)
-
-
-def find_parents(links: Links, row: jax.Array, size: int) -> jax.Array:
-    """A thread for each of `size` places. A draft that nothing links to gets the parent 0.
-
-    Links lead to later drafts. So one pass from the end goes back through a draft's elder
-    siblings, to the draft whose first child is the eldest.
-    """
-    drafts = links.children.shape[1]
-    batch = math.gcd(drafts, 2 * BATCH)
-
-    def step(i: jax.Array, found: tuple[jax.Array, jax.Array]) -> Any:
-        eldest, parent = found
-        for t in [drafts - 1 - j - i * batch for j in range(batch)]:
-            child, sibling, later = links.children[row, t], links.siblings[row, t], eldest > t
-            parent = jnp.where(~later | (eldest != child), parent, t)
-            eldest = jnp.where(~later | (eldest != sibling), eldest, t)
-        return eldest, parent
-
-    return lax.fori_loop(0, drafts // batch, step, (iota(size), iota(size) * 0))[1]

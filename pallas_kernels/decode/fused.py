@@ -21,7 +21,7 @@ from pallas_kernels.mosaic.layouts import floats, full, load
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.ring.replay import replay_decode
-from pallas_kernels.spec import Array, Ends, GatedNorm, Heads, InPlace, Ring, Rule, Tokens
+from pallas_kernels.spec import Array, ConvAndNorm, GatedNorm, Heads, InPlace, Ring, Rule, Tokens
 
 #: The most elements of state in each of the two tiles that are in registers at a time.
 TILE = 8192
@@ -34,7 +34,7 @@ def obstacle(tokens: Tokens, pool: Array, ring: Ring | None, **more: Any) -> str
 
 def fused_decode(
     tokens: Tokens,
-    ends: Ends,
+    around: ConvAndNorm,
     pool: InPlace,
     ring: Ring | None,
     slots: Array,
@@ -46,27 +46,27 @@ def fused_decode(
 ) -> tuple[Array, ...]:
     if ring:
         rows = slots, force_flush, write_pos
-        return replay_decode(tokens, pool, ring, *rows, rule=rule, ends=ends, norm=norm)
+        return replay_decode(tokens, pool, ring, *rows, rule=rule, around=around, norm=norm)
     heads, dtype = Heads.of(tokens, pool), pool.dtype
     tile, shape = plain.state_tile(heads.K, dtype), (plain.part_rows(heads, TILE), heads.K)
 
-    def head_start(block: Block, slot: jax.Array, ends: Ends, *_: Any) -> None:
-        prefetch_conv_state(block, slot, ends)
+    def head_start(block: Block, slot: jax.Array, around: ConvAndNorm, *_: Any) -> None:
+        prefetch_conv_state(block, slot, around)
         prefetch(block.pool.at[slot, block.head])
 
-    def body(block: Block, ends: Ends, tokens: Tokens, out: Ref, smem: list[Ref]) -> None:
+    def body(block: Block, around: ConvAndNorm, tokens: Tokens, out: Ref, smem: list[Ref]) -> None:
         slot, out = block.slots[block.row], out.at[block.row, 0, block.head]
         live = is_live(slot, pool)
-        block.when(live)(lambda: store(out, advance(block, slot, ends, tokens, smem)))
+        block.when(live)(lambda: store(out, advance(block, slot, around, tokens, smem)))
         pl.when(~live)(lambda: store(out, full(out.shape, 0)))
 
     def advance(
-        block: Block, slot: jax.Array, ends: Ends, tokens: Tokens, smem: list[Ref]
+        block: Block, slot: jax.Array, around: ConvAndNorm, tokens: Tokens, smem: list[Ref]
     ) -> jax.Array:
         (keys_smem, values_smem, outputs_smem), head = smem, block.head
         parts = [pl.ds(start, shape[0]) for start in range(0, heads.V, shape[0])]
         upcoming = load(block.pool.at[slot, head, parts[0]], tile.layout, dtype)
-        fusion = Fusion(block, slot, ends, load_token(tokens, block.row, head, heads, rule), norm)
+        fusion = Fusion(block, slot, around, load_token(tokens, block.row, head, heads, rule), norm)
         token, decay = fusion.token, gates.decay(fusion.token.log_decay)
         for i, vector in enumerate([token.q, token.k, decay][: 2 + heads.kda]):
             store(keys_smem.at[i], vector)
@@ -88,7 +88,14 @@ def fused_decode(
         return fusion.normalize(outputs_smem) if norm else load(outputs_smem)
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), tokens.qkv.dtype)
-    buffers = pool, slots, ends, tokens, out, [floats(3, heads.K), floats(heads.V), floats(heads.V)]
+    buffers = (
+        pool,
+        slots,
+        around,
+        tokens,
+        out,
+        [floats(3, heads.K), floats(heads.V), floats(heads.V)],
+    )
     return launch_heads(
         body, *buffers, name="fused_decode", heads=heads, head_start=head_start, meet=True
     )

@@ -33,7 +33,7 @@ def launch(
     blocks: int,
     cluster: int = 1,
     warpgroups: int = 1,
-    frugal: bool = False,
+    few_registers: bool = False,
 ) -> tuple[Array, ...]:
     """Runs `body(block, *refs)` once for each block, and returns the outputs in order.
 
@@ -43,7 +43,7 @@ def launch(
     The grid is flat because only CUDA's first axis passes 65,535.
     Consecutive runs of `cluster` blocks are scheduled together and may share a cluster barrier.
     No barriers are inserted for the body: it calls `intrinsics.sync` where threads hand over.
-    A `frugal` kernel takes fewer registers, so that an SM holds more of its blocks.
+    A `few_registers` kernel takes fewer registers, so that an SM holds more of its blocks.
     """
     leaves, tree = jax.tree.flatten(buffers, is_leaf=lambda x: isinstance(x, View))
     values = [x.value if isinstance(x, InPlace) else x for x in leaves]
@@ -70,7 +70,7 @@ def launch(
 
     def kernel(*given: Ref) -> None:
         live, lengths = words, {}
-        if frugal and not target.interpreting():
+        if few_registers and not target.interpreting():
             _hide_block_size()
         if sizes is not None:
             passed = _words_from_caller(len(words) + len(pools))

@@ -26,15 +26,7 @@ from pallas_kernels.mosaic.intrinsics import (
     run_ptx,
     scatter,
 )
-from pallas_kernels.mosaic.layouts import (
-    I32,
-    MMA,
-    THREADS,
-    Tile,
-    iota,
-    load,
-    per_thread,
-)
+from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, Tile, iota, load, per_thread
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
 

@@ -13,8 +13,8 @@ from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import F32, MMA, load
-from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now
+from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two
+from pallas_kernels.mosaic.products.tile_products import Product, begin, compute_here, finish, gram
 from pallas_kernels.mosaic.tiles import SQUARE, get, peak
 from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
 
@@ -74,16 +74,18 @@ def advance(
     band = band._replace(tiles=[x * y for x, y in zip(band.tiles, decays, strict=True)])
     stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
     probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
-    weights = now(weights)
+    weights = compute_here(weights)
 
     values = values.astype(F32) * MMA.columns(weights * band.inverse, SQUARE)
     top = peak(*rounded) if problem.key_dtype == F16 else 0.0
-    values, weights = now((values, load(chunk.scales.at[KEY], MMA.per_column)))
+    values, weights = compute_here((values, load(chunk.scales.at[KEY], MMA.per_column)))
 
     [predicted] = finish(probes[:1], running=len(probes) - 1)
     rest = values + predicted * MMA.columns(weights, SQUARE)
     top = jnp.maximum(top, peak(rest))
-    rest, factor = now((rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column)))
+    rest, factor = compute_here(
+        (rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column))
+    )
     old = [x if factor is None else x * MMA.columns(factor, SQUARE) for x in finish(probes[1:])]
     band, (rest, *old) = lax.cond(
         (top >= HIGHEST) | ((top < LOWEST) & (top > 0)),

@@ -16,9 +16,9 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA
+from pallas_kernels.mosaic.products.tensor_cores import significant_pairs, split
+from pallas_kernels.mosaic.products.tile_products import Product, begin, compute_here, finish
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tensor_cores import significant_pairs, split
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, now
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
 from pallas_kernels.mosaic.windows import Window, await_fetches
 from pallas_kernels.prefill.feeder import Run
@@ -100,7 +100,7 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
             await_fetches()  # After it, every warp has also finished with the other buffer.
             fetch(piece + 1)
             record(piece, state)
-            terms = now([split(x, TERMS) for x in state])
+            terms = compute_here([split(x, TERMS) for x in state])
 
             def products(j: int) -> list[Product]:
                 right = [[smem.at[piece & 1, i, j, t] for t in range(TERMS)] for i in range(count)]
@@ -109,7 +109,7 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
 
             mapped = [begin(products(j), x) for j, x in enumerate(offsets)]
             offsets = read_band(own(maps.offsets, piece + 1).at[band])
-            now(())  # Or those loads would start only after the wait.
+            compute_here(())  # Or those loads would start only after the wait.
             return finish(mapped), offsets
 
         @pl.when(sequence.live)

@@ -21,9 +21,9 @@ from pallas_kernels.prefill.split import WIDEST_KEYS, resume, summarize, useful_
 from pallas_kernels.spec import (
     Array,
     Device,
-    Gate,
     GatedNorm,
     InPlace,
+    NormGate,
     ReadyTokens,
     Rule,
     Saves,
@@ -34,7 +34,7 @@ from pallas_kernels.spec import (
 
 #: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 6
-Bundle = TypeVar("Bundle", bound=Tokens | ReadyTokens | Gate)
+Bundle = TypeVar("Bundle", bound=Tokens | ReadyTokens | NormGate)
 
 
 def obstacle(
@@ -87,7 +87,7 @@ def prefill(
 
 def normed_prefill(
     tokens: Tokens,
-    gate: Gate,
+    gate: NormGate,
     pool: InPlace,
     slots: Array,
     cu_seqlens: Array,
@@ -118,10 +118,13 @@ def _run(
 ) -> tuple[Array, ...]:
     heads, device = problem.heads, target.current().device
     if form == "split":
-        pieces, stored = max(2, useful_pieces(problem, device)), prepare_all(problem, batch, pool)
-        maps = summarize(problem, batch, stored, pool, pieces)
+        pieces, workspace = (
+            max(2, useful_pieces(problem, device)),
+            prepare_all(problem, batch, pool),
+        )
+        maps = summarize(problem, batch, workspace, pool, pieces)
         starts = chain(problem, batch, pool.value, maps, pieces)
-        out, *states = resume(problem, batch, stored, pool, results, starts, pieces)
+        out, *states = resume(problem, batch, workspace, pool, results, starts, pieces)
     elif form == "fused":
         out, *states = fused(problem, batch, pool, results, problem.tokens)
     elif target.fixed(problem.sequences * heads.HV * problem.bands <= device.sms):

@@ -17,14 +17,14 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather
 from pallas_kernels.mosaic.launch import Count, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, iota
+from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tile_products import now
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import LINES, Window
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import Batch, Problem, Sequence
 from pallas_kernels.prefill.scan import long_sequence, probe_count
-from pallas_kernels.spec import Array, Gate, InPlace
+from pallas_kernels.spec import Array, InPlace, NormGate
 
 Tiles = list[jax.Array]
 
@@ -34,7 +34,7 @@ class Epilogue:
     """For one head of a sequence, whose bands are whole. Chunks go by their number in it."""
 
     problem: Problem
-    gate: Gate
+    gate: NormGate
     out: Ref
     sequence: Sequence
     head: jax.Array
@@ -69,7 +69,7 @@ class Epilogue:
     def in_place(self, i: jax.Array) -> None:
         outputs, gates = ([*map(_read, self.windows(x, i))] for x in (self.out, self.gate.z))
         weights = self.weights()
-        now(())  # Or loads would start only when they are needed.
+        compute_here(())  # Or loads would start only when they are needed.
         self.write(i, self.apply(outputs, gates, weights))
 
 

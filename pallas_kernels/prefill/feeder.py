@@ -1,4 +1,4 @@
-"""Runs of stored chunks, and the warpgroup that fetches them into a pipeline."""
+"""Runs of the workspace's chunks, and the warpgroup that fetches them into a pipeline."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from pallas_kernels.mosaic.launch import Count
 from pallas_kernels.mosaic.windows import arrive_when_fetched, drain_fetches
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.problem import Batch, Problem, Sequence, Span
-from pallas_kernels.prefill.stored import Stored
+from pallas_kernels.prefill.workspace import Workspace
 
 
 class Run(NamedTuple):
@@ -38,23 +38,28 @@ class Run(NamedTuple):
 
 
 def feed(
-    pipeline: Pipeline, batch: Batch, stored: Stored, smem: Stages, run: Run, first_band: jax.Array
+    pipeline: Pipeline,
+    batch: Batch,
+    workspace: Workspace,
+    smem: Stages,
+    run: Run,
+    first_band: jax.Array,
 ) -> None:
     first, heads = (
-        stored.first_number(batch, run.sequence.row) + run.begin,
+        workspace.first_number(batch, run.sequence.row) + run.begin,
         pipeline.problem.heads,
     )
 
     def look(i: jax.Array) -> jax.Array:
         flag = (first + i) * heads.H + heads.key_head(run.head)
-        return i + handover.await_flags(stored.flags, flag, heads.H, run.length - i)
+        return i + handover.await_flags(workspace.flags, flag, heads.H, run.length - i)
 
     def chunk(i: jax.Array, arrived: jax.Array) -> jax.Array:
-        if stored.flags is not None:
+        if workspace.flags is not None:
             arrived = lax.cond(i < arrived, lambda: arrived, lambda: look(i))
         stage = pipeline.claim(smem, i)
         span = run.spans(pipeline.problem, batch)(i)
-        stored.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
+        workspace.fetch(span, first + i, smem.chunks.at(stage), smem.filled.at[stage])
         for worker in range(pipeline.workers):
             span.v(first_band + worker).fetch(smem.v.at[stage, worker])
         arrive_when_fetched(smem.filled.at[stage])

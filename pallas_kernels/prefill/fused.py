@@ -18,8 +18,8 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import load
+from pallas_kernels.mosaic.products.tile_products import compute_here, pinned
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tile_products import now, pinned
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.windows import LINES, await_fetches
 from pallas_kernels.prefill.advance import Band
@@ -112,7 +112,7 @@ def fused(
                 [load(ref.at[own, w], LINES.layout, problem.dtype) for w in range(workers)]
                 for ref in (stages.v, gates)
             ]
-            weights = now(weights)  # Or the wait for these would take in all later loads.
+            weights = compute_here(weights)  # Or the wait for these would take in all later loads.
             sync()
             return lambda: epilogue.apply(held[0], held[1], weights)
 
@@ -134,7 +134,7 @@ def fused(
                     """The stores come after the wait, which would otherwise be for them too."""
                     assert epilogue
                     values = [pinned(x, LINES.layout) for x in normed()]
-                    now(())
+                    compute_here(())
                     await_fetches()
                     epilogue.write(i - workers, values)
 

@@ -10,8 +10,15 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.tensor_cores import power_of_two, rounded_terms
-from pallas_kernels.mosaic.tile_products import Product, begin, finish, gram, now, row_squares
+from pallas_kernels.mosaic.products.tensor_cores import power_of_two, rounded_terms
+from pallas_kernels.mosaic.products.tile_products import (
+    Product,
+    begin,
+    compute_here,
+    finish,
+    gram,
+    row_squares,
+)
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import (
@@ -46,10 +53,10 @@ def pairs(
             window.fetch(tile)
 
     share_gates = _read_gates(span)
-    now(())  # Or the gates' loads would start only after the wait.
+    compute_here(())  # Or the gates' loads would start only after the wait.
     wait()
 
-    squares = now([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
+    squares = compute_here([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
     grams = [begin(gram(left, k)) for left in (k, q)]
     share_gates(scratch)
     unit, q_unit = (unit_scale(problem, x) for x in squares)

@@ -21,9 +21,9 @@ from jaxlib.mlir.dialects import llvm
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import commit_smem, select_vectors, sync, with_registers
 from pallas_kernels.mosaic.layouts import F32, MMA
+from pallas_kernels.mosaic.products.tensor_cores import narrow, split
+from pallas_kernels.mosaic.products.tile_products import Product, multiply
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tensor_cores import narrow, split
-from pallas_kernels.mosaic.tile_products import Product, multiply
 from pallas_kernels.mosaic.tiles import above_diagonal, get, put
 from pallas_kernels.prefill.problem import F16
 

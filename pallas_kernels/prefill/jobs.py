@@ -15,7 +15,7 @@ from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.prefill.prepare import memory, prepare
 from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem, Span
-from pallas_kernels.prefill.stored import Stored
+from pallas_kernels.prefill.workspace import Workspace
 from pallas_kernels.spec import Array
 
 
@@ -30,10 +30,10 @@ class Jobs(NamedTuple):
     staying: Any
 
     @classmethod
-    def of(cls, problem: Problem, stored: Stored, leaving: int = 0) -> "Jobs":
-        count, workers = stored.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
+    def of(cls, problem: Problem, workspace: Workspace, leaving: int = 0) -> "Jobs":
+        count, workers = workspace.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
         sms = target.current().device.sms
-        blocks = min(sms, count if stored.flags is None else ceil_div(count, workers))
+        blocks = min(sms, count if workspace.flags is None else ceil_div(count, workers))
         return cls(Live(count), Live(blocks), Live(min(blocks, sms - leaving)))
 
     def run(
@@ -41,17 +41,19 @@ class Jobs(NamedTuple):
         problem: Problem,
         block: jax.Array,
         batch: Batch,
-        stored: Stored,
+        workspace: Workspace,
         pool: Array,
         smem: Any,
     ) -> None:
         """`smem` is the `memory` of at least as many warpgroups as there are `preparers`."""
         heads, workers = problem.heads, preparers(problem)
         batch = batch._replace(packing=batch.packing.in_order())
-        first_number = functools.partial(stored.first_number, batch)
+        first_number = functools.partial(workspace.first_number, batch)
         warpgroups = max(workers, 2)
         own = block * workers + warpgroup(warpgroups)
-        if stored.flags is None:  # Nothing follows behind, so a last, partial turn is spread out.
+        if (
+            workspace.flags is None
+        ):  # Nothing follows behind, so a last, partial turn is spread out.
             own = warpgroup(warpgroups) * self.blocks + block
 
         def job(turn: jax.Array) -> jax.Array:
@@ -62,7 +64,7 @@ class Jobs(NamedTuple):
             sequence = batch.sequence(batch.packing.find_sequence(number, first_number), pool)
             i = number - first_number(sequence.row)
 
-            @pl.when(sequence.live & stored.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
+            @pl.when(sequence.live & workspace.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
             def _chunk() -> None:
                 span = Span(problem, batch.tokens, key_head * heads.group, *sequence.chunk(i))
 
@@ -72,14 +74,14 @@ class Jobs(NamedTuple):
                     worker = warpgroup(warpgroups)
                     chunk, head = smem[0].at(worker), span.head + member
                     prepare(span._replace(head=head), chunk, smem[1].at[worker], member > 0)
-                    stored.send(number, head, chunk)
+                    workspace.send(number, head, chunk)
 
             # Also for a spare number: under offsets that are out of order, a scan may wait for it.
-            if stored.flags is not None:
-                handover.raise_flag(stored.flags.at[job(turn)])
+            if workspace.flags is not None:
+                handover.raise_flag(workspace.flags.at[job(turn)])
             return turn + 1
 
-        needed = (batch.packing.longest() >= stored.shortest) & (warpgroup(warpgroups) < workers)
+        needed = (batch.packing.longest() >= workspace.shortest) & (warpgroup(warpgroups) < workers)
 
         def remains(turn: jax.Array) -> jax.Array:
             return needed & (job(turn) < self.count) & ((turn == 0) | (block < self.staying))
@@ -104,15 +106,17 @@ def shared_memory(problem: Problem, chunks: int) -> int:
     return shared_bytes((memory(problem, chunks), values)) + 2048
 
 
-def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Stored:
+def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Workspace:
     """A kernel that only prepares."""
-    stored, workers = Stored.of(problem, batch, 1, flags=False), preparers(problem)
-    jobs = Jobs.of(problem, stored)
+    workspace, workers = Workspace.of(problem, batch, 1, flags=False), preparers(problem)
+    jobs = Jobs.of(problem, workspace)
 
-    def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, smem: Any) -> None:
+    def body(block: jax.Array, jobs: Jobs, batch: Batch, workspace: Workspace, smem: Any) -> None:
         await_inputs()
-        jobs.run(problem, block, batch, stored, pool, smem)
+        jobs.run(problem, block, batch, workspace, pool, smem)
 
-    buffers, size = (jobs, batch, stored, memory(problem, workers)), max(workers, 2)
+    buffers, size = (jobs, batch, workspace, memory(problem, workers)), max(workers, 2)
     made = launch(body, *buffers, name="prefill_prepare", blocks=jobs.blocks.value, warpgroups=size)
-    return stored._replace(chunks=Chunk(*made) if problem.heads.kda else Chunk(None, None, *made))
+    return workspace._replace(
+        chunks=Chunk(*made) if problem.heads.kda else Chunk(None, None, *made)
+    )

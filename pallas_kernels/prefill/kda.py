@@ -26,14 +26,14 @@ from pallas_kernels.mosaic.intrinsics import (
     sync,
 )
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
-from pallas_kernels.mosaic.tensor_cores import narrow, power_of_two, split
-from pallas_kernels.mosaic.tile_products import (
+from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two, split
+from pallas_kernels.mosaic.products.tile_products import (
     Product,
     begin,
+    compute_here,
     finish,
     gram,
     multiply,
-    now,
     repeat,
     row_squares,
 )
@@ -172,7 +172,7 @@ def _load(span: Span, q: list[Ref], k: list[Ref], g: list[Ref], scales: Ref) -> 
         window.fetch(tile)
     beta = read_beta(span, iota(CHUNK, MMA.per_row), MMA.per_row)
     rules = [_gate_rule(span, i * TILE) for i in range(len(g))]
-    now(())  # Or those loads would start only after the wait.
+    compute_here(())  # Or those loads would start only after the wait.
     await_fetches()
 
     def normalize(tiles: list[Ref], exactly: bool) -> tuple[jax.Array, jax.Array]:

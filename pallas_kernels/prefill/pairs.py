@@ -12,7 +12,7 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Layout, Ref, store
 from pallas_kernels.mosaic.intrinsics import gather
 from pallas_kernels.mosaic.layouts import F32
-from pallas_kernels.mosaic.tile_products import Product
+from pallas_kernels.mosaic.products.tile_products import Product
 from pallas_kernels.prefill.problem import F16, OUTPUT, Problem, Span
 from pallas_kernels.spec import L2_EPSILON
 

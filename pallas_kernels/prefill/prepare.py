@@ -6,7 +6,7 @@ from typing import Any
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import floats
-from pallas_kernels.mosaic.tile_products import begin, finish, gram, multiply
+from pallas_kernels.mosaic.products.tile_products import begin, finish, gram, multiply
 from pallas_kernels.mosaic.tiles import put, tiles
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill import exact, gdn, inverse, kda

@@ -19,9 +19,9 @@ from pallas_kernels.mosaic.windows import Window, part
 from pallas_kernels.spec import (
     CHUNK,
     Array,
-    Gate,
     GatedNorm,
     Heads,
+    NormGate,
     ReadyTokens,
     Rule,
     Saves,
@@ -219,7 +219,7 @@ class Batch(NamedTuple):
     packing: Packing
     fresh: Array | None
     saves: Saves | None
-    gate: Gate | None = None
+    gate: NormGate | None = None
 
     def sequence(self, index: jax.Array, pool: Array) -> Sequence:
         (start, end), slot = self.packing.span(index), self.slots[index]

@@ -13,8 +13,8 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tensor_cores import narrow
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
 from pallas_kernels.mosaic.windows import LINES, Window

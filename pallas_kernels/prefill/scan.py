@@ -22,7 +22,7 @@ from pallas_kernels.prefill.pipeline import Pipeline, Stages, limit_registers
 from pallas_kernels.prefill.prepare import memory
 from pallas_kernels.prefill.problem import Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Stored, engine_copies
+from pallas_kernels.prefill.workspace import Workspace, engine_copies
 from pallas_kernels.spec import Array, InPlace
 
 #: On an H100, an SM's time to prepare one head of a chunk, over that to take a band through it.
@@ -35,24 +35,24 @@ def scan(
     """Does all there is to do, or else serves only the sequences of at least `shortest` tokens."""
     heads, (pipeline, smem) = problem.heads, _plan(problem)
     alone, shortest = shortest is None, shortest or 1
-    stored = Stored.of(problem, batch, shortest, flags=True)
+    workspace = Workspace.of(problem, batch, shortest, flags=True)
     probes = problem.sequences if alone else probe_count(problem, shortest)
     scanning = heads.HV * problem.bands
-    jobs = Jobs.of(problem, stored, _leaving(problem, scanning * (probes if alone else 1)))
+    jobs = Jobs.of(problem, workspace, _leaving(problem, scanning * (probes if alone else 1)))
     warpgroups = max(preparers(problem), 2)
 
-    def body(block: jax.Array, jobs: Jobs, batch: Batch, stored: Stored, *refs: Any) -> None:
+    def body(block: jax.Array, jobs: Jobs, batch: Batch, workspace: Workspace, *refs: Any) -> None:
         pool, results, probes, stages, scratch = refs
         stages = stages._replace(v=scratch) if heads.kda else stages
         pipeline.start(stages)
-        ticket = handover.take_ticket(block, stored.flags.at[jobs.count], stages.chunks.scales)
+        ticket = handover.take_ticket(block, workspace.flags.at[jobs.count], stages.chunks.scales)
 
         def band_of_a_sequence() -> None:
             index, head, band = unravel(ticket - jobs.blocks, (0, heads.HV, problem.bands))
             if alone:
                 sequence, served = batch.sequence(index, pool), jnp.bool_(True)
             else:
-                sequence, served = long_sequence(batch, stored.shortest, pool, index, probes)
+                sequence, served = long_sequence(batch, workspace.shortest, pool, index, probes)
             run = Run(sequence, head, jnp.int32(0), sequence.chunks)
             writer = Writer(problem, results, pool, sequence, head, band)
 
@@ -65,7 +65,7 @@ def scan(
             def others() -> None:
                 limit_registers(warpgroups, 120, "decrease")
                 fetches = sequence.live & served & (warpgroup(warpgroups) == 1)
-                pl.when(fetches)(lambda: feed(pipeline, batch, stored, stages, run, band))
+                pl.when(fetches)(lambda: feed(pipeline, batch, workspace, stages, run, band))
 
             def worker() -> None:
                 limit_registers(warpgroups, 256, "increase")
@@ -77,11 +77,11 @@ def scan(
 
         lax.cond(
             ticket < jobs.blocks,
-            lambda: jobs.run(problem, ticket, batch, stored, pool, (stages.chunks, scratch)),
+            lambda: jobs.run(problem, ticket, batch, workspace, pool, (stages.chunks, scratch)),
             band_of_a_sequence,
         )
 
-    buffers = jobs, batch, stored, pool, results, Live(probes), *smem
+    buffers = jobs, batch, workspace, pool, results, Live(probes), *smem
     blocks = jobs.blocks.value + probes * scanning
     made = launch(body, *buffers, name="prefill_scan", blocks=blocks, warpgroups=warpgroups)
     return made[-1 if results.states is None else -2 :]

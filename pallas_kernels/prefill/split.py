@@ -25,7 +25,7 @@ from pallas_kernels.prefill.jobs import slots
 from pallas_kernels.prefill.pipeline import Pipeline, Stages, limit_registers
 from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem
 from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.stored import Stored, engine_copies
+from pallas_kernels.prefill.workspace import Workspace, engine_copies
 from pallas_kernels.spec import CHUNK, Array, Device, InPlace
 
 #: M must fit shared memory twice.
@@ -38,14 +38,21 @@ def useful_pieces(problem: Problem, device: Device) -> int:
     return min(device.sms // bands, math.isqrt(chunks // problem.sequences))
 
 
-def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, pieces: int) -> Maps:
+def summarize(
+    problem: Problem, batch: Batch, workspace: Workspace, pool: Array, pieces: int
+) -> Maps:
     """M's bands follow B's. They lie past the values' last column, so their values are zero."""
     bands, HV = problem.bands + problem.key_tiles, problem.heads.HV
     workers = 1 if bands % 2 else 2
     pipeline, smem = _plan(problem, workers, outputs=False)
 
     def body(
-        block: jax.Array, batch: Batch, stored: Stored, smem: Stages, maps: Maps, pieces: Count
+        block: jax.Array,
+        batch: Batch,
+        workspace: Workspace,
+        smem: Stages,
+        maps: Maps,
+        pieces: Count,
     ) -> None:
         index, piece, head, part = unravel(block, (0, pieces - 1, HV, bands // workers))
         pipeline.start(smem)
@@ -60,9 +67,9 @@ def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, piece
             last = pipeline.walk(smem, worker, run.length, spans, band, Band.of(problem, eye))
             maps.write(index * (pieces - 1) + piece, head, band, last.values)
 
-        _specialize(pipeline, batch, stored, smem, run, part * workers, work)
+        _specialize(pipeline, batch, workspace, smem, run, part * workers, work)
 
-    buffers = batch, stored, smem, Maps.of(problem, pieces), Live(pieces)
+    buffers = batch, workspace, smem, Maps.of(problem, pieces), Live(pieces)
     blocks = problem.sequences * (pieces - 1) * HV * bands // workers
     made = launch(body, *buffers, name="prefill_summarize", blocks=blocks, warpgroups=workers + 1)
     return Maps(*made)
@@ -71,7 +78,7 @@ def summarize(problem: Problem, batch: Batch, stored: Stored, pool: Array, piece
 def resume(
     problem: Problem,
     batch: Batch,
-    stored: Stored,
+    workspace: Workspace,
     pool: InPlace,
     results: Results,
     starts: Array,
@@ -81,7 +88,9 @@ def resume(
     pipeline, smem = _plan(problem, workers=1, outputs=True)
     grid = problem.sequences, pieces, problem.heads.HV, problem.bands
 
-    def body(block: jax.Array, batch: Batch, stored: Stored, smem: Stages, *refs: Any) -> None:
+    def body(
+        block: jax.Array, batch: Batch, workspace: Workspace, smem: Stages, *refs: Any
+    ) -> None:
         pool, results, starts, pieces = refs
         index, piece, head, band = unravel(block, (0, pieces, *grid[2:]))
         pipeline.start(smem)
@@ -98,9 +107,9 @@ def resume(
         def zero() -> None:
             pl.when(piece == pieces - 1)(lambda: writer.zero_unused(batch.packing))
 
-        _specialize(pipeline, batch, stored, smem, run, band, work, zero)
+        _specialize(pipeline, batch, workspace, smem, run, band, work, zero)
 
-    buffers = batch, stored, smem, pool, results, starts, Live(pieces)
+    buffers = batch, workspace, smem, pool, results, starts, Live(pieces)
     return launch(body, *buffers, name="prefill_resume", blocks=math.prod(grid), warpgroups=2)
 
 
@@ -119,7 +128,7 @@ def _plan(problem: Problem, workers: int, outputs: bool) -> tuple[Pipeline, Stag
 def _specialize(
     pipeline: Pipeline,
     batch: Batch,
-    stored: Stored,
+    workspace: Workspace,
     smem: Stages,
     run: Run,
     first_band: jax.Array,
@@ -131,7 +140,7 @@ def _specialize(
 
     def feeder() -> None:
         limit_registers(warpgroups, 56, "decrease")
-        pl.when(run.sequence.live)(lambda: feed(pipeline, batch, stored, smem, run, first_band))
+        pl.when(run.sequence.live)(lambda: feed(pipeline, batch, workspace, smem, run, first_band))
 
     def worker() -> None:
         limit_registers(warpgroups, 224, "increase")

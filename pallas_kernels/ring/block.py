@@ -21,8 +21,8 @@ from pallas_kernels.ring.compressed import CompressedCheckpoint
 from pallas_kernels.ring.records import ARRIVED, History, Memory, Records
 from pallas_kernels.spec import (
     Array,
+    ConvAndNorm,
     Device,
-    Ends,
     Heads,
     InPlace,
     Ring,
@@ -77,7 +77,7 @@ class RingBlock(NamedTuple):
     smem: Memory
     rows: Any
     #: Only a step that is fused with the conv and the norm has these.
-    ends: Ends | None
+    around: ConvAndNorm | None
     #: Which ring each row has, where rings go with requests. Otherwise each slot has its own.
     requests: Ref | None
 
@@ -130,7 +130,7 @@ def launch_ring(
     slots: Array,
     *buffers: Any,
     name: str,
-    ends: Ends | None = None,
+    around: ConvAndNorm | None = None,
     requests: Array | None = None,
     meet: bool = False,
     latency_bound: bool = False,
@@ -142,8 +142,8 @@ def launch_ring(
     heads = Heads.of(ring, pool)
 
     def head_start(block: Block, slot: jax.Array, r: RingBlock, *_: Any) -> None:
-        if r.ends:
-            prefetch_conv_state(block, slot, r.ends)
+        if r.around:
+            prefetch_conv_state(block, slot, r.around)
         which = r.which(block, slot, peek)
         cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[which, block.head]]
 
@@ -171,12 +171,12 @@ def launch_ring(
         body if ring.cursors is None else with_lookahead,
         pool,
         slots,
-        RingBlock(ring, smem, Live(slots.shape[0]), ends, requests),
+        RingBlock(ring, smem, Live(slots.shape[0]), around, requests),
         *buffers,
         name=name,
         heads=heads,
         head_start=head_start,
         set_up=lambda r, *_, again: ARRIVED.initialize(r.smem.arrived, again),
         meet=meet,
-        frugal=is_compressed(pool) or not has("wgmma"),
+        few_registers=is_compressed(pool) or not has("wgmma"),
     )

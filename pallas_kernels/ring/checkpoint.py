@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, store_swizzled, sync
 from pallas_kernels.mosaic.launch import ceil_div, round_up
 from pallas_kernels.mosaic.layouts import BAND, BF16, F32, MMA, Tile, floats, load, swizzled
-from pallas_kernels.mosaic.tensor_cores import (
+from pallas_kernels.mosaic.products.tensor_cores import (
     Pair,
     exact_terms,
     matmul,

@@ -19,7 +19,7 @@ from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import F32, I8, MMA, Tile, floats, load
-from pallas_kernels.mosaic.tensor_cores import (
+from pallas_kernels.mosaic.products.tensor_cores import (
     exact_terms,
     integer_matmul,
     matmul,

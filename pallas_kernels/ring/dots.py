@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import BF16, Tile, floats, full, load
-from pallas_kernels.mosaic.tensor_cores import exact_terms, significant_pairs, split
+from pallas_kernels.mosaic.products.tensor_cores import exact_terms, significant_pairs, split
 from pallas_kernels.mosaic.warps import quarters, store_row_products
 from pallas_kernels.ring.records import History
 

@@ -22,7 +22,7 @@ from pallas_kernels.spec import (
     DRAFTS,
     LENGTH,
     Array,
-    Ends,
+    ConvAndNorm,
     GatedNorm,
     Heads,
     InPlace,
@@ -42,12 +42,12 @@ def replay_decode(
     *,
     rule: Rule,
     out_dtype: str | None = None,
-    ends: Ends | None = None,
+    around: ConvAndNorm | None = None,
     norm: GatedNorm | None = None,
 ) -> tuple[Array, ...]:
     """One step on a ring whose cursors are its own (advanced here) or `write_pos` (left alone).
 
-    With `ends` the step has the conv before it, and with `norm` the gated norm after it.
+    With `around` the step has the conv before it, and with `norm` the gated norm after it.
     """
     heads = Heads.of(tokens, pool)
 
@@ -65,7 +65,7 @@ def replay_decode(
             count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
             forced = force_flush is not None and force_flush[row] != 0
             token = load_token(tokens, row, head, heads, rule)
-            if fusion := r.ends and Fusion(block, slot, r.ends, token, norm):
+            if fusion := r.around and Fusion(block, slot, r.around, token, norm):
                 token = fusion.token
             checkpoint, records, history = r.fetch(block, slot, count)
             count = history.count
@@ -97,8 +97,10 @@ def replay_decode(
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, force_flush, write_pos, out
-    name = "fused_replay_decode" if ends else "replay_decode"
-    return launch_ring(body, *buffers, name=name, ends=ends, meet=bool(ends), latency_bound=True)
+    name = "fused_replay_decode" if around else "replay_decode"
+    return launch_ring(
+        body, *buffers, name=name, around=around, meet=bool(around), latency_bound=True
+    )
 
 
 def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Array:

@@ -25,7 +25,7 @@ from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import BAND, Tile, floats, full, iota, load
-from pallas_kernels.mosaic.tensor_cores import exact_terms
+from pallas_kernels.mosaic.products.tensor_cores import exact_terms
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.compressed import CompressedCheckpoint
 from pallas_kernels.ring.dots import ChannelGates, HeadGate, Probes, dot_rows

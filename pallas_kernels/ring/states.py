@@ -16,14 +16,7 @@ from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import store_column_sums
 from pallas_kernels.ring.block import RingBlock, launch_ring
 from pallas_kernels.ring.compressed import CompressedCheckpoint
-from pallas_kernels.ring.rounding import (
-    STRIP,
-    SUMS,
-    Head,
-    Strips,
-    column_totals,
-    unit_rows,
-)
+from pallas_kernels.ring.rounding import STRIP, SUMS, Head, Strips, column_totals, unit_rows
 from pallas_kernels.spec import (
     LENGTH,
     POWER_STEPS,

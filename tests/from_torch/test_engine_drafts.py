@@ -20,10 +20,10 @@ torch = pytest.importorskip("torch")
 from torch_helpers import capture, tensors, within  # noqa: E402
 
 from jaxgdn.torch import fused_sigmoid_gating_delta_rule_update  # noqa: E402
+from jaxgdn.torch._engines.sglang.rings import RequestRings  # noqa: E402
 from jaxgdn.torch._ops.drafts import verify_into_slots  # noqa: E402
 from jaxgdn.torch._ops.layer import FUSED_BRIDGE  # noqa: E402
-from jaxgdn.torch._ops.requests import RequestRings  # noqa: E402
-from pallas_kernels.spec import Ends, Ring, Rule, Saves, Tokens  # noqa: E402
+from pallas_kernels.spec import ConvAndNorm, Ring, Rule, Saves, Tokens  # noqa: E402
 
 kinds = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 TREES = ints([-1, 0, 0, 1], [0, 0, 1, 2], [-1, 0, 0, 0])
@@ -178,7 +178,7 @@ def test_the_fused_step_without_its_norm(backend, replays):
     for step in range(1 + replays):
         raw, *gates = model.tokens(2)
         cursors = tensors(backend, ints(step, 0), ints(step, 0)) if replays else (None, None)
-        ends = Ends(None, conv_weight, None, None, conv_state)
+        ends = ConvAndNorm(None, conv_weight, None, None, conv_state)
         operands = Tokens(*tensors(backend, raw, *gates)), ends, pool, ring if replays else None
         [out] = FUSED_BRIDGE(*operands, rows, *cursors, rule=Rule(), norm=None, backend=backend)
         qkv, history = conv_sequences(raw, weight, history, None, slots, offsets(1, 1))

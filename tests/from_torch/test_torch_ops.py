@@ -28,12 +28,7 @@ from oracle import Oracle, f64
 
 torch = pytest.importorskip("torch")
 
-from torch_helpers import (  # noqa: E402
-    capture,
-    on_backend,
-    tensors,
-    within,
-)
+from torch_helpers import capture, on_backend, tensors, within  # noqa: E402
 
 import jaxgdn.torch as gdn  # noqa: E402
 from interop import plugin  # noqa: E402

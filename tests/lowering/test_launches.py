@@ -116,12 +116,12 @@ def test_a_split_prefill(worker):
 def normed_launches(driver):
     """Its gates are columns of a wider projection."""
     api()
-    from jaxgdn._ops.prefill import NORMED_PREFILL
+    from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
     from jaxgdn.torch._runtime.bridge import Bridge
-    from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
+    from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
 
     x, projection = tensors(20, 2000), empty(2000, C + HV * SIZE)
-    gate = Gate(projection[:, C:].view(-1, HV, SIZE), empty(1, SIZE))
+    gate = NormGate(projection[:, C:].view(-1, HV, SIZE), empty(1, SIZE))
     operands = Tokens(*(x[name] for name in Tokens._fields)), gate, x["pool"], x["slots"]
     options = {"rule": Rule(), "norm": GatedNorm(1e-6, "silu"), "backend": "mosaic"}
     Bridge(NORMED_PREFILL, "normed_prefill")(*operands, x["cu_seqlens"], None, None, **options)

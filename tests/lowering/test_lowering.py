@@ -11,12 +11,12 @@ import pytest
 from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
 
 import jaxgdn
-from jaxgdn._ops.engine_conv import CONV_ROLL, CONV_SPECULATE
-from jaxgdn._ops.engine_drafts import INTO_SLOTS, RECORD
-from jaxgdn._ops.gates import GDN_GATING
-from jaxgdn._ops.prefill import NORMED_PREFILL
-from jaxgdn._ops.requests import ACCEPT, SETTLE
-from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
+from jaxgdn._ops.engines.conv import CONV_ROLL, CONV_SPECULATE
+from jaxgdn._ops.engines.gates import GDN_GATING
+from jaxgdn._ops.engines.requests import ACCEPT, SETTLE
+from jaxgdn._ops.engines.verify import INTO_SLOTS, RECORD
+from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
+from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
@@ -54,7 +54,7 @@ def others():
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
-    gate = Gate(model.normal(3, 2, 128, dtype="bfloat16"), model.normal(1, 128))
+    gate = NormGate(model.normal(3, 2, 128, dtype="bfloat16"), model.normal(1, 128))
     gated = Tokens(*prompt[:5]), gate, *prompt[5:], None, None
     grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
     return {

@@ -36,9 +36,9 @@ def calls():
     from helpers import offsets, qwen
 
     import jaxgdn
-    from jaxgdn._ops.prefill import NORMED_PREFILL
-    from jaxgdn._ops.states import WRITE
-    from pallas_kernels.spec import Gate, GatedNorm, Rule, Tokens
+    from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
+    from jaxgdn._ops.recurrent.states import WRITE
+    from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
 
     gdn, kda, many = qwen(HV=8), qwen(kda=True), (offsets(*[1] * 39), offsets(*[9] * 40))
     chosen = each.recurrent(gdn) | each.for_engines() | each.others()
@@ -52,7 +52,7 @@ def calls():
     chosen["kda-verify"] = each.recurrent(kda)[f"verify-{kda}"]
     prompts = *kda.tokens(360), kda.pool(2), *many
     chosen["kda"] = jaxgdn.prefill, prompts, {"chunk_states": True}
-    gate = Gate(gdn.normal(360, 8, 128, dtype="bfloat16"), gdn.normal(1, 128))
+    gate = NormGate(gdn.normal(360, 8, 128, dtype="bfloat16"), gdn.normal(1, 128))
     gated = Tokens(*gdn.tokens(360)), gate, gdn.pool(2), *many, None, None
     chosen["gdn"] = NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}
     return chosen

@@ -10,7 +10,7 @@ from helpers import assert_close, assert_same_bits, backends, compiled_backends,
 
 import jaxgdn
 from jaxgdn._cli.reference import run_sequence
-from jaxgdn._ops.fused import FUSED
+from jaxgdn._ops.layer.api import FUSED
 from pallas_kernels.spec import Device
 
 HIDDEN = 24

@@ -19,7 +19,7 @@ from oracle import f64
 
 import jaxgdn
 from jaxgdn._core.backends import device_of
-from jaxgdn._models.projections import project
+from jaxgdn._ops.matmul.api import project
 from pallas_kernels import projection
 from pallas_kernels.mosaic.target import Target, building
 

@@ -20,7 +20,7 @@ from oracle import Oracle
 import jaxgdn
 from jaxgdn._core import packages
 from jaxgdn._core.backends import TRITON, emulated, warn_once
-from jaxgdn._ops.decode import DECODE
+from jaxgdn._ops.recurrent.decode import DECODE
 from pallas_kernels.spec import Device
 
 AMPERE = Device("an A100", (8, 0))

@@ -15,8 +15,8 @@ from helpers import (
 from oracle import Oracle
 
 import jaxgdn
-from jaxgdn._ops.prefill import normed_prefill
-from pallas_kernels.spec import Gate, GatedNorm, Rule, Saves, Tokens
+from jaxgdn._ops.recurrent.prefill import normed_prefill
+from pallas_kernels.spec import GatedNorm, NormGate, Rule, Saves, Tokens
 
 GPU = "mosaic", "mosaic-fused", "mosaic-split"
 NO_SAVES, SILU, SIGMOID = Saves(None, None), GatedNorm(1e-6, "silu"), GatedNorm(1e-5, "sigmoid")
@@ -25,7 +25,7 @@ both_gates = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 
 def gate_for(model, count, dtype=None):
     z = model.normal(count, model.HV, model.V, dtype=dtype or model.dtype)
-    return Gate(z, model.normal(1, model.V, dtype=dtype or model.dtype))
+    return NormGate(z, model.normal(1, model.V, dtype=dtype or model.dtype))
 
 
 def run(tokens, gate, pool, slots, cu, backend, saves=NO_SAVES, norm=SILU, **options):
@@ -124,7 +124,7 @@ def test_a_cache_is_flushed_first_and_a_saved_ring_emptied(backend):
 )
 def test_bad_input_is_named(z, weight, activation, message):
     model = qwen(HV=1, K=64, V=64)
-    gate = Gate(model.normal(z, 1, 64), model.normal(1, weight))
+    gate = NormGate(model.normal(z, 1, 64), model.normal(1, weight))
     operands = model.tokens(3), gate, model.pool(1), ints(0), offsets(3)
     with pytest.raises(ValueError, match=message):
         run(*operands, "xla", norm=GatedNorm(1e-6, activation))

@@ -78,7 +78,7 @@ def listen():
     for kind in (InterpretedFunction, JITFunction):
         spy(kind, "run", lambda kernel: ENGINE_KERNELS.add(kernel.fn.__name__))
     if os.environ.get("JAXGDN_PLUGIN") == "1":
-        from jaxgdn.torch._plugins.sglang import warm_up
+        from jaxgdn.torch._engines.sglang import warm_up
         from jaxgdn.torch._runtime import bridge, rehearsal
 
         def note(call):
@@ -98,7 +98,7 @@ def watch(cpu_backend="xla"):
         notes.clear()
     if os.environ.get("JAXGDN_PLUGIN") == "1":
         import jaxgdn_plugins.sglang
-        from jaxgdn.torch._plugins import serving
+        from jaxgdn.torch._engines import serving
 
         if not sglang_engine.ON_GPU:
             serving.backend = lambda: cpu_backend

@@ -131,7 +131,7 @@ class Life:
 
 
 def use_backend(backend):
-    if serving := sys.modules.get("jaxgdn.torch._plugins.serving"):
+    if serving := sys.modules.get("jaxgdn.torch._engines.serving"):
         own = vars(serving).setdefault("own_backend", serving.backend)
         serving.backend = (lambda: backend) if backend else own
 

@@ -10,7 +10,7 @@ from interop import gradients
 from jaxgdn._compat import fla
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.prefill import READY_PREFILL
+from jaxgdn._ops.recurrent.prefill import READY_PREFILL
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import ReadyTokens, Saves, Tracks
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.conv import CONV_DECODE
-from jaxgdn._ops.engine_conv import CONV_RESUME, CONV_ROLL, CONV_SPECULATE
+from jaxgdn._ops.conv.api import CONV_DECODE
+from jaxgdn._ops.engines.conv import CONV_RESUME, CONV_ROLL, CONV_SPECULATE
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import Saves
 

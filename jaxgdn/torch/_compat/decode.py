@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.decode import DECODE
-from jaxgdn._ops.replay import REPLAY
+from jaxgdn._ops.recurrent.decode import DECODE
+from jaxgdn._ops.recurrent.replay import REPLAY
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import FLOATS, Ring, Rule, Tokens
 

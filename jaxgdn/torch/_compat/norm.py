@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jaxgdn._ops.norm import NORM, check_norm
+from jaxgdn._ops.norm.api import NORM, check_norm
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import GatedNorm
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from jaxgdn._compat import fla
-from jaxgdn._ops.gates import GDN_GATING
+from jaxgdn._ops.engines.gates import GDN_GATING
 from jaxgdn.torch._compat import chunks
 from jaxgdn.torch._runtime.bridge import Bridge
 from jaxgdn.torch._runtime.plan import describe

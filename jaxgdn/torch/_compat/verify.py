@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from jaxgdn._ops.engine_drafts import RECORD
+from jaxgdn._ops.engines.verify import RECORD
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import RawRing, Rule, Scratch, SplitTokens
+from pallas_kernels.engines.spec import RawRing, Scratch, SplitTokens
+from pallas_kernels.spec import Rule
 
 _RECORD = Bridge(
     RECORD,

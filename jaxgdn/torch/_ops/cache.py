@@ -11,10 +11,10 @@ from interop import gradients
 from interop.dlpack import dtype_name
 from interop.interrupts import uninterrupted
 from jaxgdn._core.operation import Operation
-from jaxgdn._ops.flush import FLUSH
-from jaxgdn._ops.states import READ, WRITE
+from jaxgdn._ops.recurrent.flush import FLUSH
+from jaxgdn._ops.recurrent.slots import COPY, RESET
+from jaxgdn._ops.recurrent.states import READ, WRITE
 from jaxgdn._state import cache as state
-from jaxgdn._state.slots import COPY, RESET
 from jaxgdn.torch._runtime import plan
 from jaxgdn.torch._runtime.bridge import Bridge, is_traced, report
 from jaxgdn.torch._runtime.plan import describe

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from jaxgdn._compat import ragged
-from jaxgdn._core import dispatcher
 from jaxgdn._core.contracts import Arg
+from jaxgdn._ops import dispatcher
 from jaxgdn.torch._runtime.plan import describe, device_of
 from pallas_kernels.spec import Device
 

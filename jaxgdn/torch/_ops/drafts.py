@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from jaxgdn._ops.engine_drafts import INTO_SLOTS
+from jaxgdn._ops.engines.verify import INTO_SLOTS
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import Rule, Tokens
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from jaxgdn._ops.conv import CONV_COMMIT, CONV_VERIFY
-from jaxgdn._ops.fused import FUSED
+from jaxgdn._ops.conv.api import CONV_COMMIT, CONV_VERIFY
+from jaxgdn._ops.layer.api import FUSED
 from jaxgdn.torch._ops.cache import ReplayCache, parts, split
 from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import Ends, GatedNorm, Rule, Tokens
+from pallas_kernels.spec import ConvAndNorm, GatedNorm, Rule, Tokens
 
 _CONV_VERIFY, _CONV_COMMIT, FUSED_BRIDGE = map(Bridge, (CONV_VERIFY, CONV_COMMIT, FUSED))
 
@@ -70,7 +70,7 @@ def fused_decode(
     deterministic: bool = False,
 ) -> tuple[Tensor, Tensor, Any]:
     """`jaxgdn.fused_decode`."""
-    ends = Ends(z, conv_weight, conv_bias, norm_weight, conv_state)
+    ends = ConvAndNorm(z, conv_weight, conv_bias, norm_weight, conv_state)
     operands = Tokens(qkv, a, b, A_log, dt_bias), ends, *split(pool), slots, force_flush, None
     rule, norm = Rule(scale, l2norm, lower_bound, beta_scale), GatedNorm(eps, activation)
     [out] = FUSED_BRIDGE(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from jaxgdn._ops import moe as ops
-from jaxgdn._ops.moe import Routing
+from jaxgdn._ops.moe import api as ops
+from jaxgdn._ops.moe.api import Routing
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import Gating, Sorting
 

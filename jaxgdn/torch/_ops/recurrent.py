@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from interop import gradients
-from jaxgdn._ops.decode import DECODE
-from jaxgdn._ops.prefill import PREFILL, PREFILL_ROWS
-from jaxgdn._ops.replay import REPLAY
-from jaxgdn._ops.states import stand_ins
-from jaxgdn._ops.verify import COMMIT, VERIFY
+from jaxgdn._ops.recurrent.decode import DECODE
+from jaxgdn._ops.recurrent.prefill import PREFILL, PREFILL_ROWS
+from jaxgdn._ops.recurrent.replay import REPLAY
+from jaxgdn._ops.recurrent.states import stand_ins
+from jaxgdn._ops.recurrent.verify import COMMIT, VERIFY
 from jaxgdn.torch._ops.cache import (
     FLUSH_BRIDGE,
     READ_BRIDGE,

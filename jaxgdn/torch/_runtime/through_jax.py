@@ -11,7 +11,7 @@ from jaxgdn._core import operation
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.signature import Field
-from jaxgdn._ops.moe import GATING, PREPARE, ROUTE
+from jaxgdn._ops.moe.api import GATING, PREPARE, ROUTE
 from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe, written_slots
 from pallas_kernels.spec import Sorting
 

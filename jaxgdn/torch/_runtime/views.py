@@ -32,40 +32,40 @@ def as_it_lies(field: Field, arg: Arg) -> View | None:
     if memory == "any order":
         order[1:] = sorted(order[1:], key=lambda i: -strides[i] * (arg.shape[i] > 1))
     sizes = [arg.shape[axis] for axis in order]
-    stored = _enclosing(sizes, [strides[axis] for axis in order])
+    extents = _enclosing(sizes, [strides[axis] for axis in order])
     as_it_is = flags or arg.dtype_name in (*FLOATS, "int32") or field.name == "pool"
-    if not stored or not as_it_is:
+    if not extents or not as_it_is:
         return None
-    gaps = tuple(whole - size for whole, size in zip(stored, sizes, strict=True))
+    gaps = tuple(whole - size for whole, size in zip(extents, sizes, strict=True))
     if any(gaps) and memory not in ("any order", "spaced vectors"):
         return None
-    stride, offset, width = strides[0], arg.offset // itemsize, math.prod(stored[1:])
+    stride, offset, width = strides[0], arg.offset // itemsize, math.prod(extents[1:])
     vectors = memory.endswith("vectors")
     vector = math.gcd(sizes[-1], VECTOR_BYTES // itemsize) if vectors else 1
     indices = field.varies and arg.dtype_name == "int32"
     if stride < width or stride % vector or (indices and stride != width):
-        stride = width if stored[0] == 1 else 0
+        stride = width if extents[0] == 1 else 0
     # Slices have dozens of offsets, which must not each cost a compile. Passing the offset costs a
     # small batch 4%, so dense floats on the boundary have a kernel of their own. Indices are few,
     # and are copied.
-    if not stride or offset % vector or stored[-1] % vector or (indices and offset):
+    if not stride or offset % vector or extents[-1] % vector or (indices and offset):
         return None
     floats = flags or (field.varies and not vectors and (offset > 0 or stride != width))
     like = jax.ShapeDtypeStruct((), "int8" if flags else arg.dtype)
     axes = tuple(map(order.index, range(arg.ndim)))
-    return View(like, offset, stride, stored, axes, floats, gaps if any(gaps) else ())
+    return View(like, offset, stride, extents, axes, floats, gaps if any(gaps) else ())
 
 
 def _enclosing(sizes: list[int], strides: list[int]) -> tuple[int, ...] | None:
     """The shape whose dense rows begin with these along every axis, or None if there is none."""
-    stored = sizes.copy()
+    extents = sizes.copy()
     for i in reversed(range(1, len(sizes))):
-        inner, step = math.prod(stored[i + 1 :]), math.prod(stored[i + 2 :])
+        inner, step = math.prod(extents[i + 1 :]), math.prod(extents[i + 2 :])
         if sizes[i] > 1 and strides[i] != inner:
             if i == len(sizes) - 1 or strides[i] < inner or strides[i] % step:
                 return None
-            stored[i + 1] = strides[i] // step
-    return tuple(stored)
+            extents[i + 1] = strides[i] // step
+    return tuple(extents)
 
 
 def as_a_copy(field: Field, arg: Arg) -> View | None:
@@ -77,9 +77,9 @@ def as_a_copy(field: Field, arg: Arg) -> View | None:
 
 def for_any_size(field: Field, view: Any) -> View | jax.ShapeDtypeStruct:
     """The type that a kernel is compiled for: all of `view` that a launch does not pass."""
-    stored = capacity(field) or view.stored[0], *view.stored[1:]
+    extents = capacity(field) or view.extents[0], *view.extents[1:]
     if view.is_dense and not view.offset and not view.floats:
-        return jax.ShapeDtypeStruct(stored, view.dtype)
+        return jax.ShapeDtypeStruct(extents, view.dtype)
     offset = BOUNDARY if view.floats else view.offset
-    parent = jax.ShapeDtypeStruct((offset + stored[0] * view.stride,), view.dtype)
-    return dataclasses.replace(view, parent=parent, offset=offset, stored=stored)
+    parent = jax.ShapeDtypeStruct((offset + extents[0] * view.stride,), view.dtype)
+    return dataclasses.replace(view, parent=parent, offset=offset, extents=extents)

@@ -1,0 +1,1 @@
+"""The causal conv that comes before the recurrence."""

@@ -1,0 +1,1 @@
+"""The delta rule itself: decode, replay, verify and prefill, and moving whole slots."""

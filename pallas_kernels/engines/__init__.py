@@ -1,0 +1,1 @@
+"""Kernels for the buffers and the forms of call that only SGLang and vLLM have."""

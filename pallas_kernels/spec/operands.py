@@ -1,0 +1,156 @@
+"""The arrays that operations take, each declared once, and the bundles in which they travel."""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+#: A JAX array, a tensor, a kernel's reference, or a description of one. All have a `shape`.
+Array = Any
+
+FLOATS = "bfloat16", "float16", "float32"
+#: Kernels get these as int32, in which a value that does not fit stays out of range.
+INDICES = "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "int32"
+
+#: The first axes that an index selects from. Their sizes are not compiled in for torch callers.
+POOL_AXES = "slots", "scratch", "rings"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Declares an array that operations take, as the annotation of a parameter or a field."""
+
+    #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, and a last
+    #: axis "n?" is in all of a call's operands that declare it, or in none.
+    #: A first axis of "tokens", "rows" or "routes" varies in size from call to call.
+    axes: str
+    #: Empty where the operation has a rule of its own.
+    dtypes: tuple[str, ...] = FLOATS
+    #: What kernels need of a tensor's memory. All take any stride between "rows". "vectors" are
+    #: read 16 aligned bytes at once, and "spaced vectors" may also have gaps within a row.
+    #: "any order" lets a row's axes be transposed and sliced, and "flags" may stay bool.
+    memory: str = "rows"
+    #: ConvAndNorm the message about a wrong shape.
+    hint: str = ""
+    #: Whether the last axis may be longer than declared.
+    wider: bool = False
+
+    def needs(self, ndim: int) -> str:
+        """`memory`, for an array of this rank. KDA's gates are as wide as keys, and read alike."""
+        per_channel = self.axes.endswith("K?") and ndim == len(self.axes.split())
+        return "vectors" if per_channel else self.memory
+
+
+@dataclasses.dataclass(eq=False)
+class InPlace:
+    """An operand that a backend updates: it reads `value`, and sets it to the new one."""
+
+    value: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+
+T = TypeVar("T")
+#: Marks an operand, or a bundle of them, that backends get as `InPlace`. Others are only read.
+Updated = Annotated[T, InPlace]
+#: Like `| None`, for a field that nearly all of its readers can count on.
+OPTIONAL = "optional"
+
+Pool = Annotated[Array, Operand("slots HV V K", memory="vectors")]
+#: The pool of a cache, which may also be `Compressed`.
+Checkpoints = Annotated[Array, Operand("slots HV V K", ("int8", *FLOATS), "vectors")]
+Cursors = Annotated[Array, Operand("slots HV 3", ("int32",))]
+ConvState = Annotated[Array, Operand("slots C W-1", memory="any order", wider=True)]
+ConvDrafts = Annotated[Array, Operand("slots max_draft C")]
+ConvWeight = Annotated[Array, Operand("C W")]
+ConvBias = Annotated[Array, Operand("C")]
+
+# A row is a sequence. In decode each has one token, and elsewhere `Offsets` say which.
+Slots = Annotated[Array, Operand("rows", INDICES)]
+Flags = Annotated[Array, Operand("rows", ("bool", *INDICES))]
+TokenSlots = Annotated[Array, Operand("tokens", INDICES)]
+TokenFlags = Annotated[Array, Operand("tokens", ("bool", *INDICES))]
+WritePos = Annotated[Array, Operand("tokens", ("int32",))]
+Offsets = Annotated[Array, Operand("rows+1", INDICES)]
+Parents = Annotated[Array, Operand("rows max_draft", INDICES)]
+Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
+
+
+class Tokens(NamedTuple):
+    """Packed tokens, and the raw inputs of their gates. KDA has a gate for each of K channels."""
+
+    qkv: Annotated[Array, Operand("tokens C", memory="vectors")]
+    a: Annotated[Array, Operand("tokens HV K?")]
+    b: Annotated[Array, Operand("tokens HV")]
+    A_log: Annotated[Array, Operand("HV")]
+    dt_bias: Annotated[Array, Operand("HV K?")]
+
+
+class ReadyTokens(NamedTuple):
+    """Tokens as FLA takes them, with the log decay and the write strength ready-made.
+
+    Either may be raw instead. With `A_log` and `dt_bias`, `g` is the `a` of `Tokens`; and `b` may
+    take the place of `beta`.
+    """
+
+    q: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    k: Annotated[Array, Operand("tokens H K", memory="vectors")]
+    v: Annotated[Array, Operand("tokens HV V", memory="vectors")]
+    g: Annotated[Array, Operand("tokens HV K?")]
+    beta: Annotated[Array, Operand("tokens HV"), OPTIONAL]
+    b: Annotated[Array, Operand("tokens HV"), OPTIONAL] = None
+    A_log: Annotated[Array, Operand("HV"), OPTIONAL] = None
+    dt_bias: Annotated[Array, Operand("HV K?"), OPTIONAL] = None
+
+
+class Ring(NamedTuple):
+    """The records written since each slot's checkpoint. SGLang's callers keep their own cursors."""
+
+    deltas: Annotated[Array, Operand("slots HV L V", memory="vectors")]
+    keys: Annotated[Array, Operand("slots H L K", memory="vectors")]
+    log_decays: Annotated[
+        Array, Operand("slots HV L K?", (), "vectors", "; KDA needs a cache created with kda=True")
+    ]
+    cursors: Annotated[Cursors, OPTIONAL]
+
+    @property
+    def length(self) -> int:
+        return self.deltas.shape[2]
+
+
+class ConvAndNorm(NamedTuple):
+    """What the conv before a decode step, and the gated norm after it if any, work with."""
+
+    z: Annotated[Array, Operand("tokens HV V"), OPTIONAL]
+    conv_weight: ConvWeight
+    conv_bias: ConvBias | None
+    norm_weight: Annotated[Array, Operand("V"), OPTIONAL]
+    conv_state: Updated[ConvState]
+
+
+class NormGate(NamedTuple):
+    """What the gated norm after a prefill works with."""
+
+    z: Annotated[Array, Operand("tokens HV V", memory="vectors")]
+    norm_weight: Annotated[Array, Operand("1 V", memory="vectors")]
+
+
+class Saves(NamedTuple):
+    """Each row's state after its first `save_at` tokens also goes to its entry of `save_slots`.
+
+    A position is clipped to its sequence, and a slot outside the pool saves nothing.
+    """
+
+    save_at: Slots
+    save_slots: Slots
+
+
+class Tracks(NamedTuple):
+    """Each row's state before one of its chunks. A chunk that it does not have tracks nothing."""
+
+    track_state: Updated[Annotated[Array, Operand("rows HV V K", ("float32",), "vectors")]]
+    track_chunk_idx: Slots
