@@ -22,7 +22,7 @@ class Model(NamedTuple):
     weights: Any
     mesh: jax.sharding.Mesh
 
-    def options(self, backend: str, attention: str, temperature: float) -> Options:
+    def options(self, backend: jaxgdn.BackendName, attention: str, temperature: float) -> Options:
         config, rope = self.config, self.config.rope_parameters
         # cuDNN serves heads of 256 from Hopper on.
         capability = getattr(self.mesh.local_devices[0], "compute_capability", "")

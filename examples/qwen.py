@@ -25,7 +25,7 @@ class Options:
     rope_theta: float
     rotary_size: int
     top_k: int
-    backend: str
+    backend: jaxgdn.BackendName
     attention: Any
     temperature: float
 

@@ -14,6 +14,8 @@ from jax import P
 from loading import Model
 from qwen import AXIS, PADDING, Chunks
 
+import jaxgdn
+
 Tokens = tuple[int, ...]
 #: The most prompts that one step prefills.
 CHUNKS = 4
@@ -55,7 +57,7 @@ class Server:
         checkpoint_dtype: str | None = None,
         temperature: float = 0.0,
         seed: int = 0,
-        backend: str = "auto",
+        backend: jaxgdn.BackendName = "auto",
         attention: str = "auto",
     ) -> None:
         if min(batch, length, chunk) < 1 or prefixes < 0:

@@ -16,6 +16,8 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu
 
+from interop import jax_private
+
 #: Takes the raw stream and the packed 64-bit words that the module's host code reads: the buffers'
 #: addresses, then any others. Threads may share it. It raises if the driver refuses the launch.
 Launcher = Callable[[int, bytes], None]
@@ -139,18 +141,9 @@ def obstacle() -> str | None:
 
 
 @functools.cache
-def speed_up_lowering() -> None:
-    """Remembers ptxas's version, for which lowering would start it at each cast of narrow types."""
-    with contextlib.suppress(ImportError, AttributeError):
-        extension = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
-        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
-
-
-@functools.cache
 def versions() -> tuple[Any, ...]:
     """Those of everything outside jaxgdn that a lowered module depends on."""
-    extension = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
-    ptx = getattr(extension, "_get_ptxas_isa_version", lambda: None)()
+    ptx = jax_private.ptx_version()
     return jax.__version__, importlib.metadata.version("jaxlib"), _installed(), ptx
 
 

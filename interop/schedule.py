@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxlib.mlir.dialects import stablehlo
 
-from interop import plugin
-from interop.clients import no_clients
+from interop.jax_private import no_clients
 
 
 class Schedule(NamedTuple):
@@ -21,7 +20,6 @@ class Schedule(NamedTuple):
 
 def schedule(function: Callable[[Any], Any], types: Any) -> Schedule:
     """`function` maps one pytree to another. Inputs and results count in the order of leaves."""
-    plugin.speed_up_lowering()
     with no_clients():
         traced = jax.jit(function, keep_unused=True).trace(types)
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()

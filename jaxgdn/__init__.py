@@ -12,27 +12,29 @@ from jaxgdn._compat.ragged import (
     read_ragged_verify_mode,
     round_up_grid,
 )
-from jaxgdn._core.backends import FallbackWarning
+from jaxgdn._core.backends import BackendName, FallbackWarning
 from jaxgdn._core.debug import debug
 from jaxgdn._models.layer import Layer
 from jaxgdn._models.state import LayerState
-from jaxgdn._ops.conv.api import conv_commit, conv_decode, conv_prefill, conv_verify
 from jaxgdn._ops.dispatcher import Dispatcher
-from jaxgdn._ops.layer.api import fused_decode
-from jaxgdn._ops.moe.api import moe_permute, moe_permute_prepare, moe_unpermute, route, topk_gating
-from jaxgdn._ops.norm.api import gated_rms_norm
-from jaxgdn._ops.recurrent.decode import decode
-from jaxgdn._ops.recurrent.flush import flush
-from jaxgdn._ops.recurrent.prefill import prefill
+from jaxgdn._ops.functions import JAX as _JAX
+from jaxgdn._ops.moe.api import moe_permute, moe_permute_prepare, moe_unpermute
 from jaxgdn._ops.recurrent.reading import read_states
-from jaxgdn._ops.recurrent.replay import replay_decode
 from jaxgdn._ops.recurrent.slots import copy_slots, reset
-from jaxgdn._ops.recurrent.verify import commit, verify
 from jaxgdn._state.cache import ReplayCache
 
 __version__ = "0.1.0"
 
+decode, prefill = _JAX.decode, _JAX.prefill
+replay_decode, flush = _JAX.replay_decode, _JAX.flush
+verify, commit = _JAX.verify, _JAX.commit
+conv_decode, conv_prefill = _JAX.conv_decode, _JAX.conv_prefill
+conv_verify, conv_commit = _JAX.conv_verify, _JAX.conv_commit
+gated_rms_norm, fused_decode = _JAX.gated_rms_norm, _JAX.fused_decode
+topk_gating, route = _JAX.topk_gating, _JAX.route
+
 __all__ = [
+    "BackendName",
     "Dispatcher",
     "FallbackWarning",
     "Layer",

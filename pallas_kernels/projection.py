@@ -29,11 +29,9 @@ from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load
 from pallas_kernels.mosaic.products.tile_products import Product, begin, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
 from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, drain_fetches, part, publish
-from pallas_kernels.spec import Array
+from pallas_kernels.spec import NARROW, Array
 
 MAX_ROWS = 256
-#: The gates' weights are no wider than this.
-NARROW = 128
 SUMS = Tile.by_rows(lanes=16, vector=4)
 
 

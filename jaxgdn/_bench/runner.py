@@ -34,7 +34,7 @@ Row = dict[str, Any]
 
 class Task(NamedTuple):
     #: A backend of jaxgdn, or one of `peers.SUBJECTS`.
-    subject: str
+    subject: Any
     #: Its name in the report.
     label: str
     timer: str

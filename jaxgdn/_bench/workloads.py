@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, MODEL_HIDDEN, RING, Case
+from jaxgdn._core.backends import BackendName
 from pallas_kernels.spec import CHUNK
 
 
@@ -30,7 +31,7 @@ class Workload:
     depth: int = 1
 
 
-def decode(case: Case, arrays: Arrays, backend: str) -> Workload:
+def decode(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     (pool, slots), api = arrays.pool(case), arrays.api
 
     def step(pool: Any, tokens: Any, slots: Any) -> Any:
@@ -39,7 +40,7 @@ def decode(case: Case, arrays: Arrays, backend: str) -> Workload:
     return Workload(pool, arrays.tokens(case, case.batch), [*map(arrays.of, slots)], step)
 
 
-def replay(case: Case, arrays: Arrays, backend: str) -> Workload:
+def replay(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     (cache, slots), tokens, api = _cache(case, arrays), arrays.tokens(case, case.batch), arrays.api
 
     def step(cache: Any, tokens: Any, slots: Any) -> Any:
@@ -52,7 +53,7 @@ def replay(case: Case, arrays: Arrays, backend: str) -> Workload:
     return Workload(cache, tokens, [*map(arrays.of, slots)], step, RING)
 
 
-def verify(case: Case, arrays: Arrays, backend: str) -> Workload:
+def verify(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     """One commit serves all layers, as in SGLang, unless the variant says otherwise.
 
     "ragged" packs rows of 1 to 4 drafts and accepts them all; "padded" gives those rows 4 each.
@@ -78,7 +79,7 @@ def verify(case: Case, arrays: Arrays, backend: str) -> Workload:
     return Workload(cache, tokens, [*map(arrays.of, slots)], step, 5, end_round)
 
 
-def layer(case: Case, arrays: Arrays, backend: str) -> Workload:
+def layer(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     """Conv, recurrence and gated norm."""
     replays, heads, api = case.variant == "replay", case.heads, arrays.api
     state, slots = _cache(case, arrays) if replays else arrays.pool(case)
@@ -115,11 +116,11 @@ def between_projections(case: Case, arrays: Arrays, inner: Workload) -> Workload
     return dataclasses.replace(inner, slots=layers, step=step)
 
 
-def projected(case: Case, arrays: Arrays, backend: str) -> Workload:
+def projected(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     return between_projections(case, arrays, layer(case, arrays, backend))
 
 
-def model(case: Case, arrays: Arrays, backend: str) -> Workload:
+def model(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     """Whole layers from JAX, each with its own weights and state, and feeding the next."""
     api, ring = arrays.api, RING if case.has("replay") else None
     first = api.Layer.random(jax.random.key(0), MODEL_HIDDEN)
@@ -159,12 +160,12 @@ def prompt_conv(case: Case, arrays: Arrays, causal_conv1d_fn: Callable[..., Any]
     return Workload(state, x, _with_saves(case, arrays, slots), step)
 
 
-def conv(case: Case, arrays: Arrays, backend: str) -> Workload:
+def conv(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     function = functools.partial(arrays.api.causal_conv1d_fn, backend=backend)
     return prompt_conv(case, arrays, function)
 
 
-def prefill(case: Case, arrays: Arrays, backend: str) -> Workload:
+def prefill(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     (pool, slots), api = arrays.pool(case), arrays.api
     cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
     options = {
@@ -202,7 +203,7 @@ def expert_ids(case: Case, arrays: Arrays) -> Any:
     return arrays.of(ids * (case.variant != "one-expert"))
 
 
-def moe(case: Case, arrays: Arrays, backend: str) -> Workload:
+def moe(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     """The ids come fresh from the router, so they are left in the L2 cache."""
     (experts, top), api, ids = case.experts, arrays.api, expert_ids(case, arrays)
     inputs: tuple[Any, ...] = (ids,)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgdn._cli import info, trials
 from jaxgdn._cli.reference import wide
-from jaxgdn._core.backends import device_of
+from jaxgdn._core.backends import BackendName, device_of
 from jaxgdn._core.operation import OPERATIONS
 
 
@@ -30,7 +30,7 @@ def run() -> int:
     return int(failures > 0)
 
 
-def _attempt(trial: trials.Trial, backend: str) -> tuple[float, str]:
+def _attempt(trial: trials.Trial, backend: BackendName) -> tuple[float, str]:
     """The worst relative error, and the verdict. A fault must not cost the other rows."""
     try:
         with warnings.catch_warnings():

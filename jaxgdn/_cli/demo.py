@@ -111,7 +111,7 @@ def run(requests: int, layers: int) -> int:
     stack = [Layer.random(jax.random.key(i), HIDDEN, dtype=jnp.bfloat16) for i in range(layers)]
     sizes = zip(rng.integers(3, 90, requests), rng.integers(8, 24, requests), strict=True)
     everyone = [
-        Request(rng.standard_normal((prompt + new, HIDDEN), np.float32), prompt)
+        Request(rng.standard_normal((prompt + new, HIDDEN), np.float32), int(prompt))
         for prompt, new in sizes
     ]
     total = sum(len(request.inputs) for request in everyone)

@@ -11,6 +11,7 @@ import numpy as np
 import jaxgdn
 from jaxgdn._cli import reference
 from jaxgdn._cli.reference import wide
+from jaxgdn._ops.matmul.api import project
 from pallas_kernels.spec import Array, Tokens
 
 H, HV, SIZE, RING, EXPERTS, TOP_K = 2, 4, 128, 16, 64, 6
@@ -133,6 +134,17 @@ def _prefill(x: Inputs, kda: bool, **use: Any) -> Pairs:
     yield pool, x.states
 
 
+def _chunk_rule(x: Inputs, **use: Any) -> Pairs:
+    pool, tokens = x.start(1, False), x.tokens(200)
+    (qkv, a, b, A_log, dt_bias), first = tokens, pool[x.slots]
+    qkv = np.split(qkv.reshape(1, 200, -1, SIZE), [H, 2 * H], axis=2)
+    gates = -np.exp(A_log) * np.logaddexp(0, wide(a) + dt_bias), reference.sigmoid(wide(b))
+    inputs: Any = *qkv, *(y[None].astype(np.float32) for y in gates), None, first, True, True
+    out, last = jaxgdn.fla_chunk_gated_delta_rule(*inputs, state_v_first=True, **use)
+    yield out[0], x.advance(tokens, [200])
+    yield last, x.states[x.slots]
+
+
 def _eight_bits(x: Inputs, **use: Any) -> Pairs:
     cache, tokens = _cache(x.start(3, False), False, checkpoint_dtype="int8"), x.tokens(9)
     out, cache = jaxgdn.prefill(*tokens, cache, x.slots, offsets([3] * 3), **use)
@@ -160,6 +172,12 @@ def _conv(x: Inputs, **use: Any) -> Pairs:
 def _norm(x: Inputs, **use: Any) -> Pairs:
     inputs = x.normal(9, HV, SIZE), x.normal(9, HV, SIZE), x.normal(SIZE)
     yield jaxgdn.gated_rms_norm(*inputs, **use), reference.norm(*wide(inputs))
+
+
+def _project(x: Inputs, **use: Any) -> Pairs:
+    hidden, weights = x.normal(5, 512), (x.normal(512, 1024), x.normal(512, 32))
+    want = (wide(hidden) @ wide(weight) for weight in weights)
+    yield from zip(project(*map(jnp.asarray, (hidden, *weights)), **use), want, strict=True)
 
 
 def _routing(x: Inputs, **use: Any) -> Pairs:
@@ -201,9 +219,11 @@ TRIALS = [
     Trial("fused_decode", "ring", functools.partial(_fused, ring=True)),
     *_both("verify commit", _verify),
     *_both("prefill", _prefill, 1e-2),
+    Trial("chunk_gated_delta_rule", "GDN", _chunk_rule, 1e-2),
     Trial("read_states write_states", "8-bit cache", _eight_bits, 2e-2),
     Trial("conv_prefill conv_decode conv_verify conv_commit", "", _conv),
     Trial("gated_rms_norm", "", _norm),
+    Trial("project", "", _project),
     Trial("route topk_gating moe_permute_prepare", "", _routing, 1e-5),
     Trial("moe_permute moe_unpermute", "", _permute),
 ]

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core import contracts
+from jaxgdn._core import contracts, from_jax
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.recurrent.prefill import READY_PREFILL
+from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
 from pallas_kernels.spec import CHUNK, INDICES, Array, ReadyTokens, Rule
 
 
@@ -137,7 +138,7 @@ def fla_chunk_gated_delta_rule(
     *,
     state_v_first: bool = False,
     cu_seqlens: jax.Array | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:
@@ -167,7 +168,8 @@ def fla_chunk_gated_delta_rule(
     def layout(state: jax.Array) -> jax.Array:
         return state if state_v_first else state.swapaxes(-2, -1)
 
-    out, states, pool, _ = READY_PREFILL(
+    out, states, pool, _ = from_jax.run(
+        CHUNK_RULE,
         each_token_array(lambda x: x.reshape(B * T, *x.shape[2:]), more.tokens(given, jnp.zeros)),
         (jnp.zeros(shape) if initial_state is None else layout(initial_state)).astype(jnp.float32),
         jnp.arange(shape[0], dtype=jnp.int32),

@@ -161,7 +161,7 @@ jax.tree_util.register_pytree_node(
     lambda static, arrays: RaggedVerifyLayout(arrays[0], static[0], *arrays[1:], cap=static[1]),
 )
 Format(RaggedVerifyLayout, "jaxgdn.RaggedVerifyLayout", ("graph_num_tokens", "cap")).register(
-    flax=False
+    with_flax=False
 )
 
 

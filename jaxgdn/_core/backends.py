@@ -4,15 +4,28 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxgdn._core import packages
 from pallas_kernels.mosaic.compat import version_obstacle
-from pallas_kernels.spec import HOPPER, Device, is_compressed
+from pallas_kernels.spec import HOPPER, Device
 
+BackendName = Literal[
+    "auto",
+    "mosaic",
+    "mosaic-portable",
+    "mosaic-split",
+    "mosaic-fused",
+    "triton",
+    "xla",
+    "interpret",
+    "interpret-portable",
+    "interpret-split",
+    "interpret-fused",
+]
 #: What Hopper's form of a kernel needs: one that only streams memory, and one that multiplies.
 PREFETCH = "TMA", "dependent launch"
 TENSOR_CORES = "wgmma", *PREFETCH, "clusters"
@@ -31,7 +44,7 @@ class FallbackWarning(UserWarning):
 class Choice(NamedTuple):
     """A backend, and a sentence on why it was chosen."""
 
-    backend: str
+    backend: BackendName
     reason: str
 
 
@@ -76,9 +89,9 @@ def emulated(gpu: Device) -> Device:
 class Family:
     """A way to run kernels. Its name is that of its plainest backend."""
 
-    name: str
+    name: BackendName
     #: Why the installed packages cannot build it. It is told whether the caller uses torch.
-    missing: Callable[[bool], str | None] = lambda from_torch: None
+    software_obstacle: Callable[..., str | None] = lambda from_torch=False: None
     #: What to call its kernels, if they need an NVIDIA GPU.
     kernels: str = ""
     #: The GPU that Mosaic kernels are built for where the device cannot run them.
@@ -94,9 +107,6 @@ class Family:
     def launches_mosaic(self) -> bool:
         return bool(self.stand_in and self.kernels)
 
-    def software_obstacle(self, from_torch: bool = False) -> str | None:
-        return self.missing(from_torch)
-
     def hardware_obstacle(self, device: Device, needs: Sequence[str] = ()) -> str | None:
         if self.kernels and not device.has("cp.async"):
             return (
@@ -109,7 +119,7 @@ class Family:
         return None
 
 
-def _mosaic_missing(from_torch: bool) -> str | None:
+def _mosaic_missing(from_torch: bool = False) -> str | None:
     return version_obstacle()
 
 
@@ -131,7 +141,7 @@ class Backend:
     it is `built_for`. An obstacle is also how a kernel says that it needs more shared memory.
     """
 
-    name: str
+    name: BackendName
     family: Family
     #: Takes the operation's arguments, and returns a tuple of its outputs.
     implementation: Callable[..., tuple[Any, ...]]
@@ -141,10 +151,16 @@ class Backend:
     suits: Callable[..., bool] | None = None
     #: Why a row's bits depend on the other rows, if they do.
     varies_because: str | None = None
-    #: Whether deterministic mode must give it one row at a time.
-    rowwise: bool = False
+    #: If deterministic mode must run it in another way: takes the operation's signature, the
+    #: implementation, its flat operands and its options, and returns the outputs.
+    deterministically: Callable[..., tuple[Any, ...]] | None = None
+    #: Why torch callers cannot have it, if they cannot.
+    only_from_jax: str | None = None
     #: The `spec.FEATURES` that a GPU must have for it.
     needs: tuple[str, ...] = ()
+
+    def software_obstacle(self, from_torch: bool) -> str | None:
+        return (from_torch and self.only_from_jax) or self.family.software_obstacle(from_torch)
 
     def hardware_obstacle(self, device: Device) -> str | None:
         return self.family.hardware_obstacle(device, self.needs)
@@ -159,26 +175,24 @@ class Backend:
 
 
 def mosaic(
-    kernel: Callable[..., Any], form: str = "", needs: tuple[str, ...] = PREFETCH, **more: Any
+    kernel: Callable[..., Any],
+    families: Mapping[BackendName, Family] | None = None,
+    needs: tuple[str, ...] = PREFETCH,
+    **more: Any,
 ) -> list[Backend]:
-    """A Mosaic kernel, on the GPU and in the interpreter.
+    """A Mosaic kernel's backends: by default all four of the toolkit's, under their own names.
 
-    It uses what it `needs`. Unless it is a special `form`, the toolkit also has a portable way.
+    On Hopper it uses what it `needs`.
     """
-    ways = {MOSAIC: needs, INTERPRET: ()} | ({} if form else {PORTABLE: (), INTERPRET_PORTABLE: ()})
-    return [Backend(x.name + form, x, kernel, needs=own, **more) for x, own in ways.items()]
+    families = families or {x.name: x for x in FAMILIES.values() if x.stand_in}
+    return [
+        Backend(name, family, kernel, needs=needs if family is MOSAIC else (), **more)
+        for name, family in families.items()
+    ]
 
 
-def triton(kernel: Callable[..., Any]) -> Backend:
-    return Backend("triton", TRITON, kernel, triton_obstacle)
-
-
-def triton_obstacle(pool: Any, **_: Any) -> str | None:
-    return "the Triton kernels do not serve an 8-bit cache" if is_compressed(pool) else None
-
-
-def xla(reference: Callable[..., Any], rowwise: bool = False) -> Backend:
-    return Backend("xla", XLA, reference, rowwise=rowwise)
+def xla(reference: Callable[..., Any], **more: Any) -> Backend:
+    return Backend("xla", XLA, reference, **more)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,9 +1,10 @@
-"""The rules that arguments must meet, each one chex assertion, for the JAX and torch front ends."""
+"""The rules that arguments must meet, for the JAX and torch front ends."""
 
 import dataclasses
 import inspect
 import math
 import numbers
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -67,7 +68,9 @@ def _assert(
 
 
 def require(condition: Any, message: str, error: type[Exception] = ValueError) -> None:
-    _assert(chex.assert_equal, bool(condition), True, message=message, error=error)
+    """For a rule that is about no shape, dtype or stride. Those are chex's assertions."""
+    if not condition:
+        raise error(message)
 
 
 def rank(x: Arg, ranks: int | set[int], needs: str) -> None:
@@ -91,7 +94,9 @@ def shape(
 def dtype(x: Arg, allowed: Sequence[str], error: type[Exception] = TypeError) -> None:
     names = ", ".join(allowed).replace(", ".join(INDICES), "integers")
     needs = f"`{x.name}` must be {' or '.join(names.rsplit(', ', 1))}, got {x.dtype_name}"
-    require(x.dtype_name in allowed, f"{needs}; cast it with {cast(x, allowed[-1])}", error)
+    message = f"{needs}; cast it with {cast(x, allowed[-1])}"
+    nearest = x.dtype_name if x.dtype_name in allowed else allowed[-1]
+    _assert(chex.assert_equal, x.dtype_name, nearest, message=message, error=error)
 
 
 def cast(x: Arg, to: str) -> str:
@@ -99,16 +104,21 @@ def cast(x: Arg, to: str) -> str:
     return f".astype(jnp.{to})" if x.strides is None else f".to(torch.{to})"
 
 
-def is_contiguous(x: Arg, first_axis: int = 0) -> bool:
-    """Whether the axes from `first_axis` on are dense. Axes of size 1 may have any stride."""
+def _strides(x: Arg, first_axis: int) -> tuple[list[int], list[int]]:
+    """Those from `first_axis` on, and those of a dense array. Axes of size 1 may have any."""
     strides, axes = x.strides or (), range(x.ndim)[first_axis:] if x.strides and x.size else ()
-    return all(x.shape[i] == 1 or strides[i] == math.prod(x.shape[i + 1 :]) for i in axes)
+    long = [i for i in axes if x.shape[i] != 1]
+    return [strides[i] for i in long], [math.prod(x.shape[i + 1 :]) for i in long]
+
+
+def is_contiguous(x: Arg, first_axis: int = 0) -> bool:
+    return operator.eq(*_strides(x, first_axis))
 
 
 def contiguous(x: Arg, first_axis: int = 0) -> None:
     where = {0: "", -1: " in the last dim", 1: " within each slot"}[first_axis]
     message = f"`{x.name}` must be contiguous{where}, got strides {x.strides} for shape {x.shape}"
-    require(is_contiguous(x, first_axis), message)
+    _assert(chex.assert_equal, *_strides(x, first_axis), message=message)
 
 
 def same_device(args: Iterable[Arg | None]) -> None:
@@ -147,10 +157,10 @@ def option(field: Field, value: Any) -> Any:
 def declared(fields: Sequence[Field], args: Sequence[Arg | None]) -> None:
     """Operands have the axes and dtypes of their declarations. The pool sets its sizes first."""
     sizes: dict[str, Any] = {}
-    for field, given in sorted(zip(fields, args, strict=True), key=lambda x: x[0].name != "pool"):
+    for field, given in sorted(zip(fields, args, strict=True), key=lambda x: x[0].role != "states"):
         if given is None:
             continue
-        x = as_states(given, "int8" in field.operand.dtypes) if field.name == "pool" else given
+        x = as_states(given, "int8" in field.operand.dtypes) if field.role == "states" else given
         axes, by_slot = field.operand.axes.split(), field.first_axis == "slots"
         if axes[-1].endswith("?") and not sizes.setdefault(axes[-1], x.ndim >= len(axes)):
             axes.pop()

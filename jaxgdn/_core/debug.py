@@ -92,7 +92,7 @@ def report(
     }
     known = dict(zip((x.name for x in signature.fields[len(arrays) :]), options, strict=True))
     known["sizes"] = sizes | known
-    rows = "slots" if "slots" in operands else "destinations"
+    rows = next((field.name for field in given if field.role == "slots"), "")
 
     def reads(check: Check) -> set[str]:
         by_row = "live" in check.needs or not states.isdisjoint(check.needs)

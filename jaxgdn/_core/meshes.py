@@ -15,30 +15,34 @@ from jax import P
 from jaxgdn._core.signature import Field
 from pallas_kernels.spec import state_shape
 
-#: Declared axes that are divided together: by the recurrence, or else by the conv alone.
-HEADS, CHANNELS = ("HV", "H", "C"), ("C",)
+#: Declared axes that are divided together: by the recurrence, by the conv alone, and by the norm.
+HEADS, CHANNELS, GROUPS = ("HV", "H", "C"), ("C",), ("groups",)
+
+
+def explicit_mesh(arrays: Sequence[Any]) -> Any:
+    """The mesh of a call, if it has explicit axes."""
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays if x is not None]
+    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
+    return mesh if mesh is not None and mesh.explicit_axes else None
 
 
 def on_mesh(
+    mesh: Any,
     fields: Sequence[Field],
     result_types: Callable[[Any], Any],
     function: Callable[[Any], Any],
     arrays: list[Any],
 ) -> tuple[Any, list[Any]]:
     """`function(arrays)`, which returns outputs of `result_types(arrays)` and the new operands."""
-    meshes = [jax.typeof(x).sharding.mesh for x in arrays if x is not None]
-    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
-    if mesh is None or not mesh.explicit_axes:
-        return function(arrays)
-    by_name = {field.name: x for field, x in zip(fields, arrays, strict=True)}
+    by_role = {field.role: x for field, x in zip(fields, arrays, strict=True)}
     names, over = _division(fields, arrays)
     shards = math.prod(mesh.shape[axis] for axis in over)
     axes = [_axis(field, names) for field in fields]
     divided = [(x, i) for x, i in zip(arrays, axes, strict=True) if x is not None and i is not None]
     sizes, widths = [x.shape[i] for x, i in divided], []
-    if "qkv" in by_name:
-        _, HV, V, K = state_shape(by_name["pool"])
-        keys = (by_name["qkv"].shape[1] - HV * V) // 2
+    if "packed" in by_role:
+        _, HV, V, K = state_shape(by_role["states"])
+        keys = (by_role["packed"].shape[1] - HV * V) // 2
         sizes, widths = [*sizes, keys // K], [keys, keys, HV * V]
     if shards == 1 or any(size % shards for size in sizes):
         axes, widths = [None] * len(fields), []
@@ -84,9 +88,9 @@ def _division(
     fields: Sequence[Field], arrays: list[Any]
 ) -> tuple[tuple[str, ...], tuple[Any, ...]]:
     """The declared axes to divide, and the mesh axes over which the state has them."""
-    for names in (HEADS, CHANNELS):
+    for names in (HEADS, CHANNELS, GROUPS):
         for field, x in zip(fields, arrays, strict=True):
-            is_state = field.updated or field.name == "pool"
+            is_state = field.updated or field.role == "states" or names is GROUPS
             if is_state and x is not None and (axis := _axis(field, names[:1])) is not None:
                 over = jax.typeof(x).sharding.spec[axis] or ()
                 return names, over if isinstance(over, tuple) else (over,)

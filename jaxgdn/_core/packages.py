@@ -7,7 +7,7 @@ import importlib.util
 import jax
 
 
-def triton_obstacle(from_torch: bool) -> str | None:
+def triton_obstacle(from_torch: bool = False) -> str | None:
     """Torch callers use Triton's own launcher, so only JAX callers need jax-triton."""
     modules = ["triton"] if from_torch else ["triton", "jax_triton"]
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:

@@ -5,7 +5,6 @@ take no part in that. So an operation's inputs lose their axes on the way in, an
 all of them on the way out, which is always safe. No data moves.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +12,11 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+Axes = frozenset[Any]
+_NONE: Axes = frozenset()
 
-def _retyped(x: Any, *, old: frozenset[Any], new: frozenset[Any]) -> Any:
+
+def _retyped(x: Any, *, old: Axes, new: Axes) -> Any:
     sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())  # jax-triton drops it.
     return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=new))
 
@@ -26,21 +28,23 @@ batching.defvectorized(_retype)
 ad.deflinear2(_retype, lambda cotangent, _, old, new: [_retype.bind(cotangent, old=new, new=old)])
 
 
-def per_shard(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function(x)`, from one pytree to another."""
-    none: frozenset[Any] = frozenset()
-    axes = none.union(*map(_varying, jax.tree.leaves(x)))
-    if not axes:
-        return function(x)
+def enter(arrays: Any) -> tuple[Any, Axes]:
+    """A pytree without its axes, and all that it had."""
+    axes = _NONE.union(*map(_varying, jax.tree.leaves(arrays)))
 
-    def enter(y: jax.Array) -> jax.Array:
+    def one(x: jax.Array) -> jax.Array:
         # The cast sums the gradient of an input that the shards have in common.
-        y = lax.pcast(y, tuple(axes - _varying(y)), to="varying")
-        return _retype.bind(y, old=axes, new=none)
+        x = lax.pcast(x, tuple(axes - _varying(x)), to="varying")
+        return _retype.bind(x, old=axes, new=_NONE)
 
-    results = function(jax.tree.map(enter, x))
-    return jax.tree.map(lambda y: _retype.bind(y, old=none, new=axes), results)
+    return jax.tree.map(one, arrays) if axes else arrays, axes
 
 
-def _varying(x: jax.Array) -> frozenset[Any]:
+def leave(results: Any, axes: Axes) -> Any:
+    return (
+        jax.tree.map(lambda x: _retype.bind(x, old=_NONE, new=axes), results) if axes else results
+    )
+
+
+def _varying(x: jax.Array) -> Axes:
     return jax.typeof(x).manual_axis_type.varying

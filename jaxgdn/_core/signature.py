@@ -29,6 +29,10 @@ class Field(NamedTuple):
         return self.first_axis in ("tokens", "rows", "routes")
 
     @property
+    def role(self) -> str:
+        return self.operand.role
+
+    @property
     def is_pool(self) -> bool:
         return self.first_axis in POOL_AXES
 
@@ -51,7 +55,10 @@ class Signature:
         self.fields = [field for parameter in self.parameters for field in parameter.fields]
         self.operands = [field for field in self.fields if field.operand]
         self.options = [p.name for p in self.parameters if not p.fields[0].operand]
-        self.updated = [p.name for p in self.parameters if any(x.updated for x in p.fields)]
+        #: The places of the parameters that hold an update.
+        self.updated = [
+            i for i, p in enumerate(self.parameters) if any(x.updated for x in p.fields)
+        ]
         self.result_count = len(typing.get_args(contract.__annotations__["return"]))
         self._widths = [len(p.fields) if p.bundle else 0 for p in self.parameters]
 
@@ -82,10 +89,15 @@ class Signature:
             for field, x in zip(self.operands, flat, strict=False)
         ]
 
-    def call(self, function: Callable[..., Any], flat: Sequence[Any]) -> Any:
+    def arguments(self, flat: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The operands and the options, as a contract or a backend takes them."""
         arguments = self.unflatten(flat)
         options = {name: arguments.pop(name) for name in self.options}
-        return function(*arguments.values(), **options)
+        return list(arguments.values()), options
+
+    def call(self, function: Callable[..., Any], flat: Sequence[Any]) -> Any:
+        operands, options = self.arguments(flat)
+        return function(*operands, **options)
 
 
 def _parameter(name: str, hint: Any) -> Parameter:

@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.core import InternalMutableArrayEffect
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from interop import jax_private
 from jaxgdn._core import backends
 
 #: From an operation's arrays to its results.
@@ -37,32 +37,26 @@ class _Call:
 
 
 def kernel(
-    operation: str,
-    function: Function,
-    reference: Function | None,
-    arrays: Any,
-    lowering: Any = contextlib.nullcontext,
+    operation: str, traced: Any, reference: Function | None, arrays: Any, lowering: Any
 ) -> Any:
-    """`function(arrays)`, lowered within `lowering()`.
+    """Runs the function that `make_jaxpr` has `traced` with its shapes, lowered in `lowering()`.
 
     A `reference` stands in for it off CUDA, and for derivatives.
     """
-    leaves, tree = jax.tree.flatten(arrays)
-    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
+    (leaves, tree), (jaxpr, results) = jax.tree.flatten(arrays), traced
     flat = reference and (lambda *x: jax.tree.leaves(reference(jax.tree.unflatten(tree, x))))
     outputs = _kernel.bind(*leaves, call=_Call(operation, jaxpr, flat, lowering))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
-def for_want_of_a_gpu(operation: str, reference: Function, arrays: Any) -> Any:
-    """`reference(arrays)`, which warns if it is lowered for CUDA after all."""
-    return jax.tree.map(functools.partial(_no_gpu.bind, operation=operation), reference(arrays))
+def for_want_of_a_gpu(operation: str, results: Any) -> Any:
+    """A reference's `results`, which warn if they are lowered for CUDA after all."""
+    return jax.tree.map(functools.partial(_no_gpu.bind, operation=operation), results)
 
 
 def _types(*_: Any, call: _Call) -> tuple[Any, Any]:
     # The kernel's own refs begin and end inside it.
-    effects = {x for x in call.kernel.effects if not isinstance(x, InternalMutableArrayEffect)}
-    return call.kernel.out_avals, effects
+    return call.kernel.out_avals, jax_private.without_inner_refs(call.kernel.effects)
 
 
 def _lower(context: Any, *arrays: Any, call: _Call, cuda: bool) -> Any:

@@ -11,20 +11,23 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import value_of
 from jaxgdn._models import checkpoints, mixed
 from jaxgdn._models.families import family_named
 from jaxgdn._models.order import Order, flattened, unflattened
 from jaxgdn._models.state import LayerState
-from jaxgdn._ops.conv import api as conv
 from jaxgdn._ops.dispatcher import Dispatcher
+from jaxgdn._ops.functions import JAX
+from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer.api import Steps
 from jaxgdn._ops.matmul.api import project
-from jaxgdn._ops.norm.api import check_norm, gated_rms_norm
-from jaxgdn._ops.recurrent.prefill import normed_prefill
+from jaxgdn._ops.norm.api import check_norm
+from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn._state.cache import ReplayCache, compressed_type, ring_types, wants_int8
 from jaxgdn._state.serialization import Format
-from pallas_kernels.spec import GatedNorm, Heads, NormGate, Rule, Saves, Tokens
+from pallas_kernels.spec import ConvAndNorm, GatedNorm, Heads, Rule, Saves, Tokens
 
 #: A matrix, or the two factors [inputs, rank] and [rank, outputs] of one of low rank.
 Projection = jax.Array | tuple[jax.Array, jax.Array]
@@ -205,8 +208,10 @@ class Layer:
     ) -> tuple[jax.Array, LayerState]:
         """Packed sequences, as for `jaxgdn.prefill`. A save holds the conv's window too."""
         (run, backend), state = _backends(dispatcher, "prefill"), self._own(state)
-        rows, saves = (slots, cu_seqlens, fresh), Saves(save_at, save_slots)
-        out, new = self._prefill(self._project(x, backend), _values(state), rows, saves, run)
+        prompts = Prompts(slots, cu_seqlens, fresh, Saves(save_at, save_slots))
+        out, new = self._between_projections(
+            self._project(x, backend), _values(state), prompts, run
+        )
         return self._project_out(out, backend), _update(state, new)
 
     def decode(
@@ -219,7 +224,7 @@ class Layer:
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
         (run, backend), state = _backends(dispatcher, "decode"), self._own(state)
-        out, state = self._decode(self._project(x, backend), state, slots, run)
+        out, state = self._between_projections(self._project(x, backend), state, Steps(slots), run)
         return self._project_out(out, backend), state
 
     def step(
@@ -249,12 +254,14 @@ class Layer:
         contracts.require(count <= len(x), f"`decode_slots` has {count} rows, and `x` {len(x)}")
         if prefills:
             # Prefill gets every row, since cutting the first ones off would copy the rest.
-            rows = slots, mixed.offsets_after(count, cu_seqlens), fresh
-            out, new = self._prefill(inputs, new, rows, Saves(save_at, save_slots), run)
+            offsets = mixed.offsets_after(count, cu_seqlens)
+            prompts = Prompts(slots, offsets, fresh, Saves(save_at, save_slots))
+            out, new = self._between_projections(inputs, new, prompts, run)
         else:
             out = jnp.zeros_like(inputs[1], inputs[0].dtype)
         if count:
-            first, new = self._decode([y[:count] for y in inputs], new, decode_slots, run)
+            inputs = tuple(y[:count] for y in inputs)
+            first, new = self._between_projections(inputs, new, Steps(decode_slots), run)
             out = jax.lax.dynamic_update_slice_in_dim(out, first[:, 0], 0, axis=0)
         return self._project_out(out, backend), _update(state, new)
 
@@ -273,13 +280,14 @@ class Layer:
         (run, backend), old = _backends(dispatcher, "verify"), _values(state)
         (qkv, z, *gates), drafts = self._project(x, backend), _drafts(old)
         held = self.conv_weight, old.conv, drafts, slots, cu_seqlens
-        qkv, drafts = conv.conv_verify(qkv, *held, parents=parents, backend=backend)
+        qkv, drafts = JAX.conv_verify(qkv, *held, parents=parents, backend=backend)
         inputs = qkv, *gates, self.A_log, self.dt_bias, old.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(
             *inputs, max_draft=drafts.shape[1], parents=parents, **self._rule
         )
-        z = jnp.where(out.any(axis=2, keepdims=True), z, 0)  # Padding's gate may be NaN.
-        out = self._project_out(self._norm(out, z, backend), backend)
+        norm = GatedNorm(self.eps, self.activation)
+        out = composites.normed(JAX, out, z, self.norm_weight, norm, backend)
+        out = self._project_out(out, backend)
         new = dataclasses.replace(old, recurrent=recurrent, conv_drafts=drafts)
         return out, _update(state, new)
 
@@ -295,7 +303,7 @@ class Layer:
         state = self._own(state)
         (run, backend), old = _backends(dispatcher, "verify"), _values(state)
         drafts, recurrent = _drafts(old), old.recurrent
-        conv_state = conv.conv_commit(old.conv, drafts, recurrent, slots, accepted, backend=backend)
+        conv_state = JAX.conv_commit(old.conv, drafts, recurrent, slots, accepted, backend=backend)
         # Told nothing of their order, XLA would copy the cursors for the conv to read.
         conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
         recurrent = run.commit(dataclasses.replace(recurrent, cursors=cursors), slots, accepted)
@@ -306,7 +314,7 @@ class Layer:
         self._mark.check(len(self.A_log))
         return state._in_order(self._state_mark)
 
-    def _project(self, x: jax.Array, backend: str) -> tuple[jax.Array, ...]:
+    def _project(self, x: jax.Array, backend: BackendName) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
         (z_first, *z_rest), (a_first, *a_rest) = map(jax.tree.leaves, (self.z_proj, self.a_proj))
@@ -317,42 +325,26 @@ class Layer:
         a = a.reshape(len(x), heads.HV, heads.K) if heads.kda else a
         return qkv, z.reshape(len(x), heads.HV, heads.V), a, b
 
-    def _prefill(
-        self, inputs: Sequence[Any], state: LayerState, rows: Any, saves: Saves, run: Dispatcher
+    def _between_projections(
+        self, inputs: Sequence[Any], state: LayerState, rows: Any, run: Dispatcher
     ) -> tuple[jax.Array, LayerState]:
-        """The conv, the recurrence and the norm, for `rows` = slots, cu_seqlens and fresh."""
-        (qkv, z, a, b), backend = inputs, run._family("prefill")
-        qkv, conv_state = conv.conv_prefill(
-            qkv, self.conv_weight, state.conv, *rows, **saves._asdict(), backend=backend
-        )
-        out, recurrent = normed_prefill(
+        """Decodes `Steps`, or prefills `Prompts`."""
+        (qkv, z, a, b), decodes = inputs, isinstance(rows, Steps)
+        composite: Any = composites.step if decodes else composites.prefill
+        out, conv, recurrent = composite(
+            JAX,
             Tokens(qkv, a, b, self.A_log, self.dt_bias),
-            NormGate(z, self.norm_weight[None]),
+            ConvAndNorm(z, self.conv_weight, None, self.norm_weight, state.conv),
             state.recurrent,
-            *rows,
-            saves=saves,
+            rows,
             rule=Rule(**self._rule),
             norm=GatedNorm(self.eps, self.activation),
-            backend=run._backend("prefill"),
+            backend=run._backend("fused_decode" if decodes else "prefill"),
             deterministic=run.deterministic,
         )
-        return out, dataclasses.replace(state, conv=conv_state, recurrent=recurrent)
+        return out, dataclasses.replace(state, conv=conv, recurrent=recurrent)
 
-    def _decode(
-        self, inputs: Sequence[Any], state: LayerState, slots: jax.Array, run: Dispatcher
-    ) -> tuple[jax.Array, LayerState]:
-        weights = self.conv_weight, self.A_log, self.dt_bias, self.norm_weight
-        operands = *inputs, *weights, state.conv, state.recurrent, slots
-        out, conv_state, recurrent = run.fused_decode(
-            *operands, eps=self.eps, activation=self.activation, **self._rule
-        )
-        return out, dataclasses.replace(state, conv=conv_state, recurrent=recurrent)
-
-    def _norm(self, out: jax.Array, z: jax.Array, backend: str) -> jax.Array:
-        options: dict[str, Any] = {"eps": self.eps, "activation": self.activation}
-        return gated_rms_norm(out, z, self.norm_weight, **options, backend=backend)
-
-    def _project_out(self, out: jax.Array, backend: str) -> jax.Array:
+    def _project_out(self, out: jax.Array, backend: BackendName) -> jax.Array:
         return project(out.reshape(len(out), len(self.out_proj)), self.out_proj, backend=backend)[0]
 
 
@@ -404,7 +396,7 @@ def _update(state: LayerState, new: LayerState) -> LayerState:
     return jax.tree.map(update, state, new)
 
 
-def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, str]:
+def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, BackendName]:
     """The dispatcher, and the backend that goes with its choice for the other operations."""
     dispatcher = dispatcher or Dispatcher()
     return dispatcher, dispatcher._family(mode)

@@ -7,12 +7,9 @@ import numpy as np
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._core.operands import INT32_MAX, as_array, as_kernels_take_it
+from jaxgdn._core.operands import INT32_MAX, as_array, as_int32
 from jaxgdn._ops import faults
-from jaxgdn._ops.recurrent.prefill import PREFILL
 from pallas_kernels.spec import INDICES
-
-_INDEX = next(field for field in PREFILL.signature.operands if field.name == "cu_seqlens")
 
 
 def count_rows(name: str, slots: Any) -> int:
@@ -28,9 +25,9 @@ def offsets_after(count: int, cu_seqlens: Any) -> Any:
     """
     if not count or not count_rows("cu_seqlens", cu_seqlens):
         return cu_seqlens
-    offsets = as_array(_INDEX, cu_seqlens)
+    offsets = as_array(cu_seqlens)
     contracts.dtype(Arg.of("cu_seqlens", offsets), INDICES)
-    offsets = as_kernels_take_it(_INDEX, offsets)
+    offsets = as_int32(offsets)
     xp: Any = np if isinstance(offsets, np.ndarray) else jnp
     place = xp.arange(len(offsets))
     used = place <= xp.where(offsets > 0, place, -1).max()  # Zeros at the end are padding.
@@ -40,7 +37,7 @@ def offsets_after(count: int, cu_seqlens: Any) -> Any:
 
 def check_apart(slot_count: int, decode_slots: Any, *others: Any) -> None:
     """No slot that decodes is among the `others`, as far as the host can see."""
-    slots, *rest = (as_array(_INDEX, x) for x in (decode_slots, *others))
+    slots, *rest = map(as_array, (decode_slots, *others))
     for other in rest:
         if isinstance(slots, np.ndarray) and isinstance(other, np.ndarray):
             used = (slots >= 0) & (slots < slot_count) & np.isin(slots, other)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core import contracts, meshes
+from jaxgdn._core import contracts, from_jax, meshes
 from jaxgdn._models.order import AnyOrder, Order, flattened, unflattened
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.recurrent.reading import checked_slots, read_states, rows_of
@@ -35,13 +35,15 @@ class LayerState:
 
     def reset(self, slots: jax.Array) -> "LayerState":
         """Empties `slots` for new sequences."""
-        pool, ring, conv = RESET(*split(self.recurrent), self.conv, slots, backend="xla")
+        pool, ring, conv = from_jax.run(
+            RESET, *split(self.recurrent), self.conv, slots, backend="xla"
+        )
         return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring))
 
     def copy_slots(self, sources: jax.Array, destinations: jax.Array) -> "LayerState":
         """As `jaxgdn.copy_slots`, for the conv too."""
         held = *split(self.recurrent), self.conv, self.conv_drafts
-        pool, ring, conv, drafts = COPY(*held, sources, destinations, backend="xla")
+        pool, ring, conv, drafts = from_jax.run(COPY, *held, sources, destinations, backend="xla")
         return LayerState(conv, join(pool, ring), drafts, _mark=self._mark)
 
     def take(self, slots: jax.Array) -> "LayerState":
@@ -65,9 +67,11 @@ class LayerState:
             raise TypeError(f"`taken` must be a LayerState from `take`, got {given}")
         held = *split(self.recurrent), self.conv
         if taken._mark != self._mark:
-            PUT.validate(*held, slots, taken.recurrent, taken.conv, backend="xla")
+            from_jax.validate(PUT, *held, slots, taken.recurrent, taken.conv, backend="xla")
             taken = taken._reordered(self._mark)
-        pool, ring, conv = PUT(*held, slots, taken.recurrent, taken.conv, backend="xla")
+        pool, ring, conv = from_jax.run(
+            PUT, *held, slots, taken.recurrent, taken.conv, backend="xla"
+        )
         return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring))
 
     def flush(self, slots: jax.Array, *, dispatcher: Dispatcher | None = None) -> "LayerState":

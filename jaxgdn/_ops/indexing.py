@@ -28,6 +28,14 @@ def targets(pool: Any, slots: jax.Array, keep: Any = True) -> jax.Array:
     return jnp.where(is_live(slots, pool) & keep, slots, pool.shape[0])
 
 
+def written_slots(xp: Any, count: int, slots: Any, save_slots: Any) -> Any:
+    """`slots`, and then each row's save slot, or padding if the row is outside `count` slots.
+
+    `xp` is JAX's NumPy or torch.
+    """
+    return xp.concatenate([slots, xp.where((slots >= 0) & (slots < count), save_slots, -1)])
+
+
 def put(pool: jax.Array, slots: jax.Array, values: jax.Array, keep: Any = True) -> jax.Array:
     """Sets `pool[slots]` in the live rows for which `keep` holds."""
     return pool.at[targets(pool, slots, keep)].set(values.astype(pool.dtype), mode="drop")

@@ -1,26 +1,22 @@
-"""The replay cache: the one place that knows how it is made up and what makes it valid."""
+"""The replay cache: the one place that knows how it is made up."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg, Result
-from jaxgdn._core.debug import Check
-from jaxgdn._ops import faults
 from jaxgdn._state.compressed import compress_rows
 from jaxgdn._state.serialization import Format
-from pallas_kernels.spec import BRANCH_BIT, FLOATS, LENGTH, Array, Compressed, Ring
+from pallas_kernels.spec import FLOATS, Array, Compressed, Ring
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ReplayCache:
-    """States held as a checkpoint and a ring of the records written since. A pytree.
+class Cache:
+    """States held as a checkpoint and a ring of the records written since.
 
     The operations advance the cursors. `pool[slot]` is a slot's true state only after `flush`, and
     in an 8-bit cache never. `read_states` always gives it.
@@ -34,11 +30,23 @@ class ReplayCache:
         those lie and branch. Each head has a copy, so that no two blocks of a kernel share one.
     """
 
-    pool: jax.Array
-    deltas: jax.Array
-    keys: jax.Array
-    log_decays: jax.Array
-    cursors: jax.Array
+    pool: Array
+    deltas: Array
+    keys: Array
+    log_decays: Array
+    cursors: Array
+
+    @property
+    def ring_length(self) -> int:
+        return self.deltas.shape[2]
+
+
+AnyCache = TypeVar("AnyCache", bound=Cache)
+
+
+@jax.tree_util.register_dataclass
+class ReplayCache(Cache):
+    __doc__ = f"A pytree. {Cache.__doc__}"
 
     @classmethod
     def create(
@@ -61,10 +69,6 @@ class ReplayCache:
         rings = ring_types(Arg.of("pool", pool), num_key_heads, ring_length, name, kda, compressed)
         pool = compress_rows(pool) if compressed else jnp.asarray(pool)
         return cls(pool, *(jnp.zeros_like(pool, dtype, shape) for shape, dtype in rings))
-
-    @property
-    def ring_length(self) -> int:
-        return self.deltas.shape[2]
 
 
 Format(ReplayCache, "jaxgdn.ReplayCache").register()
@@ -126,32 +130,3 @@ def split(state: Any, kind: Any = ReplayCache) -> tuple[Array, Ring | None]:
 def join(pool: Array, ring: Ring | None) -> Any:
     """The reverse of `split`."""
     return ReplayCache(pool, *ring) if ring else pool
-
-
-def check_ring(ring: Ring, H: int | None = None) -> None:
-    """What the declarations leave open. H is that of the call's tokens."""
-    keys = ring.keys
-    contracts.shape(keys, (None, H, None, None), "[slots, H, L, K]")
-    contracts.head_groups(keys.shape[1], ring.deltas.shape[1], f"`{keys.name}` is {keys.shape}")
-    message = f"a ring must have fewer than {1 << BRANCH_BIT} records, got {ring.length}"
-    contracts.require(ring.length < 1 << BRANCH_BIT, message)
-    contracts.dtype(ring.log_decays, ("float32",), ValueError)
-
-
-@Check
-def _cursors(cursors: np.ndarray, live: np.ndarray, sizes: faults.Sizes) -> None:
-    if "L" in sizes:  # The conv's commit sees no ring.
-        _in_range("the cache's cursor", cursors[:, 0, LENGTH], live, sizes["L"], sizes["L"])
-
-
-@Check
-def _write_pos(write_pos: np.ndarray, live: np.ndarray, sizes: faults.Sizes) -> None:
-    _in_range("`write_pos`", write_pos, live, sizes["L"] - 1, sizes["L"])
-
-
-def _in_range(name: str, count: np.ndarray, live: np.ndarray, most: int, length: int) -> None:
-    message = f"{name} is out of range: {{value}} in row {{row}}, for a ring of {length}"
-    faults.forbid(live & ((count < 0) | (count > most)), message, count)
-
-
-RING_FAULTS = *faults.OF_ROWS, _cursors, _write_pos

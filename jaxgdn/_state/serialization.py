@@ -5,7 +5,6 @@ the order of their children, and the JSON object that holds their static data.
 """
 
 import dataclasses
-import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,11 @@ from typing import Any
 import jax
 
 from jaxgdn._core.contracts import require
-from jaxgdn._state.imports import when_imported
+
+try:
+    from flax import serialization as flax
+except Exception:  # It is optional, and one that does not fit this JAX can fail in any way.
+    flax = None  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +36,15 @@ class Format:
     added: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
 
-    def register(self, *, flax: bool = True) -> None:
+    def register(self, *, with_flax: bool = True) -> None:
         jax.export.register_pytree_node_serialization(
             self.kind,
             serialized_name=self.name,
             serialize_auxdata=lambda values: self._dump(values).encode(),
             deserialize_auxdata=self._load,
         )
-        if flax:
-            when_imported("flax.serialization", self._register_with)
+        if flax and with_flax:
+            flax.register_serialization_state(self.kind, self._save, self._restore)
 
     def _dump(self, values: Sequence[Any]) -> str:
         pairs = zip(self.static, values, strict=True)
@@ -58,16 +61,12 @@ class Format:
         values = {**self.added, **stored}
         return tuple(values[key] for key in self.static)
 
-    def _register_with(self, flax: Any) -> None:
-        handlers = (functools.partial(f, flax) for f in (self._save, self._restore))
-        flax.register_serialization_state(self.kind, *handlers)
-
-    def _save(self, flax: Any, node: Any) -> dict[str, Any]:
+    def _save(self, node: Any) -> dict[str, Any]:
         children, values = _flatten(node)
         saved = {key: flax.to_state_dict(child) for key, child in children.items()}
         return saved if (static := self._dump(values)) == "{}" else saved | {"static": static}
 
-    def _restore(self, flax: Any, target: Any, saved: Any) -> Any:
+    def _restore(self, target: Any, saved: Any) -> Any:
         children, values = _flatten(target)
         given = isinstance(saved, dict) and "static" in saved and self.static
         keys = [*children, "static"] if given or set(self.static) - set(self.added) else [*children]

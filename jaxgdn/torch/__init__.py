@@ -30,21 +30,22 @@ from jaxgdn.torch._compat.prefill import (
 from jaxgdn.torch._compat.topk import biased_grouped_topk, fused_topk
 from jaxgdn.torch._compat.transformers import patch_transformers
 from jaxgdn.torch._compat.verify import fused_sigmoid_gating_delta_rule_update
-from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, flush, read_states, reset
-from jaxgdn.torch._ops.dispatcher import Dispatcher, RaggedVerifyLayout
-from jaxgdn.torch._ops.layer import conv_commit, conv_verify, fused_decode
-from jaxgdn.torch._ops.moe import (
-    moe_permute,
-    moe_permute_prepare,
-    moe_unpermute,
-    route,
-    topk_gating,
-)
-from jaxgdn.torch._ops.recurrent import commit, decode, prefill, replay_decode, verify
+from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, read_states, reset
+from jaxgdn.torch._ops.functions import TORCH as _TORCH
+from jaxgdn.torch._ops.functions import Dispatcher, RaggedVerifyLayout
+from jaxgdn.torch._ops.moe import moe_permute, moe_permute_prepare, moe_unpermute
 from jaxgdn.torch._warm_up import warm_up
 
 # By default JAX takes three quarters of a GPU when it first touches it, which starves torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+decode, prefill = _TORCH.decode, _TORCH.prefill
+replay_decode, flush = _TORCH.replay_decode, _TORCH.flush
+verify, commit = _TORCH.verify, _TORCH.commit
+conv_decode, conv_prefill = _TORCH.conv_decode, _TORCH.conv_prefill
+conv_verify, conv_commit = _TORCH.conv_verify, _TORCH.conv_commit
+gated_rms_norm, fused_decode = _TORCH.gated_rms_norm, _TORCH.fused_decode
+topk_gating, route = _TORCH.topk_gating, _TORCH.route
 
 __all__ = [
     "Dispatcher",
@@ -62,6 +63,8 @@ __all__ = [
     "commit",
     "compute_target_verify_graph_key",
     "conv_commit",
+    "conv_decode",
+    "conv_prefill",
     "conv_verify",
     "copy_slots",
     "debug",
@@ -76,6 +79,7 @@ __all__ = [
     "fused_recurrent_linear_replayssm_decode",
     "fused_sigmoid_gating_delta_rule_update",
     "fused_topk",
+    "gated_rms_norm",
     "moe_permute",
     "moe_permute_prepare",
     "moe_unpermute",

@@ -1,42 +1,25 @@
 """Compiles a model's kernels before the first request."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jaxgdn._core import contracts
-from jaxgdn._core.operation import Operation
-from jaxgdn._ops.conv import api as conv
-from jaxgdn._ops.engines.conv import CONV_RESUME
-from jaxgdn._ops.layer.api import FUSED
-from jaxgdn._ops.moe import api as moe
-from jaxgdn._ops.norm.api import NORM
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.recurrent.decode import DECODE
-from jaxgdn._ops.recurrent.flush import FLUSH
-from jaxgdn._ops.recurrent.prefill import PREFILL, READY_PREFILL
+from jaxgdn._ops.recurrent.prefill import PREFILL
 from jaxgdn._ops.recurrent.replay import REPLAY
-from jaxgdn._ops.recurrent.states import READ, WRITE
-from jaxgdn._ops.recurrent.verify import COMMIT, VERIFY
-from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset, split
-from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, describe, plan
-from jaxgdn.torch._runtime.rehearsal import compile_all, ladder, prompt_sizes
-from pallas_kernels.spec import (
-    ConvAndNorm,
-    GatedNorm,
-    Gating,
-    Heads,
-    ReadyTokens,
-    Rule,
-    Saves,
-    Sorting,
-    Tokens,
-)
-
-Call = tuple[Operation, tuple[Any, ...], dict[str, Any]]
+from jaxgdn._state.cache import split
+from jaxgdn.torch._compat.conv import causal_conv1d_fn
+from jaxgdn.torch._compat.prefill import chunk_gated_delta_rule
+from jaxgdn.torch._ops.cache import ReplayCache, copy_slots, reset
+from jaxgdn.torch._ops.functions import TORCH, Dispatcher
+from jaxgdn.torch._ops.moe import moe_permute_prepare
+from jaxgdn.torch._runtime.plan import describe
+from jaxgdn.torch._runtime.rehearsal import blank, compile_all, ladder, prompt_sizes, rehearse
+from pallas_kernels.spec import Heads, Rule, Tokens
 
 
 def warm_up(
@@ -65,7 +48,7 @@ def warm_up(
     beta_scale: float = 1.0,
     eps: float = 1e-6,
     activation: str = "silu",
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
     progress: bool = True,
 ) -> int:
@@ -87,7 +70,7 @@ def warm_up(
       saves: Adds prefill and its conv with `save_at` and `save_slots`.
       sglang: Whether prefill and replay decode will be called by SGLang's names.
     """
-    pool, ring = split(state)
+    pool, ring = split(state, ReplayCache)
     contracts.pool(held := describe("state", pool))
     compressed = bool(ring) and pool.dtype == torch.int8
     contracts.require(not (sglang and compressed), "SGLang's names do not take an 8-bit cache")
@@ -102,113 +85,92 @@ def warm_up(
         contracts.require(sum(x is None for x in values) != 1, f"{pair} must be given together")
     contracts.require(conv_bias is None or conv_weight is not None, "`conv_bias` needs a conv")
     contracts.require(max_draft is None or ring, "`max_draft` needs `state` to be a ReplayCache")
-    C = Heads(H, HV, K, V).width
-    gate = (HV, K) if describe("dt_bias", dt_bias).size > HV else (HV,)
-    rule: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
-    norm, filtered = GatedNorm(eps, activation), (conv_weight, conv_bias, conv_state)
+    if max_draft is not None:
+        contracts.count("max_draft", max_draft)
+    C, gate = Heads(H, HV, K, V).width, (HV, K) if describe("dt_bias", dt_bias).size > HV else (HV,)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
+    options, norm = rule._asdict(), dict[str, Any](eps=eps, activation=activation)
+    # As under any `Dispatcher`, an operation that lacks the backend gets its family's or "auto".
+    family = (PREFILL if backend in PREFILL.backends else DECODE).family(backend)
+    rest: BackendName = "auto" if family == "triton" else family
+    run = Dispatcher(family, rest if family == "triton" else backend, rest, deterministic)
 
-    def blank(*shape: int, dtype: torch.dtype = dtype, stride: int | None = None) -> Tensor:
-        x = torch.empty(shape, dtype=dtype, device="meta")
+    def inputs(*shape: int, stride: int | None = row_stride) -> Tensor:
+        x = blank(*shape, dtype=dtype)
         return x.as_strided(shape, (stride, *x.stride()[1:])) if stride else x
 
-    def ints(*shape: int) -> Tensor:
-        return blank(*shape, dtype=torch.int32)
+    def tokens(count: int, convolved: bool) -> Tokens:
+        qkv = inputs(count, C, stride=None if convolved and conv_weight is not None else row_stride)
+        return Tokens(qkv, inputs(count, *gate), inputs(count, HV), A_log, dt_bias.view(gate))
 
-    def tokens(count: int) -> Iterator[Tokens]:
-        """A `qkv` that has been through the conv is dense."""
-        a, b = (blank(count, *shape, stride=row_stride) for shape in (gate, (HV,)))
-        for stride in dict.fromkeys([row_stride, row_stride if conv_weight is None else None]):
-            yield Tokens(blank(count, C, stride=stride), a, b, A_log, dt_bias.view(gate))
-
-    def steps(rows: int) -> Iterator[Call]:
-        slots, (raw, *_), z = ints(rows), tokens(rows), blank(rows, HV, V, stride=row_stride)
-        for x, flush in itertools.product(tokens(rows), (None, slots)):
+    def steps(rows: int) -> None:
+        slots, raw, z = blank(rows), tokens(rows, False), inputs(rows, HV, V)
+        for x, flush in itertools.product((raw, tokens(rows, True)), (None, slots)):
             if not compressed:
-                yield DECODE, (x, pool, slots), rule | {"out_dtype": None}
-            if ring:
-                own = ring._replace(cursors=None) if sglang else ring
-                operands = x, pool, own, slots, flush, slots if sglang else None
-                yield REPLAY, operands, rule | {"out_dtype": None}
-                yield FLUSH, (pool, ring, slots), {"drop_drafts": flush is None}
+                run.decode(*x, pool, slots, **options)
+            if ring and sglang:
+                operands = x, pool, ring._replace(cursors=None), slots, flush, slots
+                TORCH.run(REPLAY, *operands, rule=rule, out_dtype=None, backend=family)
+            elif ring:
+                run.replay_decode(*x, state, slots, flush, **options)
+        if ring:
+            run.flush(state, slots)
         if conv_weight is not None:
-            yield conv.CONV_DECODE, (raw.qkv, *filtered, slots), {"activation": "silu"}
+            TORCH.conv_decode(raw.qkv, conv_weight, conv_state, slots, conv_bias, backend=rest)
         if norm_weight is not None:
-            kind = {"norm": norm, "centered": False, "gate_first": False}
-            yield NORM, (*[blank(rows * HV, 1, V)] * 2, norm_weight[None], None), kind
+            out = inputs(rows, HV, V, stride=None)
+            TORCH.gated_rms_norm(out, out, norm_weight, **norm, backend=rest)
         if conv_weight is not None and norm_weight is not None:
-            ends = ConvAndNorm(z, conv_weight, conv_bias, norm_weight, conv_state)
+            held = conv_weight, *raw[3:], norm_weight, conv_state, state, slots, conv_bias
             for flush in (None, slots) if ring else (None,):
-                yield FUSED, (raw, ends, pool, ring, slots, flush, None), rule | {"norm": norm}
+                run.fused_decode(raw.qkv, z, raw.a, raw.b, *held, flush, **norm, **options)
 
-    def drafts(rows: int, most: int) -> Iterator[Call]:
-        (*_, x), packed = tokens(rows), (ints(rows), ints(rows + 1))
-        for parents, accepted in ((None, ints(rows)), [ints(rows, most)] * 2):
-            yield VERIFY, (x, pool, ring, *packed, parents), rule | {"max_draft": most}
-            yield COMMIT, (ring, packed[0], accepted), {}
-            if ring and conv_weight is not None:
-                raw, held = next(tokens(rows)).qkv, blank(slot_count, most, C)
-                yield (
-                    conv.CONV_VERIFY,
-                    (raw, *filtered, held, *packed, parents),
-                    {"activation": "silu"},
-                )
-                yield conv.CONV_COMMIT, (conv_state, held, ring.cursors, packed[0], accepted), {}
-
-    def prompts(rows: int, count: int) -> Iterator[Call]:
-        (*_, x), packed = tokens(count), (ints(rows), ints(rows + 1))
-        gates = (blank(count, *shape, dtype=torch.float32) for shape in (gate, (HV,)))
-        ready = ReadyTokens(blank(count, H, K), blank(count, H, K), blank(count, HV, V), *gates)
-        # SGLang's gates are ready-made, so its rule has no options for them.
-        options = {"rule": Rule(scale, l2norm)} if sglang else rule
-        options, in_place = options | {"chunk_states": chunk_states}, {"inplace_update": True}
-        for saved in (None, Saves(ints(rows), ints(rows))) if saves else (None,):
-            if sglang:
-                yield READY_PREFILL, (ready, pool, *packed, None, saved, None), options | in_place
-            elif compressed:
-                copies = blank(rows * (2 if saved else 1), HV, V, K, dtype=torch.float32)
-                yield READ, (pool, ring, ints(len(copies))), {}
-                yield WRITE, (pool, ring and ring.cursors, ints(len(copies)), copies), {}
-                for fresh in (None, ints(rows)):
-                    yield PREFILL, (x, copies, *packed, fresh, saved), options
-            else:
-                for fresh in (None, ints(rows)):
-                    yield PREFILL, (x, pool, *packed, fresh, saved), options
+    def drafts(cache: ReplayCache, most: int) -> None:
+        slots, offsets, kept = blank(1), blank(2), blank(slot_count, most, C, dtype=dtype)
+        for tree, accepted in ((None, slots), [blank(1, most)] * 2):
+            rows = cache, slots, offsets
+            run.verify(*tokens(1, True), *rows, max_draft=most, parents=tree, **options)
+            run.commit(cache, slots, accepted)
             if conv_weight is not None:
-                for resumes in (None, blank(rows, dtype=torch.bool)):
-                    operands = next(tokens(count)).qkv, *filtered, *packed, resumes, saved
-                    yield CONV_RESUME, operands, {"activation": "silu", "split": None}
+                conv = tokens(1, False).qkv, conv_weight, conv_state, kept, slots, offsets
+                TORCH.conv_verify(*conv, conv_bias, parents=tree, backend=rest)
+                TORCH.conv_commit(conv_state, kept, cache, slots, accepted, backend=rest)
 
-    def routing(count: int, experts: int, top_k: int) -> Iterator[Call]:
-        gating = {"gating": Gating(top_k, "softmax", True, 1.0)}
-        yield from ((x, (blank(count, experts), None), gating) for x in (moe.GATING, moe.ROUTE))
-        yield moe.PREPARE, (ints(count * top_k),), {"sorting": Sorting(experts)}
+    def prompts(rows: int, count: int, flags: Tensor | None, saved: Any) -> None:
+        slots, offsets, more = blank(rows), blank(rows + 1), saved | {"chunk_states": chunk_states}
+        if sglang:
+            qkv = [inputs(1, count, *x, stride=None) for x in ((H, K), (H, K), (HV, V))]
+            gates = [blank(1, count, *x, dtype=torch.float32) for x in (gate, (HV,))]
+            more |= {"backend": run.backends["prefill"], "deterministic": deterministic}
+            ready: Any = *qkv, *gates, scale, pool, slots, offsets, False, l2norm
+            chunk_gated_delta_rule(*ready, **more)
+        else:
+            run.prefill(*tokens(count, True), state, slots, offsets, flags, **more, **options)
+        if conv_weight is not None and conv_state is not None:
+            x, more = tokens(count, False).qkv, saved | {"backend": rest}
+            TORCH.conv_prefill(x, conv_weight, conv_state, slots, offsets, flags, conv_bias, **more)
+            resumes = None if flags is None else flags.bool()
+            causal_conv1d_fn(
+                x.T, conv_weight, conv_bias, conv_state, offsets, None, slots, resumes, **more
+            )
 
-    calls = [*steps(1), *steps(max_batch)]
-    if max_draft is not None:
-        calls += drafts(1, contracts.count("max_draft", max_draft))
-    for rows, count in prompt_sizes(max_batch, max_tokens):
-        calls += prompts(rows, count)
-    if num_experts is not None and top_k is not None:
-        for count in {*batches, *lengths}:
-            calls += routing(count, contracts.count("num_experts", num_experts), top_k)
-    forms = compile_all([_plan(call, pool, backend, deterministic) for call in calls], progress)
+    with rehearse(pool.device) as calls:
+        steps(1)
+        steps(max_batch)
+        if max_draft is not None and isinstance(state, ReplayCache):
+            drafts(state, max_draft)
+        for rows, count in prompt_sizes(max_batch, max_tokens):
+            cuts = {"save_at": blank(rows), "save_slots": blank(rows)}
+            for flags, saved in itertools.product((None, blank(rows)), [{}, cuts][: 1 + saves]):
+                prompts(rows, count, flags, saved)
+        if num_experts is not None and top_k is not None:
+            for count in {*batches, *lengths}:
+                logits = blank(count, contracts.count("num_experts", num_experts), dtype=dtype)
+                TORCH.route(logits, top_k, backend=rest)
+                ids = TORCH.topk_gating(logits, top_k, backend=rest)[1]
+                moe_permute_prepare(ids, num_experts, backend=rest)
+    forms = compile_all(calls, progress)
     if isinstance(state, ReplayCache):
         nowhere = torch.full((1,), -1, device=pool.device)
         copy_slots(reset(state, nowhere), nowhere, nowhere)
     return forms
-
-
-def _plan(call: Call, pool: Tensor, backend: str, deterministic: bool) -> tuple[Plan, list[Any]]:
-    operation, operands, options = call
-    fields, flat = operation.signature.operands, operation.signature.flatten(operands, options)
-    tensors, args = flat[: len(fields)], []
-    for field, x in zip(fields, tensors, strict=True):
-        arg = None if x is None else describe(field.name, x)
-        if arg and x.is_meta:
-            arg = dataclasses.replace(arg, device=pool.device)
-        args.append(arg and dataclasses.replace(arg, offset=x.data_ptr() % BOUNDARY))
-    # As under a `Dispatcher`, an operation that lacks the backend gets its family's or "auto".
-    names = backend, (PREFILL if backend in PREFILL.backends else DECODE).family(backend), "auto"
-    name = next(x for x in names if x in ("auto", *operation.backends))
-    settings = operation.options(flat[len(fields) :])
-    return plan(operation, args, None, settings, name, deterministic), tensors

@@ -6,7 +6,7 @@ A thread owns a run of adjacent channels, and slides their windows through regis
 """
 
 from pallas_kernels.conv.drafts import commit, verify
-from pallas_kernels.conv.prompts import prefill, resume
+from pallas_kernels.conv.prompts import prefill
 from pallas_kernels.conv.steps import decode
 
-__all__ = ["commit", "decode", "prefill", "resume", "verify"]
+__all__ = ["commit", "decode", "prefill", "verify"]

@@ -4,7 +4,6 @@ Only the block with a sequence's first chunk touches its state, so none races an
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,25 +25,7 @@ from pallas_kernels.spec import Array, InPlace, Saves
 CHUNK, BATCH = 32, 16
 
 
-def prefill(*operands: Any, activation: str | None) -> tuple[Array, ...]:
-    """Its flags mark the sequences that have no history."""
-
-    def resumes(fresh: Ref | None, sequence: jax.Array) -> Any:
-        return fresh is None or fresh[sequence] == 0
-
-    return _prefill(*operands, resumes=resumes, activation=activation, split=None)
-
-
-def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[Array, ...]:
-    """Its flags mark the sequences that have a history."""
-
-    def resumes(flags: Ref | None, sequence: jax.Array) -> Any:
-        return flags is not None and flags[sequence].astype(I32) != 0
-
-    return _prefill(*operands, resumes=resumes, activation=activation, split=split)
-
-
-def _prefill(
+def prefill(
     x: Array,
     weight: Array,
     bias: Array | None,
@@ -54,12 +35,18 @@ def _prefill(
     flags: Array | None,
     saves: Saves | None,
     *,
-    resumes: Callable[[Ref | None, jax.Array], Any],
     activation: str | None,
+    inverted: bool,
     split: int | None,
 ) -> tuple[Array, ...]:
     (tokens, C), held = x.shape, weight.shape[1] - 1
     chunk = max(CHUNK, round_up(held, BATCH))  # No later chunk reaches back to the state.
+
+    def resumes(flags: Ref | None, sequence: jax.Array) -> Any:
+        if flags is None:
+            return not inverted
+        flag = flags[sequence].astype(I32)
+        return flag != 0 if inverted else flag == 0
 
     def body(number: jax.Array, channels: Channels, packing: Packing, *refs: Any) -> None:
         x, weight, bias, state, slots, flags, saves, out = refs

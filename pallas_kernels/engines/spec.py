@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from pallas_kernels.spec import Array, InPlace, Operand, Parents, Slots
+from pallas_kernels.spec import Array, InPlace, Operand, Parents, PerRow
 
 
 class SplitTokens(NamedTuple):
@@ -40,7 +40,7 @@ class Scratch(NamedTuple):
     deltas: Annotated[Array, Operand("scratch steps HV V"), InPlace] | None
     keys: Annotated[Array, Operand("scratch steps HV K"), InPlace] | None
     log_decays: Annotated[Array, Operand("scratch steps HV K?"), InPlace] | None
-    scratch_rows: Slots
+    scratch_rows: PerRow
 
 
 class RawRing(NamedTuple):
@@ -50,7 +50,7 @@ class RawRing(NamedTuple):
     raw_keys: Annotated[Array, Operand("rings H L K"), InPlace]
     raw_log_decays: Annotated[Array, Operand("rings HV L K?"), InPlace]
     betas: Annotated[Array, Operand("rings HV L"), InPlace]
-    ring_rows: Slots
+    ring_rows: PerRow
 
 
 class Windows(NamedTuple):
@@ -59,7 +59,7 @@ class Windows(NamedTuple):
     windows: Annotated[Array, Operand("scratch steps C W-1", memory="any order"), InPlace] | None
     #: A chain's windows overlap, so that the one of draft t starts at column t.
     trails: Annotated[Array, Operand("scratch C span", memory="any order"), InPlace] | None
-    scratch_rows: Slots
+    scratch_rows: PerRow
 
 
 class Links(NamedTuple):

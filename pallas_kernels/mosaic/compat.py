@@ -1,10 +1,5 @@
 """What differs between JAX releases."""
 
-import contextlib
-import contextvars
-import functools
-import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,8 +12,6 @@ Ref = Any
 #: A `plgpu.Layout`, plain or parameterised.
 Layout = Any
 
-_capability = contextvars.ContextVar[Any]("capability", default=None)
-
 
 def version_obstacle() -> str | None:
     """Why this JAX cannot build the Mosaic kernels, or None if it can."""
@@ -28,27 +21,6 @@ def version_obstacle() -> str | None:
         "the Mosaic kernels need JAX 0.11.2 to 0.12.x, on Python 3.12 or newer, and "
         f"this is JAX {jax.__version__}"
     )
-
-
-@contextlib.contextmanager
-def lowering_for(capability: tuple[int, int] | None) -> Iterator[None]:
-    """Has Mosaic choose its own instructions for this GPU, on this thread.
-
-    It would ask JAX's default device, and take a Hopper where that is no GPU.
-    """
-    _let_us_name_the_gpu()
-    token = _capability.set(capability)
-    try:
-        yield
-    finally:
-        _capability.reset(token)
-
-
-@functools.cache
-def _let_us_name_the_gpu() -> None:
-    utils: Any = importlib.import_module("jax.experimental.mosaic.gpu.utils")
-    infer = utils._infer_arch
-    utils._infer_arch = lambda: _capability.get() or infer()
 
 
 def ref_type(*, writes: bool) -> Any:

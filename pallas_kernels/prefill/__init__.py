@@ -19,5 +19,5 @@ Where even that is too coarse, `exact` does a chunk's work token by token.
 
 There are three forms. `fused` does both steps in one block, which suits many sequences. `scan` has
 other SMs prepare the chunks, which suits long ones; its bits are the same. `split` also cuts a
-sequence into pieces that advance at once. `epilogue` has the gated norm that follows in a layer.
+sequence into pieces that advance at once.
 """

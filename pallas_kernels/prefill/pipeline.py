@@ -45,8 +45,6 @@ class Pipeline:
     stages: int
     #: One warpgroup fills a stage, with the help of this many copies by the copy engine.
     engine_copies: int = 0
-    #: Whether the output stays in a stage's `v`, for whoever claims it next, even after the end.
-    keeps_output: bool = False
 
     @property
     def _barriers(self) -> tuple[copies.Barriers, copies.Barriers]:
@@ -107,9 +105,7 @@ class Pipeline:
 
             after = advance(problem, band, own, v, on_free, on_output)
             after = after if marked is None else lax.cond(marked, exactly, lambda x: x, after)
-            pl.when(self.keeps_output or i + self.stages < count)(
-                lambda: copies.arrive(smem.drained.at[stage])
-            )
+            pl.when(i + self.stages < count)(lambda: copies.arrive(smem.drained.at[stage]))
             return after
 
         return lax.fori_loop(0, count, chunk, band)

@@ -16,17 +16,7 @@ from pallas_kernels.mosaic.layouts import F32, MMA, full
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, part
-from pallas_kernels.spec import (
-    CHUNK,
-    Array,
-    GatedNorm,
-    Heads,
-    NormGate,
-    ReadyTokens,
-    Rule,
-    Saves,
-    Tokens,
-)
+from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens
 
 F16 = jnp.float16
 #: The rows of a chunk's `scales`. For each token: the factors of V and of K S^T in R, of Q S^T in
@@ -60,8 +50,6 @@ class Problem:
     may_reflect: bool
     #: Whether the final states go to the pool.
     updates: bool = True
-    #: The norm of the output, if these kernels apply it. The batch then has a `gate`.
-    norm: GatedNorm | None = None
 
     @classmethod
     def of(
@@ -219,7 +207,6 @@ class Batch(NamedTuple):
     packing: Packing
     fresh: Array | None
     saves: Saves | None
-    gate: NormGate | None = None
 
     def sequence(self, index: jax.Array, pool: Array) -> Sequence:
         (start, end), slot = self.packing.span(index), self.slots[index]

@@ -56,8 +56,6 @@ class Writer:
     head: jax.Array
     band: jax.Array
     begin: jax.Array | int = 0
-    #: Whether to leave the output in its tile.
-    keeps_output: bool = False
 
     def __post_init__(self) -> None:
         tracks = self.results.tracks  # Loaded once, or every chunk would wait for it.
@@ -87,8 +85,7 @@ class Writer:
 
     def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None:
         put(tile, narrow(output, self.problem.dtype), transposed=True)
-        if not self.keeps_output:
-            self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
+        self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
 
     def finish(self, band: Band) -> None:
         cut, length = self.sequence.cut, self.sequence.length

@@ -94,10 +94,15 @@ class Checkpoint:
                 store(products_smem.at[_nth(i, BAND, first_row), :count], sum(rest, last))
 
     def fold(
-        self, history: History, update: Update | None = None, *, multiplied: bool = True
+        self,
+        history: History,
+        update: Update | None = None,
+        *,
+        multiplied: bool = True,
+        into: Any = None,
     ) -> None:
-        """Stores the state that `history` and then `update` lead to as the new checkpoint."""
-        K = self.pool.shape[3]
+        """Stores the state that `history` and `update` lead to, here or in the slot `into`."""
+        K, slot = self.pool.shape[3], self.slot if into is None else into
         kept = history.decay * update.decay if update else history.decay
 
         def share(vectors_smem: Ref, keys_smem: list[Ref]) -> None:
@@ -133,7 +138,7 @@ class Checkpoint:
 
             commit_smem()  # For the copy out, and before the next deltas are staged.
             band_smem = self.smem.state.at[pl.ds(_nth(i, BAND).start, height)]
-            copies.copy_out(band_smem, self.pool, (self.slot, self.head, rows.start, 0))
+            copies.copy_out(band_smem, self.pool, (slot, self.head, rows.start, 0))
 
         def run(*scratch: Any) -> None:
             sync()  # The scratch may reuse memory that other warps were still reading.

@@ -94,7 +94,6 @@ def spoil(ring: Ring, slot: jax.Array, first_head: jax.Array, heads: int) -> Non
         store(ring.deltas.at[slot, head, 0], full(ring.deltas.shape[3:], jnp.nan))
 
     set_cursors(ring, slot, first_head, heads, {LENGTH: 1})
-    sync()  # A fold may read it next.
 
 
 def keep_drafts(

@@ -1,7 +1,8 @@
 """The arrays that operations take, each declared once, and the bundles in which they travel."""
 
 import dataclasses
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 #: A JAX array, a tensor, a kernel's reference, or a description of one. All have a `shape`.
 Array = Any
@@ -32,6 +33,9 @@ class Operand:
     hint: str = ""
     #: Whether the last axis may be longer than declared.
     wider: bool = False
+    #: For the few operands that the machinery of a call must recognise: the pool of "states", the
+    #: rows' "slots", the "save slots", the "offsets" of the rows' tokens, and "packed" q, k and v.
+    role: Literal["", "states", "slots", "save slots", "offsets", "packed"] = ""
 
     def needs(self, ndim: int) -> str:
         """`memory`, for an array of this rank. KDA's gates are as wide as keys, and read alike."""
@@ -60,9 +64,9 @@ Updated = Annotated[T, InPlace]
 #: Like `| None`, for a field that nearly all of its readers can count on.
 OPTIONAL = "optional"
 
-Pool = Annotated[Array, Operand("slots HV V K", memory="vectors")]
+Pool = Annotated[Array, Operand("slots HV V K", memory="vectors", role="states")]
 #: The pool of a cache, which may also be `Compressed`.
-Checkpoints = Annotated[Array, Operand("slots HV V K", ("int8", *FLOATS), "vectors")]
+Checkpoints = Annotated[Array, Operand("slots HV V K", ("int8", *FLOATS), "vectors", role="states")]
 Cursors = Annotated[Array, Operand("slots HV 3", ("int32",))]
 ConvState = Annotated[Array, Operand("slots C W-1", memory="any order", wider=True)]
 ConvDrafts = Annotated[Array, Operand("slots max_draft C")]
@@ -70,12 +74,13 @@ ConvWeight = Annotated[Array, Operand("C W")]
 ConvBias = Annotated[Array, Operand("C")]
 
 # A row is a sequence. In decode each has one token, and elsewhere `Offsets` say which.
-Slots = Annotated[Array, Operand("rows", INDICES)]
+Slots = Annotated[Array, Operand("rows", INDICES, role="slots")]
+PerRow = Annotated[Array, Operand("rows", INDICES)]
 Flags = Annotated[Array, Operand("rows", ("bool", *INDICES))]
-TokenSlots = Annotated[Array, Operand("tokens", INDICES)]
+TokenSlots = Annotated[Array, Operand("tokens", INDICES, role="slots")]
 TokenFlags = Annotated[Array, Operand("tokens", ("bool", *INDICES))]
 WritePos = Annotated[Array, Operand("tokens", ("int32",))]
-Offsets = Annotated[Array, Operand("rows+1", INDICES)]
+Offsets = Annotated[Array, Operand("rows+1", INDICES, role="offsets")]
 Parents = Annotated[Array, Operand("rows max_draft", INDICES)]
 Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
 
@@ -83,11 +88,15 @@ Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
 class Tokens(NamedTuple):
     """Packed tokens, and the raw inputs of their gates. KDA has a gate for each of K channels."""
 
-    qkv: Annotated[Array, Operand("tokens C", memory="vectors")]
+    qkv: Annotated[Array, Operand("tokens C", memory="vectors", role="packed")]
     a: Annotated[Array, Operand("tokens HV K?")]
     b: Annotated[Array, Operand("tokens HV")]
     A_log: Annotated[Array, Operand("HV")]
     dt_bias: Annotated[Array, Operand("HV K?")]
+
+    def with_rows(self, pick: Callable[[Array], Array]) -> "Tokens":
+        """With `pick` applied to each array that has a row for each token."""
+        return self._replace(qkv=pick(self.qkv), a=pick(self.a), b=pick(self.b))
 
 
 class ReadyTokens(NamedTuple):
@@ -132,25 +141,18 @@ class ConvAndNorm(NamedTuple):
     conv_state: Updated[ConvState]
 
 
-class NormGate(NamedTuple):
-    """What the gated norm after a prefill works with."""
-
-    z: Annotated[Array, Operand("tokens HV V", memory="vectors")]
-    norm_weight: Annotated[Array, Operand("1 V", memory="vectors")]
-
-
 class Saves(NamedTuple):
     """Each row's state after its first `save_at` tokens also goes to its entry of `save_slots`.
 
-    A position is clipped to its sequence, and a slot outside the pool saves nothing.
+    A position outside its sequence saves NaN, and a slot outside the pool saves nothing.
     """
 
-    save_at: Slots
-    save_slots: Slots
+    save_at: PerRow
+    save_slots: Annotated[Array, Operand("rows", INDICES, role="save slots")]
 
 
 class Tracks(NamedTuple):
     """Each row's state before one of its chunks. A chunk that it does not have tracks nothing."""
 
     track_state: Updated[Annotated[Array, Operand("rows HV V K", ("float32",), "vectors")]]
-    track_chunk_idx: Slots
+    track_chunk_idx: PerRow

@@ -19,6 +19,8 @@ NAN_SCORE = -1e30
 #: So it ranks as FAINT_SCORE / sqrt(-x), which joins the sigmoid there and keeps its order.
 FAINT_LOGIT = -69.0
 FAINT_SCORE = math.exp(FAINT_LOGIT) * math.sqrt(-FAINT_LOGIT)
+#: The gates' weights are no wider than this.
+NARROW = 128
 #: Tokens in a chunk of prefill.
 CHUNK = 64
 

@@ -19,10 +19,11 @@ torch = pytest.importorskip("torch")
 
 from torch_helpers import capture, tensors, within  # noqa: E402
 
+from jaxgdn._ops.engines.verify import INTO_SLOTS  # noqa: E402
+from jaxgdn._ops.layer.api import FUSED  # noqa: E402
 from jaxgdn.torch import fused_sigmoid_gating_delta_rule_update  # noqa: E402
 from jaxgdn.torch._engines.sglang.rings import RequestRings  # noqa: E402
-from jaxgdn.torch._ops.drafts import verify_into_slots  # noqa: E402
-from jaxgdn.torch._ops.layer import FUSED_BRIDGE  # noqa: E402
+from jaxgdn.torch._ops.bridges import run  # noqa: E402
 from pallas_kernels.spec import ConvAndNorm, Ring, Rule, Saves, Tokens  # noqa: E402
 
 kinds = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
@@ -42,6 +43,10 @@ def sglang_call(model, backend, tokens, pool, slots, cu, **more):
         use_qk_l2norm_in_kernel=True,
         is_kda=model.kda,
     )[0]
+
+
+def verify_into_slots(*operands, **options):
+    run(INTO_SLOTS, Tokens(*operands[:5]), *operands[5:-1], out=operands[-1], **options)
 
 
 def sevens(backend, *shapes):
@@ -180,7 +185,7 @@ def test_the_fused_step_without_its_norm(backend, replays):
         cursors = tensors(backend, ints(step, 0), ints(step, 0)) if replays else (None, None)
         ends = ConvAndNorm(None, conv_weight, None, None, conv_state)
         operands = Tokens(*tensors(backend, raw, *gates)), ends, pool, ring if replays else None
-        [out] = FUSED_BRIDGE(*operands, rows, *cursors, rule=Rule(), norm=None, backend=backend)
+        out, *_ = run(FUSED, *operands, rows, *cursors, rule=Rule(), norm=None, backend=backend)
         qkv, history = conv_sequences(raw, weight, history, None, slots, offsets(1, 1))
         assert_close(out, truth.decode((qkv, *gates), slots))
     assert_close(pool, truth.pool)

@@ -116,22 +116,25 @@ def test_a_split_prefill(worker):
 def normed_launches(driver):
     """Its gates are columns of a wider projection."""
     api()
-    from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
-    from jaxgdn.torch._runtime.bridge import Bridge
-    from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
+    from jaxgdn._ops.layer import api as composites
+    from jaxgdn._ops.recurrent.prefill import Prompts
+    from jaxgdn.torch._ops.functions import TORCH
+    from pallas_kernels.spec import ConvAndNorm, GatedNorm, Rule, Tokens
 
-    x, projection = tensors(20, 2000), empty(2000, C + HV * SIZE)
-    gate = NormGate(projection[:, C:].view(-1, HV, SIZE), empty(1, SIZE))
-    operands = Tokens(*(x[name] for name in Tokens._fields)), gate, x["pool"], x["slots"]
+    x, projection = tensors(3, 200), empty(200, C + HV * SIZE)
+    x |= {"z": projection[:, C:].view(-1, HV, SIZE), "conv_bias": None}
+    tokens, around = (kind(*map(x.get, kind._fields)) for kind in (Tokens, ConvAndNorm))
     options = {"rule": Rule(), "norm": GatedNorm(1e-6, "silu"), "backend": "mosaic"}
-    Bridge(NORMED_PREFILL, "normed_prefill")(*operands, x["cu_seqlens"], None, None, **options)
+    composites.prefill(
+        TORCH, tokens, around, x["pool"], Prompts(*map(x.get, Prompts._fields)), **options
+    )
     return driver.take(), projection.data_ptr() + 2 * C
 
 
-def test_a_normed_prefill_copies_nothing_and_hardly_spills(worker):
+def test_a_layers_prefill_copies_nothing(worker):
     made, gates = worker.run(normed_launches)
-    assert list(grids(made)) == ["flags", "prefill_scan", "prefill_norm", "prefill_fused"]
-    assert all(gates in x.parameters and x.stack_bytes <= 16 for x in made[2:])
+    assert list(grids(made)) == ["conv_prefill", "flags", "prefill_scan", "gated_rms_norm"]
+    assert gates in made[-1].parameters
 
 
 def buffers_by_type(driver):
@@ -424,7 +427,7 @@ def beside_a_compile(driver):
     import threading
     from concurrent.futures import ThreadPoolExecutor
 
-    from interop.clients import no_clients
+    from interop.jax_private import no_clients
     from jaxgdn.torch._runtime import compile
 
     call("decode", tensors(1, 1))

@@ -11,14 +11,18 @@ import pytest
 from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_mosaic, offsets, qwen
 
 import jaxgdn
+from jaxgdn._core import from_jax
 from jaxgdn._ops.engines.conv import CONV_ROLL, CONV_SPECULATE
 from jaxgdn._ops.engines.gates import GDN_GATING
 from jaxgdn._ops.engines.requests import ACCEPT, SETTLE
 from jaxgdn._ops.engines.verify import INTO_SLOTS, RECORD
-from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
-from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
+from pallas_kernels.spec import Rule
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
+
+
+def calling(operation):
+    return functools.partial(from_jax.run, operation)
 
 
 def eight_bits(model):
@@ -54,15 +58,12 @@ def others():
     prompt, half = (*model.tokens(3), model.pool(2), SLOTS, CU), qwen(dtype="float16").tokens(3)
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
-    gate = NormGate(model.normal(3, 2, 128, dtype="bfloat16"), model.normal(1, 128))
-    gated = Tokens(*prompt[:5]), gate, *prompt[5:], None, None
     grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
-        "normed": (NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}, 3),
         "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
-        "gdn-gating": (GDN_GATING, prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
+        "gdn-gating": (calling(GDN_GATING), prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
         "route-few": (
             lambda x, **o: jaxgdn.route(x, 4, **o),
             (logits[:2],),
@@ -98,12 +99,17 @@ def for_engines():
     taps, chains = (weight, None, normal(2, 130, 4), SLOTS), x.reshape(2, 2, 130).swapaxes(1, 2)
     silu, links = {"activation": "silu"}, (tree[:, :2],) * 2
     return {
-        "roll": (CONV_ROLL, (x, *taps, CU, SLOTS), silu | {"max_draft": 2}, 1),
-        "speculate": (CONV_SPECULATE, (chains, *taps, None, None, links), silu, 1),
-        "record": (RECORD, (split, cache.pool, SLOTS, CU, tree, scratch, raw), rule | writes, 1),
-        "into-slots": (INTO_SLOTS, ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
-        "accept": (ACCEPT, (*held, SLOTS, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 1),
-        "settle": (SETTLE, (*held, SLOTS, SLOTS), {}, 1),
+        "roll": (calling(CONV_ROLL), (x, *taps, CU, SLOTS), silu | {"max_draft": 2}, 1),
+        "speculate": (calling(CONV_SPECULATE), (chains, *taps, None, None, links), silu, 1),
+        "record": (
+            calling(RECORD),
+            (split, cache.pool, SLOTS, CU, tree, scratch, raw),
+            rule | writes,
+            1,
+        ),
+        "into-slots": (calling(INTO_SLOTS), ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
+        "accept": (calling(ACCEPT), (*held, SLOTS, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 2),
+        "settle": (calling(SETTLE), (*held, SLOTS, SLOTS), {}, 1),
     }
 
 

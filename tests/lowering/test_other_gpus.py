@@ -36,25 +36,21 @@ def calls():
     from helpers import offsets, qwen
 
     import jaxgdn
-    from jaxgdn._ops.recurrent.prefill import NORMED_PREFILL
     from jaxgdn._ops.recurrent.states import WRITE
-    from pallas_kernels.spec import GatedNorm, NormGate, Rule, Tokens
 
     gdn, kda, many = qwen(HV=8), qwen(kda=True), (offsets(*[1] * 39), offsets(*[9] * 40))
     chosen = each.recurrent(gdn) | each.for_engines() | each.others()
-    del chosen["prefill"], chosen["normed"], chosen["split"]
+    del chosen["prefill"], chosen["split"]
     chosen["int8"] = each.eight_bits(gdn)[f"int8-verify-{gdn}"]
     cache = chosen["int8"][1][5]
     chosen["read"] = jaxgdn.read_states, (cache, each.SLOTS), {}
-    chosen["write"] = WRITE, (cache.pool, cache.cursors, each.SLOTS, gdn.pool(2)), {}
+    chosen["write"] = each.calling(WRITE), (cache.pool, cache.cursors, each.SLOTS, gdn.pool(2)), {}
     fused = chosen[f"fused-{gdn}"][1]
     chosen["fused"] = jaxgdn.fused_decode, (*fused[:9], gdn.pool(2), each.SLOTS), {}
     chosen["kda-verify"] = each.recurrent(kda)[f"verify-{kda}"]
     prompts = *kda.tokens(360), kda.pool(2), *many
     chosen["kda"] = jaxgdn.prefill, prompts, {"chunk_states": True}
-    gate = NormGate(gdn.normal(360, 8, 128, dtype="bfloat16"), gdn.normal(1, 128))
-    gated = Tokens(*gdn.tokens(360)), gate, gdn.pool(2), *many, None, None
-    chosen["gdn"] = NORMED_PREFILL, gated, {"rule": Rule(), "norm": GatedNorm(1e-6, "silu")}
+    chosen["gdn"] = jaxgdn.prefill, (*gdn.tokens(360), gdn.pool(2), *many), {}
     return chosen
 
 
@@ -65,7 +61,6 @@ def compile_all(driver):
     from interop import plugin
 
     as_the_mock(driver)
-    plugin.speed_up_lowering()
     for function, args, options, *_ in calls().values():
         call = functools.partial(function, **options | {"backend": "auto"})
         lowered = jax.jit(call).trace(*args).lower(lowering_platforms=("cuda",))

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from interop import plugin
+from interop import jax_private, plugin
 
 pytestmark = pytest.mark.portability
 
@@ -270,8 +270,7 @@ def test_a_damaged_module_raises(worker):
 def ptxas_starts(_):
     from jax._src.lib.mosaic_gpu import _mosaic_gpu_ext as extension
 
-    plugin.speed_up_lowering()
-    assert extension._get_ptxas_isa_version() == extension._get_ptxas_isa_version() > 0
+    assert jax_private.ptx_version() == extension._get_ptxas_isa_version() > 0
     return extension._get_ptxas_isa_version.cache_info().misses
 
 
@@ -285,7 +284,7 @@ def test_ptxas_is_asked_for_its_version_once(worker):
 )
 def test_a_plugin_that_is_absent_or_unknown_is_refused(monkeypatch, installed, reason):
     monkeypatch.setattr(plugin, "_installed", lambda: installed)
-    plugin.speed_up_lowering()
+    jax_private.ptx_version()
     with pytest.raises(RuntimeError, match=reason) as raised:
         plugin.load(b"", 0)
     assert str(raised.value) == plugin.obstacle()

@@ -148,7 +148,7 @@ def test_hooks_on_the_kernels(family):
 def test_a_step_is_one_launch_while_nothing_is_attached(monkeypatch):
     model, x = build("kimi_linear"), torch.randn(2, 6, HIDDEN)
     layer = linear_layers(model)[0]
-    monkeypatch.setattr(transformers_layer, "decode", pytest.fail)
+    monkeypatch.setattr(transformers_layer, "_in_steps", pytest.fail)
     monkeypatch.setattr(transformers_layer, "_raw", pytest.fail)
     want = prompt_and_step(layer, model.config, x)
     with gdn.patch_transformers(layer):

@@ -30,7 +30,7 @@ from test_in_place import CASES, NUM_SLOTS, aliased_buffers, arguments, size_of
 
 import jaxgdn
 from jaxgdn._core import backends as core
-from jaxgdn._core import operation
+from jaxgdn._core import from_jax
 from jaxgdn.sharding import Specs
 from pallas_kernels.spec import Device
 
@@ -119,8 +119,8 @@ def decoded(*args):
 def unwarned():
     """Forgets the warnings given, and the traces and choices that gave them."""
     core.warn_once.cache_clear()
-    operation._program.cache_clear()
-    operation._run_traced.clear_cache()
+    from_jax._program.cache_clear()
+    from_jax.stage.clear_cache()
 
 
 @pytest.fixture

@@ -1,18 +1,19 @@
-"""The causal conv that comes before the recurrence, with its slot-indexed state."""
+"""The operations of the conv, on its state of slots, and their public functions."""
 
 from typing import Annotated
 
-import jax
-
 from jaxgdn._core import backends, contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import faults
 from jaxgdn._ops.conv import reference as xla
+from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.recurrent import draft_checks as drafts
-from jaxgdn._state.cache import ReplayCache, parts
+from jaxgdn._state.cache import Cache, parts
 from pallas_kernels import conv as kernels
 from pallas_kernels.spec import (
+    INDICES,
     Accepted,
     Array,
     ConvBias,
@@ -20,7 +21,6 @@ from pallas_kernels.spec import (
     ConvState,
     ConvWeight,
     Cursors,
-    Flags,
     Offsets,
     Operand,
     Parents,
@@ -55,13 +55,20 @@ def _prefill(
     conv_state: Updated[ConvState],
     slots: Slots,
     cu_seqlens: Offsets,
-    fresh: Flags | None,
+    fresh: Annotated[Array, Operand("rows", ("bool", *INDICES), "flags")] | None,
     saves: Saves | None,
     *,
     activation: str | None,
+    inverted: bool,
+    split: int | None,
 ) -> tuple[Result]:
+    """The last two are for SGLang, whose `inverted` flags mark the rows that have a history.
+
+    `split` gives an output of [C / split, tokens, split].
+    """
     contracts.saves(saves)
-    return output(x, weight, activation)
+    [result], (tokens, channels) = output(x, weight, activation), x.shape
+    return (result._replace(shape=(channels // split, tokens, split)) if split else result,)
 
 
 def _verify(
@@ -129,15 +136,16 @@ CONV_COMMIT = Operation(
 
 
 def conv_decode(
-    x: jax.Array,
-    weight: jax.Array,
-    conv_state: jax.Array,
-    slots: jax.Array,
-    bias: jax.Array | None = None,
+    front: FrontEnd,
+    x: Array,
+    weight: Array,
+    conv_state: Array,
+    slots: Array,
+    bias: Array | None = None,
     *,
     activation: str | None = "silu",
-    backend: str = "auto",
-) -> tuple[jax.Array, jax.Array]:
+    backend: BackendName = "auto",
+) -> tuple[Array, Array]:
     """One token for each row: y_t = activation(bias + sum_j weight_j x_(t - W + 1 + j)).
 
     Args:
@@ -150,41 +158,47 @@ def conv_decode(
     Returns:
       The output in the shape and dtype of `x`, zero for padding, and the new state.
     """
-    return CONV_DECODE(x, weight, bias, conv_state, slots, activation=activation, backend=backend)
+    return front.run(
+        CONV_DECODE, x, weight, bias, conv_state, slots, activation=activation, backend=backend
+    )
 
 
 def conv_prefill(
-    x: jax.Array,
-    weight: jax.Array,
-    conv_state: jax.Array,
-    slots: jax.Array,
-    cu_seqlens: jax.Array,
-    fresh: jax.Array | None = None,
-    bias: jax.Array | None = None,
+    front: FrontEnd,
+    x: Array,
+    weight: Array,
+    conv_state: Array,
+    slots: Array,
+    cu_seqlens: Array,
+    fresh: Array | None = None,
+    bias: Array | None = None,
     *,
-    save_at: jax.Array | None = None,
-    save_slots: jax.Array | None = None,
+    save_at: Array | None = None,
+    save_slots: Array | None = None,
     activation: str | None = "silu",
-    backend: str = "auto",
-) -> tuple[jax.Array, jax.Array]:
+    backend: BackendName = "auto",
+) -> tuple[Array, Array]:
     """`conv_decode` for sequences packed as for `prefill`, and with windows saved as there."""
     operands = x, weight, bias, conv_state, slots, cu_seqlens, fresh, Saves(save_at, save_slots)
-    return CONV_PREFILL(*operands, activation=activation, backend=backend)
+    return front.run(
+        CONV_PREFILL, *operands, activation=activation, inverted=False, split=None, backend=backend
+    )
 
 
 def conv_verify(
-    x: jax.Array,
-    weight: jax.Array,
-    conv_state: jax.Array,
-    conv_drafts: jax.Array,
-    slots: jax.Array,
-    cu_seqlens: jax.Array,
-    bias: jax.Array | None = None,
+    front: FrontEnd,
+    x: Array,
+    weight: Array,
+    conv_state: Array,
+    conv_drafts: Array,
+    slots: Array,
+    cu_seqlens: Array,
+    bias: Array | None = None,
     *,
-    parents: jax.Array | None = None,
+    parents: Array | None = None,
     activation: str | None = "silu",
-    backend: str = "auto",
-) -> tuple[jax.Array, jax.Array]:
+    backend: BackendName = "auto",
+) -> tuple[Array, Array]:
     """The conv of drafts packed as for `verify`. `conv_state` does not change.
 
     Returns:
@@ -192,22 +206,25 @@ def conv_verify(
       for `conv_commit`.
     """
     operands = x, weight, bias, conv_state, conv_drafts, slots, cu_seqlens, parents
-    return CONV_VERIFY(*operands, activation=activation, backend=backend)
+    return front.run(CONV_VERIFY, *operands, activation=activation, backend=backend)
 
 
 def conv_commit(
-    conv_state: jax.Array,
-    conv_drafts: jax.Array,
-    cache: ReplayCache,
-    slots: jax.Array,
-    accepted: jax.Array,
+    front: FrontEnd,
+    conv_state: Array,
+    conv_drafts: Array,
+    cache: Cache,
+    slots: Array,
+    accepted: Array,
     *,
-    backend: str = "auto",
-) -> jax.Array:
+    backend: BackendName = "auto",
+) -> Array:
     """Advances the conv's state by the accepted drafts.
 
     Call it before `commit`: `cache` tells how many drafts each slot has, so that the conv and
     the recurrence keep the same ones.
     """
-    cursors = parts(cache)[1].cursors
-    return CONV_COMMIT(conv_state, conv_drafts, cursors, slots, accepted, backend=backend)[0]
+    cursors = parts(cache, front.Cache)[1].cursors
+    return front.run(
+        CONV_COMMIT, conv_state, conv_drafts, cursors, slots, accepted, backend=backend
+    )[0]

@@ -73,9 +73,16 @@ def prefill(
     saves: Saves | None,
     *,
     activation: str | None,
+    inverted: bool,
+    split: int | None,
 ) -> tuple[jax.Array]:
+    def laid_out(out: jax.Array) -> jax.Array:
+        return out.reshape(len(x), x.shape[1] // split, split).swapaxes(0, 1) if split else out
+
     if not len(slots):
-        return (jnp.zeros_like(x),)
+        return (laid_out(jnp.zeros_like(x)),)
+    if inverted:
+        fresh = jnp.ones_like(slots) if fresh is None else fresh == 0
     width, spans, live = weight.shape[1], Spans.of(cu_seqlens, len(x)), is_live(slots, state)
     starts, ends, sound = spans
     history = read_history(state, slots, weight)
@@ -101,14 +108,7 @@ def prefill(
         possible = sound & (cuts == saves.save_at) & (saves.save_slots != slots)
         keep(saves.save_slots, starts + cuts, possible)
     out = where_rows(present, convolve(where_rows(present, windows), weight, bias, activation))
-    return (spans.spoil(out.astype(x.dtype), live & ~sound),)
-
-
-def resume(*operands: Any, activation: str | None, split: int | None) -> tuple[jax.Array]:
-    x, weight, bias, state, slots, cu_seqlens, resumes, saves = operands
-    fresh = jnp.ones_like(slots) if resumes is None else resumes == 0
-    [out] = prefill(x, weight, bias, state, slots, cu_seqlens, fresh, saves, activation=activation)
-    return (out.reshape(len(out), out.shape[1] // split, split).swapaxes(0, 1) if split else out,)
+    return (laid_out(spans.spoil(out.astype(x.dtype), live & ~sound)),)
 
 
 def windows_along(history: jax.Array, values: jax.Array, parents: jax.Array | None) -> jax.Array:

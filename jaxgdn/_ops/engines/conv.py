@@ -10,47 +10,23 @@ from jaxgdn._core.debug import Check
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import faults
 from jaxgdn._ops.conv.api import Inputs, output
-from jaxgdn._ops.conv.reference import resume
 from jaxgdn._ops.engines import conv_reference as xla
 from jaxgdn._ops.recurrent.draft_checks import VERIFY_FAULTS
-from pallas_kernels.conv import prompts
 from pallas_kernels.engines import conv as kernels
 from pallas_kernels.engines.spec import Links, Windows
 from pallas_kernels.spec import (
-    INDICES,
     Array,
     ConvBias,
     ConvState,
     ConvWeight,
     Offsets,
     Operand,
-    Saves,
+    PerRow,
     Slots,
     Updated,
 )
 
 Drafts = Annotated[Array, Operand("rows C max_draft", memory="any order")]
-Resumes = Annotated[Array, Operand("rows", ("bool", *INDICES), "flags")]
-
-
-def _resume(
-    x: Inputs,
-    weight: ConvWeight,
-    bias: ConvBias | None,
-    conv_state: Updated[ConvState],
-    slots: Slots,
-    cu_seqlens: Offsets,
-    resumes: Resumes | None,
-    saves: Saves | None,
-    *,
-    activation: str | None,
-    split: int | None,
-) -> tuple[Result]:
-    """Prefill, with a history only where `resumes` holds. `split` gives [C / split, T, split]."""
-    contracts.saves(saves)
-    [result] = output(x, weight, activation)
-    tokens, channels = x.shape
-    return (result._replace(shape=(channels // split, tokens, split)) if split else result,)
 
 
 def _roll(
@@ -60,7 +36,7 @@ def _roll(
     conv_state: Updated[ConvState],
     slots: Slots,
     cu_seqlens: Offsets,
-    accepted: Slots,
+    accepted: PerRow,
     *,
     max_draft: int,
     activation: str | None,
@@ -80,7 +56,7 @@ def _speculate(
     bias: ConvBias | None,
     conv_state: Updated[ConvState],
     slots: Slots,
-    accepted: Slots | None,
+    accepted: PerRow | None,
     kept: Windows | None,
     links: Links | None,
     *,
@@ -116,13 +92,6 @@ def _accepted(accepted: ndarray, conv_state: ndarray, live: ndarray, sizes: faul
     faults.forbid(live & ((accepted < 1) | (accepted > most)), message, accepted)
 
 
-CONV_RESUME = Operation(
-    "conv_prefill",
-    _resume,
-    *backends.mosaic(prompts.resume),
-    backends.xla(resume),
-    faults=faults.OF_ROWS,
-)
 CONV_ROLL = Operation(
     "conv_roll",
     _roll,

@@ -12,15 +12,16 @@ from jaxgdn._core.operation import Operation
 from jaxgdn._ops.engines import requests_reference as xla
 from jaxgdn._ops.recurrent import ring_reference as xla_ring
 from jaxgdn._ops.recurrent.verify import VERIFY
-from pallas_kernels.decode.plain import obstacle
 from pallas_kernels.engines import request_rings as kernels
 from pallas_kernels.engines.spec import RequestRing, RingOwners
 from pallas_kernels.ring import verify as verify_kernel
+from pallas_kernels.ring.block import ring_obstacle
 from pallas_kernels.spec import (
     Array,
     Offsets,
     Operand,
     Parents,
+    PerRow,
     Pool,
     Ring,
     Rule,
@@ -30,7 +31,7 @@ from pallas_kernels.spec import (
     Updated,
 )
 
-Pools = Annotated[Array, Operand("states HV V K", memory="vectors")]
+Pools = Annotated[Array, Operand("states HV V K", memory="vectors", role="states")]
 
 
 def _verify(
@@ -40,7 +41,7 @@ def _verify(
     slots: Slots,
     cu_seqlens: Offsets,
     parents: Parents | None,
-    requests: Slots,
+    requests: PerRow,
     *,
     rule: Rule,
     max_draft: int,
@@ -55,8 +56,8 @@ def _accept(
     ring: Updated[RequestRing],
     owners: Updated[RingOwners],
     slots: Slots,
-    requests: Slots,
-    last_drafts: Slots,
+    requests: PerRow,
+    last_drafts: PerRow,
     parents: Parents | None,
     saves: Saves | None,
 ) -> tuple[()]:
@@ -74,7 +75,7 @@ def _settle(
     ring: Updated[RequestRing],
     owners: RingOwners,
     slots: Slots,
-    requests: Slots | None,
+    requests: PerRow | None,
 ) -> tuple[()]:
     """Makes the checkpoints in `slots` true states. A slot may be named twice.
 
@@ -100,6 +101,10 @@ def _on_a_ring(function: Any) -> Any:
     return call
 
 
+def _obstacle(ring: RequestRing, **more: Any) -> str | None:
+    return ring_obstacle(ring=Ring(*ring), **more)
+
+
 def _verify_obstacle(ring: RequestRing, **more: Any) -> str | None:
     return verify_kernel.obstacle(ring=Ring(*ring), **more)
 
@@ -113,8 +118,14 @@ VERIFY_REQUESTS = Operation(
     backends.xla(_on_a_ring(xla_ring.verify)),
 )
 ACCEPT = Operation(
-    "accept", _accept, *backends.mosaic(kernels.accept, obstacle=obstacle), backends.xla(xla.accept)
+    "accept",
+    _accept,
+    *backends.mosaic(kernels.accept, needs=backends.TENSOR_CORES, obstacle=_obstacle),
+    backends.xla(xla.accept),
 )
 SETTLE = Operation(
-    "settle", _settle, *backends.mosaic(kernels.settle, obstacle=obstacle), backends.xla(xla.settle)
+    "settle",
+    _settle,
+    *backends.mosaic(kernels.settle, needs=backends.TENSOR_CORES, obstacle=_obstacle),
+    backends.xla(xla.settle),
 )

@@ -16,6 +16,7 @@ from pallas_kernels.spec import (
     Offsets,
     Operand,
     Parents,
+    PerRow,
     Pool,
     Rule,
     Slots,
@@ -55,10 +56,10 @@ def _record(
 
 def _into_slots(
     tokens: Tokens,
-    pool: Updated[Annotated[Array, Operand("states HV V K", memory="vectors")]],
-    slots: Annotated[Array, Operand("rows max_draft", INDICES)],
+    pool: Updated[Annotated[Array, Operand("states HV V K", memory="vectors", role="states")]],
+    slots: Annotated[Array, Operand("rows max_draft", INDICES, role="slots")],
     cu_seqlens: Offsets,
-    accepted: Slots,
+    accepted: PerRow,
     *,
     rule: Rule,
 ) -> tuple[Result]:

@@ -1,80 +1,77 @@
-"""A layer's matrix products.
+"""`x @ weight` for several weights.
 
 XLA gives each a launch or two, and copies small weights side by side on every call. For the few
 rows of a decode step, a kernel does them all at once.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxgdn._core import backends, transforms
-from jaxgdn._core.shards import per_shard
+from jaxgdn._core import backends, from_jax
+from jaxgdn._core.backends import BackendName
+from jaxgdn._core.contracts import Result
+from jaxgdn._core.operation import Operation
+from jaxgdn._ops.matmul.reference import product
 from pallas_kernels import projection
-from pallas_kernels.mosaic.target import Target, building
-from pallas_kernels.spec import Device
-
-_KERNEL, *_ = backends.mosaic(projection.project, needs=backends.TENSOR_CORES)
+from pallas_kernels.spec import Array, Operand
 
 
-def project(x: jax.Array, *weights: jax.Array, backend: str) -> tuple[jax.Array, ...]:
-    """`x @ weight` for each, in the weights' dtype, which if float32 is not cut to TF32."""
-    device, results = backends.device_of(weights[0]), {}
-    if _has_kernel(backend, device) and all(map(_is_on_one_device, (x, *weights))):
-        served = {i: w for i, w in enumerate(weights) if _serves(x, w, weights[0])}
-        if served:
-            products = _launch(device, x.astype(weights[0].dtype), [*served.values()])
-            results = dict(zip(served, products, strict=True))
-    return tuple(results[i] if i in results else _product(x, w) for i, w in enumerate(weights))
+class Weights(NamedTuple):
+    first: Annotated[Array, Operand("inputs N1")]
+    second: Annotated[Array, Operand("inputs N2")] | None = None
+    third: Annotated[Array, Operand("inputs N3")] | None = None
+    fourth: Annotated[Array, Operand("inputs N4")] | None = None
+
+    @property
+    def given(self) -> list[Array]:
+        return [x for x in self if x is not None]
 
 
-def _has_kernel(backend: str, device: Device) -> bool:
-    """It has no portable form, since only on Hopper is it known to beat XLA's products."""
-    is_chosen = backend == "mosaic" or (backend == "auto" and not _KERNEL.hardware_obstacle(device))
-    return is_chosen and not backends.MOSAIC.software_obstacle()
+def _contract(
+    x: Annotated[Array, Operand("tokens inputs")], weights: Weights
+) -> tuple[Result, ...]:
+    return tuple(Result((x.shape[0], w.shape[1]), w.dtype_name) for w in weights.given)
 
 
-def _is_on_one_device(x: jax.Array) -> bool:
+PROJECT = Operation(
+    "project",
+    _contract,
+    # It has no portable form, since only on Hopper is it known to beat XLA's products.
+    *backends.mosaic(
+        lambda x, weights: projection.project(x, weights.given),
+        {"mosaic": backends.MOSAIC},
+        backends.TENSOR_CORES,
+    ),
+    backends.xla(lambda x, weights: tuple(product(x, w) for w in weights.given)),
+)
+
+
+def project(x: jax.Array, *weights: jax.Array, backend: BackendName) -> tuple[jax.Array, ...]:
+    """`x @ weight` for each, in the weights' dtype, which if float32 is not cut to TF32.
+
+    XLA's own product is as fast for most shapes, so it takes those without a warning.
+    """
+    served = {i: w for i, w in enumerate(weights) if _serves(x, w, weights[0])}
+    results: dict[int, Any] = {}
+    if served and _has_kernel(backend, [x, *weights]):
+        operands = x.astype(weights[0].dtype), Weights(*served.values())
+        results = dict(zip(served, from_jax.run(PROJECT, *operands, backend=backend), strict=True))
+    return tuple(results[i] if i in results else product(x, w) for i, w in enumerate(weights))
+
+
+def _has_kernel(backend: BackendName, arrays: Sequence[jax.Array]) -> bool:
     """XLA can divide its own product among the devices of a mesh, but not a kernel."""
-    mesh = jax.typeof(x).sharding.mesh
-    return all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items())
+    if backend == "auto":
+        backend = PROJECT.choose(backend, backends.device_of(arrays[1]), False).backend
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+    divided = any(
+        n > 1 and axis not in x.manual_axes for x in meshes for axis, n in x.shape.items()
+    )
+    return backend == "mosaic" and not divided
 
 
 def _serves(x: jax.Array, weight: jax.Array, first: jax.Array) -> bool:
     fits = weight.ndim == 2 and (len(weight), weight.dtype) == (x.shape[1], first.dtype)
     return fits and projection.serves(x, weight)
-
-
-@jax.custom_jvp
-def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    if weight.shape[-1] > projection.NARROW:  # Or XLA would copy it beside another on every call.
-        x, weight = jax.lax.optimization_barrier((x, weight))
-    return _dot(x, weight)
-
-
-@_product.defjvp
-def _product_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
-    """A padding row may hold NaN, which its cotangent of zero would not keep from the weight."""
-    (x, weight), (dx, dweight) = primals, tangents
-    return _product(x, weight), _dot(dx, weight) + _dot(jnp.where(jnp.isfinite(x), x, 0), dweight)
-
-
-def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
-    precision = "highest" if weight.dtype == jnp.float32 else None
-    return jnp.dot(x.astype(weight.dtype), weight, precision=precision)
-
-
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _launch(device: Device, x: jax.Array, weights: list[jax.Array]) -> tuple[jax.Array, ...]:
-    def kernel(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        with building(Target(_KERNEL.built_for(device))):
-            return projection.project(arrays[0], arrays[1:])
-
-    def reference(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        return tuple(_product(arrays[0], weight) for weight in arrays[1:])
-
-    staged = functools.partial(transforms.kernel, "project", kernel, reference)
-    return per_shard(staged, [x, *weights])

@@ -5,9 +5,11 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core import backends, contracts
+from jaxgdn._core import backends, contracts, from_jax
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operation import Operation
+from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.moe import reference as xla
 from pallas_kernels.moe import gating as gating_kernel
 from pallas_kernels.moe import permute as permute_kernel
@@ -134,7 +136,7 @@ def moe_permute_prepare(
     *,
     is_ep: bool = False,
     use_int64_offset: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Sorts routes by expert, stably.
 
@@ -149,22 +151,25 @@ def moe_permute_prepare(
     """
     ids = jnp.asarray(topk_ids) if isinstance(topk_ids, list | tuple) else topk_ids
     ids, dtype = ids.reshape(Arg.of("topk_ids", ids).size), _offset_dtype(use_int64_offset)
-    offsets, src2dst = PREPARE(ids, sorting=Sorting(num_experts, is_ep), backend=backend)
+    offsets, src2dst = from_jax.run(
+        PREPARE, ids, sorting=Sorting(num_experts, is_ep), backend=backend
+    )
     return offsets.astype(dtype), src2dst
 
 
 def topk_gating(
-    logits: jax.Array,
+    front: FrontEnd,
+    logits: Array,
     top_k: int,
-    bias: jax.Array | None = None,
+    bias: Array | None = None,
     *,
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
     groups: int | None = None,
     top_groups: int | None = None,
-    backend: str = "auto",
-) -> tuple[jax.Array, jax.Array]:
+    backend: BackendName = "auto",
+) -> tuple[Array, Array]:
     """Picks each token's experts from router logits [tokens, experts], best first.
 
     Ties go to the lowest id, and a NaN score ranks as -1e30.
@@ -181,24 +186,25 @@ def topk_gating(
       float32 weights and int32 ids, both [tokens, top_k].
     """
     gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
-    return GATING(logits, bias, gating=gating, backend=backend)
+    return front.run(GATING, logits, bias, gating=gating, backend=backend)
 
 
 def route(
-    logits: jax.Array,
+    front: FrontEnd,
+    logits: Array,
     top_k: int,
-    bias: jax.Array | None = None,
+    bias: Array | None = None,
     *,
     scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
     groups: int | None = None,
     top_groups: int | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Routing:
     """`topk_gating` and then `moe_permute_prepare`, in one launch for a few tokens."""
     gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
-    return Routing(*ROUTE(logits, bias, gating=gating, backend=backend))
+    return Routing(*front.run(ROUTE, logits, bias, gating=gating, backend=backend))
 
 
 def moe_permute(
@@ -208,7 +214,7 @@ def moe_permute(
     *,
     is_ep: bool = False,
     use_int64_offset: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Copies each token of `inputs` [tokens, hidden] to the rows of its experts.
 
@@ -219,7 +225,9 @@ def moe_permute(
       The rows [tokens * top_k, hidden], zero past the last expert's; `src2dst`; `expert_offsets`.
     """
     sorting, dtype = Sorting(num_experts, is_ep=True), _offset_dtype(use_int64_offset)
-    outputs, offsets, src2dst = PERMUTE(inputs, topk_ids, sorting=sorting, backend=backend)
+    outputs, offsets, src2dst = from_jax.run(
+        PERMUTE, inputs, topk_ids, sorting=sorting, backend=backend
+    )
     return outputs, src2dst, offsets.astype(dtype)
 
 
@@ -230,14 +238,16 @@ def moe_unpermute(
     topk_weights: jax.Array,
     routed_scaling_factor: float | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> jax.Array:
     """Each token's weighted sum [tokens, hidden] of its experts' rows, accumulated in float32.
 
     Dropped routes add nothing. `topk_ids` is only checked against the shape of `topk_weights`.
     """
     factor = unpermute_factor(topk_ids, topk_weights, routed_scaling_factor)
-    [out] = UNPERMUTE(topk_weights, inputs, src2dst, routed_scaling_factor=factor, backend=backend)
+    [out] = from_jax.run(
+        UNPERMUTE, topk_weights, inputs, src2dst, routed_scaling_factor=factor, backend=backend
+    )
     return out
 
 

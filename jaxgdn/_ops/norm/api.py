@@ -1,13 +1,13 @@
-"""The gated RMSNorm that comes after the recurrence."""
+"""The operation of the gated norm, and its public function."""
 
 import math
 from typing import Annotated
 
-import jax
-
-from jaxgdn._core import backends, contracts, meshes
-from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core import backends, contracts
+from jaxgdn._core.backends import BackendName
+from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
+from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.layer import reference as xla
 from pallas_kernels import norm as kernel
 from pallas_kernels.spec import Array, GatedNorm, Operand
@@ -35,7 +35,9 @@ def _contract(
     norm: GatedNorm,
     centered: bool,
     gate_first: bool,
+    keep_zeros: bool,
 ) -> tuple[Result]:
+    """With `keep_zeros`, the zeros of padding stay, whatever their gates hold."""
     check_norm(norm)
     for given in filter(None, (weight, bias)):
         message = f"`{given.name}` must have one row, or one for each group; got {given.shape}"
@@ -52,14 +54,15 @@ NORM = Operation(
 
 
 def gated_rms_norm(
-    x: jax.Array,
-    z: jax.Array,
-    weight: jax.Array,
+    front: FrontEnd,
+    x: Array,
+    z: Array,
+    weight: Array,
     *,
     eps: float = 1e-6,
     activation: str = "silu",
-    backend: str = "auto",
-) -> jax.Array:
+    backend: BackendName = "auto",
+) -> Array:
     """x / sqrt(mean(x^2) + eps) * weight * activation(z), over the last axis and in float32.
 
     Args:
@@ -67,10 +70,20 @@ def gated_rms_norm(
       weight: [V].
       activation: "silu" (Qwen) or "sigmoid" (Kimi).
     """
-    contracts.require(Arg.of("x", x).ndim, "`x` must have a last axis to normalise, got a scalar")
-    contracts.shape(Arg.of("z", z), x.shape)
-    contracts.shape(Arg.of("weight", weight), x.shape[-1:])
+    contracts.require(
+        front.describe("x", x).ndim, "`x` must have a last axis to normalise, got a scalar"
+    )
+    contracts.shape(front.describe("z", z), x.shape)
+    contracts.shape(front.describe("weight", weight), x.shape[-1:])
     shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
-    operands = *(meshes.replicated(y).reshape(shape) for y in (x, z)), weight[None], None
-    [out] = NORM(*operands, norm=norm, centered=False, gate_first=False, backend=backend)
+    operands = *(front.whole(y).reshape(shape) for y in (x, z)), weight[None], None
+    [out] = front.run(
+        NORM,
+        *operands,
+        norm=norm,
+        centered=False,
+        gate_first=False,
+        keep_zeros=False,
+        backend=backend,
+    )
     return out.reshape(x.shape)

@@ -17,7 +17,10 @@ def gated_norm(
     norm: GatedNorm,
     centered: bool = False,
     gate_first: bool = False,
+    keep_zeros: bool = False,
 ) -> tuple[jax.Array]:
+    if keep_zeros and z is not None:
+        z = jnp.where(x.any(axis=-1, keepdims=True), z, 0)
     activate = jax.nn.sigmoid if norm.activation == "sigmoid" else jax.nn.silu
     gate = 1.0 if z is None else activate(z.astype(F32))
     y = x.astype(F32) * (gate if gate_first else 1.0)

@@ -1,14 +1,18 @@
 """Plain decode."""
 
-import jax
+from collections.abc import Callable
+from typing import Any
 
 from jaxgdn._core import backends, contracts
+from jaxgdn._core.backends import Backend, BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import faults
+from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.recurrent import decode_reference as recurrence
+from jaxgdn._ops.recurrent.rowwise import rowwise
 from pallas_kernels.decode import plain
-from pallas_kernels.spec import Pool, Rule, Tokens, TokenSlots, Updated
+from pallas_kernels.spec import Array, Pool, Rule, Tokens, TokenSlots, Updated, is_compressed
 from pallas_kernels.triton import launch as triton
 
 
@@ -20,32 +24,40 @@ def contract(
     return (Result((*slots.shape, 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype_name),)
 
 
+def on_triton(kernel: Callable[..., Any], **more: Any) -> Backend:
+    def obstacle(pool: Array, **_: Any) -> str | None:
+        return "the Triton kernels do not serve an 8-bit cache" if is_compressed(pool) else None
+
+    return Backend("triton", backends.TRITON, kernel, obstacle, **more)
+
+
 DECODE = Operation(
     "decode",
     contract,
     *backends.mosaic(plain.decode, obstacle=plain.obstacle),
-    backends.triton(triton.decode),
-    backends.xla(recurrence.decode, rowwise=True),
+    on_triton(triton.decode),
+    backends.xla(recurrence.decode, deterministically=rowwise),
     faults=faults.OF_ROWS,
 )
 
 
 def decode(
-    qkv: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    A_log: jax.Array,
-    dt_bias: jax.Array,
-    pool: jax.Array,
-    slots: jax.Array,
+    front: FrontEnd,
+    qkv: Array,
+    a: Array,
+    b: Array,
+    A_log: Array,
+    dt_bias: Array,
+    pool: Array,
+    slots: Array,
     *,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
     beta_scale: float = 1.0,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """Advances each row's sequence by one token.
 
     For each value head, in float32:
@@ -59,7 +71,8 @@ def decode(
       b: [B, HV].
       A_log: [HV].
       dt_bias: [HV] for GDN, [HV, K] for KDA.
-      pool: [slots, HV, V, K]. Donate it under jit to update it in place; otherwise it is copied.
+      pool: [slots, HV, V, K]. A tensor is updated in place. So is a JAX array that is donated
+        under jit; any other is copied.
       slots: [B] int32, distinct where live. One outside the pool is padding: its output is zero
         and no state is read or written.
       scale: Multiplies q. None means K ** -0.5.
@@ -73,6 +86,13 @@ def decode(
       The output [B, 1, HV, V] in the dtype of `qkv`, and the new pool.
     """
     tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound, beta_scale)
-    return DECODE(
-        tokens, pool, slots, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+    return front.run(
+        DECODE,
+        tokens,
+        pool,
+        slots,
+        rule=rule,
+        out_dtype=None,
+        backend=backend,
+        deterministic=deterministic,
     )

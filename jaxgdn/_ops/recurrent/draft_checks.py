@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from jaxgdn._core.debug import Check, waiting_check
 from jaxgdn._ops import faults
-from jaxgdn._state.cache import RING_FAULTS
+from jaxgdn._ops.recurrent.ring_checks import RING_FAULTS
 from pallas_kernels.spec import BRANCH_BIT, DRAFT_START, DRAFTS
 
 #: How many rows of drafts are remembered. The commit of an older one gets fewer checks.

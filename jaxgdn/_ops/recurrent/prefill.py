@@ -1,49 +1,50 @@
-"""Prefill, from packed tokens or from ready-made ones, and with the gated norm after it."""
+"""Prefill, from packed tokens or from ready-made ones."""
 
 import functools
-from collections.abc import Callable
-from typing import Annotated, Any
-
-import jax
-import jax.numpy as jnp
+from typing import Any, NamedTuple
 
 from jaxgdn._core import backends, contracts
-from jaxgdn._core.backends import Backend
-from jaxgdn._core.contracts import Arg, Result
+from jaxgdn._core.backends import BackendName
+from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops import faults
-from jaxgdn._ops.norm.api import check_norm
+from jaxgdn._ops.front import FrontEnd
+from jaxgdn._ops.indexing import written_slots
 from jaxgdn._ops.recurrent import prefill_reference as xla
-from jaxgdn._ops.recurrent.flush import FLUSH
-from jaxgdn._ops.recurrent.states import READ, WRITE, stand_ins
-from jaxgdn._state.cache import RING_FAULTS, ReplayCache, join, split
+from jaxgdn._ops.recurrent.replay import FLUSH
+from jaxgdn._ops.recurrent.states import READ, WRITE
+from jaxgdn._state.cache import Cache, split
 from pallas_kernels.prefill import chunked
 from pallas_kernels.spec import (
     Array,
     Checkpoints,
-    Cursors,
     Flags,
-    GatedNorm,
-    NormGate,
     Offsets,
-    Operand,
     Pool,
     ReadyTokens,
-    Ring,
     Rule,
     Saves,
     Slots,
     Tokens,
     Tracks,
     Updated,
-    is_compressed,
     state_rows,
+    state_shape,
 )
+
+
+class Prompts(NamedTuple):
+    """The rows of a prefill, as its operations take them."""
+
+    slots: Array
+    cu_seqlens: Array
+    fresh: Array | None
+    saves: Saves | None
 
 
 def _packed(
     tokens: Tokens,
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     slots: Slots,
     cu_seqlens: Offsets,
     fresh: Flags | None,
@@ -52,26 +53,11 @@ def _packed(
     rule: Rule,
     chunk_states: bool,
 ) -> tuple[Result, Result | None]:
+    """A call on an 8-bit pool is only checked. `advance` runs it on copies."""
     contracts.packed_heads(tokens.qkv, pool)
     contracts.rule(rule)
     contracts.saves(saves)
     return _results(tokens.qkv, pool, slots, chunk_states)
-
-
-def _normed(
-    tokens: Tokens,
-    gate: NormGate,
-    pool: Updated[Pool],
-    slots: Slots,
-    cu_seqlens: Offsets,
-    fresh: Flags | None,
-    saves: Saves | None,
-    *,
-    rule: Rule,
-    norm: GatedNorm,
-) -> tuple[Result]:
-    check_norm(norm)
-    return _packed(tokens, pool, slots, cu_seqlens, fresh, saves, rule=rule, chunk_states=False)[:1]
 
 
 def _ready(
@@ -103,84 +89,54 @@ def _check_tracks(tracks: Tracks) -> None:
 
 
 def _results(like: Any, pool: Any, slots: Any, chunk_states: bool) -> tuple[Result, Result | None]:
-    tokens, (_, HV, V, K) = like.shape[0], pool.shape
+    tokens, (_, HV, V, K) = like.shape[0], state_shape(pool)
     states = Result((state_rows(tokens, slots.size), HV, V, K), like.dtype_name)
     return Result((tokens, HV, V), like.dtype_name), states if chunk_states else None
 
 
-def _rows(
-    pool: Checkpoints,
-    ring: Ring,
-    slots: Slots,
-    cu_seqlens: Offsets,
-    fresh: Flags | None,
-    saves: Saves | None,
-    qkv: Annotated[Array, Operand("tokens C")],
-) -> tuple[()]:
-    """The rules for the real slots of a prefill that runs on copies."""
-    contracts.packed_heads(qkv, pool)
-    contracts.saves(saves)
-    return ()
-
-
-def _saved(cursors: Updated[Cursors], slots: Slots, saves: Saves) -> tuple[()]:
-    return ()
-
-
-def _backends(kernel: Callable[..., Any], reference: Callable[..., Any]) -> tuple[Backend, ...]:
-    return (
-        *backends.mosaic(
-            functools.partial(kernel, form="split"),
-            "-split",
-            backends.TENSOR_CORES,
-            obstacle=chunked.split_obstacle,
-            suits=chunked.prefers_split,
-            varies_because="where it cuts a sequence depends on the batch",
-        ),
-        *backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=chunked.obstacle),
-        *backends.mosaic(
-            functools.partial(kernel, form="fused"),
-            "-fused",
-            backends.TENSOR_CORES,
-            obstacle=chunked.obstacle,
-        ),
-        backends.xla(reference),
-    )
-
-
-_BACKENDS = _backends(chunked.prefill, xla.prefill)
-PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=faults.OF_ROWS)
-READY_PREFILL = Operation("prefill", _ready, *_BACKENDS, faults=faults.OF_ROWS)
-NORMED_PREFILL = Operation(
-    "prefill",
-    _normed,
-    *_backends(chunked.normed_prefill, xla.normed_prefill),
-    faults=faults.OF_ROWS,
+_BACKENDS = (
+    *backends.mosaic(
+        functools.partial(chunked.prefill, form="split"),
+        {"mosaic-split": backends.MOSAIC, "interpret-split": backends.INTERPRET},
+        backends.TENSOR_CORES,
+        obstacle=chunked.split_obstacle,
+        suits=chunked.prefers_split,
+        varies_because="where it cuts a sequence depends on the batch",
+    ),
+    *backends.mosaic(chunked.prefill, needs=backends.TENSOR_CORES, obstacle=chunked.obstacle),
+    *backends.mosaic(
+        functools.partial(chunked.prefill, form="fused"),
+        {"mosaic-fused": backends.MOSAIC, "interpret-fused": backends.INTERPRET},
+        backends.TENSOR_CORES,
+        obstacle=chunked.obstacle,
+    ),
+    backends.xla(xla.prefill),
 )
-#: It is only checked, and never runs.
-PREFILL_ROWS = Operation("prefill", _rows, backends.xla(lambda *_: ()), faults=RING_FAULTS)
-_EMPTY_SAVED_RINGS = Operation("prefill", _saved, backends.xla(xla.empty_saved_rings))
+PREFILL = Operation("prefill", _packed, *_BACKENDS, faults=faults.OF_ROWS)
+#: As FLA and SGLang call it.
+CHUNK_RULE = Operation("chunk_gated_delta_rule", _ready, *_BACKENDS, faults=faults.OF_ROWS)
 
 
 def prefill(
-    qkv: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    A_log: jax.Array,
-    dt_bias: jax.Array,
-    pool: jax.Array | ReplayCache,
-    slots: jax.Array,
-    cu_seqlens: jax.Array,
-    fresh: jax.Array | None = None,
+    front: FrontEnd,
+    qkv: Array,
+    a: Array,
+    b: Array,
+    A_log: Array,
+    dt_bias: Array,
+    pool: Array | Cache,
+    slots: Array,
+    cu_seqlens: Array,
+    fresh: Array | None = None,
     *,
-    save_at: jax.Array | None = None,
-    save_slots: jax.Array | None = None,
+    save_at: Array | None = None,
+    save_slots: Array | None = None,
     chunk_states: bool = False,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
     beta_scale: float = 1.0,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
 ) -> tuple[Any, ...]:
     """Advances packed sequences by any number of tokens each, 64 at a time.
@@ -204,80 +160,77 @@ def prefill(
       [(tokens + 63 N) // 64, HV, V, K] in the dtype of `qkv`: ceil(length / 64) states for each
       sequence in turn, then zeros.
     """
-    tokens, rows = Tokens(qkv, a, b, A_log, dt_bias), (slots, cu_seqlens, fresh)
-    options: dict[str, Any] = {"rule": Rule(scale, l2norm, lower_bound, beta_scale)}
-    options |= {"chunk_states": chunk_states, "backend": backend, "deterministic": deterministic}
-    out, states, pool = _run(PREFILL, [tokens], pool, rows, Saves(save_at, save_slots), options)
+    out, states, pool = advance(
+        front,
+        Tokens(qkv, a, b, A_log, dt_bias),
+        pool,
+        Prompts(slots, cu_seqlens, fresh, Saves(save_at, save_slots)),
+        rule=Rule(scale, l2norm, lower_bound, beta_scale),
+        chunk_states=chunk_states,
+        backend=backend,
+        deterministic=deterministic,
+    )
     return (out, pool, states) if chunk_states else (out, pool)
 
 
-def normed_prefill(
-    tokens: Tokens,
-    gate: NormGate,
-    pool: jax.Array | ReplayCache,
-    slots: jax.Array,
-    cu_seqlens: jax.Array,
-    fresh: jax.Array | None,
-    *,
-    saves: Saves,
-    rule: Rule,
-    norm: GatedNorm,
-    backend: str = "auto",
-    deterministic: bool = False,
+def advance(
+    front: FrontEnd, tokens: Tokens, state: Array | Cache, prompts: Prompts, **options: Any
 ) -> tuple[Any, ...]:
-    """`prefill` and then `gated_rms_norm`, with fewer trips to memory. Padding gives zeros."""
-    options = {"rule": rule, "norm": norm, "backend": backend, "deterministic": deterministic}
-    return _run(NORMED_PREFILL, [tokens, gate], pool, (slots, cu_seqlens, fresh), saves, options)
+    """Runs `PREFILL` on a pool or any cache. Returns its outputs, and then the new `state`."""
+    pool, ring = split(state, front.Cache)
+    compressed = str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
+    if not ring:
+        if compressed:
+            contracts.as_states(front.describe("pool", pool), compressible=False)
+        return front.run(PREFILL, tokens, pool, *prompts, **options)
 
-
-def _run(
-    operation: Operation,
-    inputs: list[Any],
-    states: jax.Array | ReplayCache,
-    rows: tuple[Any, ...],
-    saves: Saves,
-    options: dict[str, Any],
-) -> tuple[Any, ...]:
-    """The outputs, and then the new pool or cache."""
-    (pool, ring), slots = split(states), rows[0]
-    if ring and is_compressed(Arg.of("pool", pool)):
-        return _run_on_copies(operation, inputs, pool, ring, rows, saves, options)
-    if ring:
-        operation.validate(*inputs, pool, *rows, saves, **options)  # Refs change at once.
-        family, deterministic = operation.family(options["backend"]), options["deterministic"]
-        pool, ring = FLUSH(
-            pool, ring, slots, drop_drafts=True, backend=family, deterministic=deterministic
-        )
-    *outputs, pool = operation(*inputs, pool, *rows, saves, **options)
-    if ring and saves.save_slots is not None:
-        [cursors] = _EMPTY_SAVED_RINGS(ring.cursors, slots, saves, backend="xla")
+    front.validate(PREFILL, tokens, pool, *prompts, **options)  # Nothing is written before this.
+    choice: dict[str, Any] = {"deterministic": options.get("deterministic", False)}
+    choice["backend"] = PREFILL.family(options["backend"])
+    slots, saves = prompts.slots, prompts.saves or Saves(None, None)
+    if compressed:  # The rows advance as float32 copies.
+        indices = map(front.as_int32, (*prompts[:3], saves.save_slots))
+        sources, own, saved, targets = _stand_ins(front.xp, pool.shape[0], *indices)
+        [copies] = front.run(READ, pool, ring, sources, **choice)
+        prompts = prompts._replace(slots=own, saves=Saves(saves.save_at, saved))
+        *outputs, copies = front.run(PREFILL, tokens, copies, *prompts, **options)
+        front.inherit(ring.deltas, copies)
+        pool, cursors = front.run(WRITE, pool, ring.cursors, targets, copies, **choice)
+        # Only the rows without tokens have anything left to fold.
         ring = ring._replace(cursors=cursors)
-    return *outputs, join(pool, ring)
+        pool, ring = front.run(FLUSH, pool, ring, slots, drop_drafts=True, **choice)
+    else:
+        if saves.save_slots is not None:  # The flush empties their rings, and their states follow.
+            indices = map(front.as_int32, (slots, saves.save_slots))
+            slots = written_slots(front.xp, pool.shape[0], *indices)
+        pool, ring = front.run(FLUSH, pool, ring, slots, drop_drafts=True, **choice)
+        *outputs, pool = front.run(PREFILL, tokens, pool, *prompts, **options)
+    return *outputs, front.join(state, pool, ring)
 
 
-def _run_on_copies(
-    operation: Operation,
-    inputs: list[Any],
-    pool: Array,
-    ring: Ring,
-    rows: tuple[Any, ...],
-    saves: Saves,
-    options: dict[str, Any],
-) -> tuple[Any, ...]:
-    """`_run`, for an 8-bit cache."""
-    given = PREFILL_ROWS.validate(pool, ring, *rows, saves, inputs[0].qkv, backend="xla")
-    _, _, slots, cu_seqlens, fresh, saves, _ = given.values()
-    save_at, save_slots = saves or (None, None)
-    sources, own, saved, targets = stand_ins(
-        jnp, pool.shape[0], slots, cu_seqlens, fresh, save_slots
-    )
-    choice = {x: options[x] for x in ("backend", "deterministic")}
-    choice["backend"] = operation.family(choice["backend"])
-    [copies] = READ(pool, ring, sources, **choice)
-    *outputs, copies = operation(
-        *inputs, copies, own, cu_seqlens, fresh, Saves(save_at, saved), **options
-    )
-    pool, cursors = WRITE(pool, ring.cursors, targets, copies, **choice)
-    # Only the rows without tokens have anything left to fold.
-    new = FLUSH(pool, ring._replace(cursors=cursors), slots, drop_drafts=True, **choice)
-    return *outputs, join(*new)
+def _stand_ins(
+    xp: Any, count: int, slots: Array, cu_seqlens: Array, fresh: Array, save_slots: Array
+) -> tuple[Array, Array, Array, Array]:
+    """The slots of a prefill that runs on copies. `xp` is JAX's NumPy or torch.
+
+    Row n has state n of the copies, and saves to state n after all those. `count` is the number of
+    real slots, and all indices are int32.
+
+    Returns:
+      The real slot that each copy is read from, the rows' slots and save slots among the copies,
+      and the real slot that each copy is written to. A row that changes nothing is not written,
+      since that would round it again.
+    """
+    live = (slots >= 0) & (slots < count)
+    rows = xp.cumsum(xp.ones_like(slots), 0, dtype=slots.dtype) - 1
+    sources, changes = slots, (cu_seqlens[1:] != cu_seqlens[:-1]) & (cu_seqlens[1:] > 0)
+    if fresh is not None:
+        sources, changes = xp.where(fresh != 0, -1, slots), changes | (fresh != 0)
+    own, targets = xp.where(live, rows, -1), xp.where(changes, slots, -1)
+    if save_slots is None:
+        return sources, own, None, targets
+    saving = live & (save_slots >= 0) & (save_slots < count)
+    apart = save_slots != slots  # Otherwise the prefill must see the mistake too.
+    saved = xp.where(saving, xp.where(apart, rows + len(slots), rows), -1)
+    targets = [xp.where(apart, targets, slots), xp.where(saving & apart, save_slots, -1)]
+    return xp.concatenate([sources, xp.full_like(slots, -1)]), own, saved, xp.concatenate(targets)

@@ -13,15 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._ops.indexing import Spans, clear, is_live, put, take, where_rows
-from jaxgdn._ops.norm.reference import gated_norm
 from jaxgdn._ops.recurrent.decode_reference import F32, Steps, steps
 from pallas_kernels.spec import (
     CHUNK,
     NEGLIGIBLE,
-    GatedNorm,
     Heads,
     InPlace,
-    NormGate,
     ReadyTokens,
     Rule,
     Saves,
@@ -119,20 +116,6 @@ def prefill(
     start = pool.value, out, states, tracked.value, state
     pool.value, out, states, tracked.value, _ = lax.fori_loop(0, groups, group, start)
     return out, states
-
-
-def normed_prefill(
-    tokens: Tokens, gate: NormGate, pool: InPlace, *rows: Any, rule: Rule, norm: GatedNorm
-) -> tuple[jax.Array]:
-    """The zeros of padding stay, whatever their gates hold."""
-    out, _ = prefill(tokens, pool, *rows, rule=rule, chunk_states=False)
-    [normed] = gated_norm(out, *gate, None, norm=norm)
-    return (jnp.where(out == 0, out, normed),)
-
-
-def empty_saved_rings(cursors: InPlace, slots: jax.Array, saves: Saves) -> tuple[()]:
-    clear(cursors, saves.save_slots, is_live(slots, cursors))
-    return ()
 
 
 def _copy(pool: InPlace, sources: jax.Array, destinations: jax.Array, wanted: jax.Array) -> None:

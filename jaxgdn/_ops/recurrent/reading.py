@@ -5,17 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core.operands import as_array, as_kernels_take_it, value_of
+from jaxgdn._core import from_jax
+from jaxgdn._core.backends import BackendName
+from jaxgdn._core.operands import as_int32, value_of
 from jaxgdn._ops.indexing import is_live, where_rows
-from jaxgdn._ops.recurrent.flush import FLUSH, flush
+from jaxgdn._ops.recurrent.replay import FLUSH
 from jaxgdn._ops.recurrent.slots import RESET
 from jaxgdn._ops.recurrent.states import READ
-from jaxgdn._state.cache import ReplayCache, join, split
+from jaxgdn._state.cache import ReplayCache, split
 from pallas_kernels.spec import is_compressed
 
 
 def read_states(
-    cache: ReplayCache | jax.Array, slots: jax.Array, *, backend: str = "auto"
+    cache: ReplayCache | jax.Array, slots: jax.Array, *, backend: BackendName = "auto"
 ) -> jax.Array:
     """The true states of `slots` in a cache or a pool, as float32 [rows, HV, V, K].
 
@@ -24,19 +26,19 @@ def read_states(
     FLUSH.family(backend)
     slots = checked_slots(cache, None, slots)
     if is_compressed(split(cache)[0]):
-        return READ(*split(cache), slots, backend=backend)[0]
+        return from_jax.run(READ, *split(cache), slots, backend=backend)[0]
     pool, ring = split(rows_of(cache, slots))
     states = pool.astype(jnp.float32)
     if not ring or not len(slots):
         return states
-    return flush(join(states, ring), jnp.arange(len(slots)), backend=backend).pool
+    rows = jnp.arange(len(slots))
+    return from_jax.run(FLUSH, states, ring, rows, drop_drafts=False, backend=backend)[0]
 
 
 def checked_slots(recurrent: Any, conv: Any, slots: Any) -> jax.Array:
     """`slots` as int32, once they and the state have passed the contract."""
-    RESET.validate(*split(recurrent), conv, slots, backend="xla", deterministic=False)
-    field = RESET.signature.operands[-1]
-    return as_kernels_take_it(field, as_array(field, slots))
+    from_jax.validate(RESET, *split(recurrent), conv, slots, backend="xla", deterministic=False)
+    return as_int32(slots)
 
 
 @jax.jit(inline=True)

@@ -1,17 +1,20 @@
 """Speculative verify and commit."""
 
-import jax
-
 from jaxgdn._core import backends, contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
+from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.recurrent import draft_checks as drafts
 from jaxgdn._ops.recurrent import ring_reference as xla
-from jaxgdn._state.cache import ReplayCache, check_ring, join, parts
+from jaxgdn._ops.recurrent.ring_checks import check_ring
+from jaxgdn._ops.recurrent.rowwise import rowwise
+from jaxgdn._state.cache import AnyCache, parts
 from pallas_kernels.ring import commit as commit_kernel
 from pallas_kernels.ring import verify as verify_kernel
 from pallas_kernels.spec import (
     Accepted,
+    Array,
     Checkpoints,
     Offsets,
     Parents,
@@ -58,7 +61,7 @@ VERIFY = Operation(
     *backends.mosaic(
         verify_kernel.verify, needs=backends.TENSOR_CORES, obstacle=verify_kernel.obstacle
     ),
-    backends.xla(xla.verify, rowwise=True),
+    backends.xla(xla.verify, deterministically=rowwise),
     faults=drafts.VERIFY_FAULTS,
     notes=(drafts.note_trees,),
 )
@@ -72,24 +75,25 @@ COMMIT = Operation(
 
 
 def verify(
-    qkv: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    A_log: jax.Array,
-    dt_bias: jax.Array,
-    cache: ReplayCache,
-    slots: jax.Array,
-    cu_seqlens: jax.Array,
+    front: FrontEnd,
+    qkv: Array,
+    a: Array,
+    b: Array,
+    A_log: Array,
+    dt_bias: Array,
+    cache: AnyCache,
+    slots: Array,
+    cu_seqlens: Array,
     *,
     max_draft: int,
-    parents: jax.Array | None = None,
+    parents: Array | None = None,
     scale: float | None = None,
     l2norm: bool = True,
     lower_bound: float | None = None,
     beta_scale: float = 1.0,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
-) -> tuple[jax.Array, ReplayCache]:
+) -> tuple[Array, AnyCache]:
     """Computes the outputs of draft tokens, and leaves each sequence's state as it was.
 
     The drafts wait in the ring for `commit`. Another `verify` or a `replay_decode` drops them.
@@ -105,17 +109,33 @@ def verify(
     Returns:
       The output [tokens, HV, V], zero for padding, and the new cache.
     """
-    operands = Tokens(qkv, a, b, A_log, dt_bias), *parts(cache), slots, cu_seqlens, parents
-    rule = Rule(scale, l2norm, lower_bound, beta_scale)
-    out, pool, ring = VERIFY(
-        *operands, rule=rule, max_draft=max_draft, backend=backend, deterministic=deterministic
+    operands = (
+        Tokens(qkv, a, b, A_log, dt_bias),
+        *parts(cache, front.Cache),
+        slots,
+        cu_seqlens,
+        parents,
     )
-    return out, join(pool, ring)
+    rule = Rule(scale, l2norm, lower_bound, beta_scale)
+    out, pool, ring = front.run(
+        VERIFY,
+        *operands,
+        rule=rule,
+        max_draft=max_draft,
+        backend=backend,
+        deterministic=deterministic,
+    )
+    return out, front.join(cache, pool, ring)
 
 
 def commit(
-    cache: ReplayCache, slots: jax.Array, accepted: jax.Array, *, backend: str = "auto"
-) -> ReplayCache:
+    front: FrontEnd,
+    cache: AnyCache,
+    slots: Array,
+    accepted: Array,
+    *,
+    backend: BackendName = "auto",
+) -> AnyCache:
     """Advances each sequence by the drafts accepted since `verify`, and drops the rest.
 
     Args:
@@ -123,5 +143,5 @@ def commit(
       accepted: int32. For chains the counts [rows]. For trees the paths [rows, depth]: places in
         the row from a root down, padded with -1.
     """
-    pool, ring = parts(cache)
-    return join(pool, *COMMIT(ring, slots, accepted, backend=backend))
+    pool, ring = parts(cache, front.Cache)
+    return front.join(cache, pool, *front.run(COMMIT, ring, slots, accepted, backend=backend))

@@ -10,7 +10,7 @@ from interop import gradients
 from jaxgdn._compat import fla
 from jaxgdn._core import contracts
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.recurrent.prefill import READY_PREFILL
+from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import ReadyTokens, Saves, Tracks
 
@@ -28,8 +28,7 @@ def _unbatch(tokens: ReadyTokens, slots: Arg, cu_seqlens: Arg, **_: Any) -> dict
 
 
 _PREFILL = Bridge(
-    READY_PREFILL,
-    "chunk_gated_delta_rule",
+    CHUNK_RULE,
     labels={"pool": "initial_state", "slots": "initial_state_indices", "b": "beta"},
     adapt=_unbatch,
 )

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from jaxgdn._core import contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
-from jaxgdn._ops.conv.api import CONV_DECODE
-from jaxgdn._ops.engines.conv import CONV_RESUME, CONV_ROLL, CONV_SPECULATE
+from jaxgdn._ops.conv.api import CONV_DECODE, CONV_PREFILL
+from jaxgdn._ops.engines.conv import CONV_ROLL, CONV_SPECULATE
+from jaxgdn.torch._ops.bridges import run
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.spec import Saves
 
@@ -33,9 +35,8 @@ _DRAFTED = {
     "children": "retrieve_next_token",
     "siblings": "retrieve_next_sibling",
 }
-_DECODE = Bridge(CONV_DECODE)
 _DECODE_INTO = Bridge(CONV_DECODE, "conv_decode_into", into="out", adapt=_check_out)
-_RESUME = Bridge(CONV_RESUME, labels={"resumes": "has_initial_state"})
+_RESUME = Bridge(CONV_PREFILL, "causal_conv1d_fn", labels={"fresh": "has_initial_state"})
 _ROLL = Bridge(CONV_ROLL, labels=_ROLLED)
 _ROLL_INTO = Bridge(CONV_ROLL, "conv_roll_into", into="out", labels=_ROLLED, adapt=_check_out)
 _SPECULATE = Bridge(CONV_SPECULATE, labels=_DRAFTED)
@@ -65,7 +66,7 @@ def causal_conv1d_update(
     max_query_len: int = -1,
     num_accepted_tokens: Tensor | None = None,
     null_block_id: int | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """SGLang's conv for decode and verify, on x [N, C] or [N, C, D]. The keywords are vLLM's.
 
@@ -88,7 +89,7 @@ def causal_conv1d_update(
     )
     slots = _slots(conv_state_indices, rows, x, pad_slot_id, null_block_id)
     held = weight, bias, conv_state, slots
-    options: dict[str, Any] = {"activation": _activation(activation), "backend": backend}
+    options: dict[str, Any] = {"activation": activation_of(activation), "backend": backend}
     if num_accept_tokens is not None and num_accepted_tokens is not None:
         raise ValueError("`num_accept_tokens` and `num_accepted_tokens` are one argument: give one")
     accepted = _first(num_accepted_tokens if num_accept_tokens is None else num_accept_tokens, rows)
@@ -104,7 +105,7 @@ def causal_conv1d_update(
         return out
     if not packed and not records and accepted is None and x.ndim != 3:
         if out is None:
-            return _DECODE(x, *held, **options)[0]
+            return run(CONV_DECODE, x, *held, **options)[0]
         _DECODE_INTO(x, *held, out=out, **options)
         return out
 
@@ -122,7 +123,7 @@ def _prompts(x: Tensor, held: Any, offsets: Tensor | None, options: dict[str, An
     """Any number of tokens a row, all of which count."""
     resumes = torch.ones_like(held[-1], dtype=torch.bool)
     if offsets is not None:
-        return _RESUME(x, *held, offsets, resumes, None, split=None, **options)[0]
+        return _RESUME(x, *held, offsets, resumes, None, inverted=True, split=None, **options)[0]
     rows, _, length = x.shape
     offsets = torch.arange(rows + 1, dtype=torch.int32, device=x.device) * length
     return _prompts(x.mT.flatten(0, 1), held, offsets, options).unflatten(0, (rows, length)).mT
@@ -177,7 +178,7 @@ def causal_conv1d_fn(
     null_block_id: int | None = None,
     save_at: Tensor | None = None,
     save_slots: Tensor | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """SGLang's prefill conv, on packed x [C, T]. History is zero unless `has_initial_state`.
 
@@ -197,7 +198,8 @@ def causal_conv1d_fn(
     [out] = _RESUME(
         *(x.T, weight, bias, conv_states, slots, query_start_loc, resumes),
         Saves(save_at, save_slots),
-        activation=_activation(activation),
+        activation=activation_of(activation),
+        inverted=True,
         split=output_split_size or None,
         backend=backend,
     )
@@ -206,7 +208,7 @@ def causal_conv1d_fn(
     return out[:, : x.shape[1]].contiguous()  # Only the route through DLPack pads the tokens.
 
 
-def _activation(activation: bool | str | None) -> str | None:
+def activation_of(activation: bool | str | None) -> str | None:
     if activation not in (None, False, True, "silu", "swish"):
         raise AssertionError(
             f"`activation` must be None, a bool, 'silu' or 'swish', got {activation!r}"

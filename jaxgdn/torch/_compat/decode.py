@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from jaxgdn._core import contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
 from jaxgdn._ops.recurrent.decode import DECODE
 from jaxgdn._ops.recurrent.replay import REPLAY
@@ -134,7 +135,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     ssm_state_indices: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`jaxgdn.decode` for GDN. Writes `out` [B, 1, HV, V] and the pool, and returns both."""
     operands = Tokens(mixed_qkv, a, b, A_log, dt_bias), initial_state, ssm_state_indices
@@ -156,7 +157,7 @@ def fused_recurrent_kda_packed_decode(
     use_qk_l2norm_in_kernel: bool = False,
     lower_bound: float | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """The same for KDA, with `a` [B, HV K] and `dt_bias` [HV K]."""
     operands = Tokens(mixed_qkv, a, b, A_log, dt_bias), initial_state, ssm_state_indices
@@ -188,7 +189,7 @@ def fused_recurrent_linear_replayssm_decode(
     nk: int = 2,
     *,
     lower_bound: float | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`jaxgdn.replay_decode` on SGLang's rings, with cursors that the caller advances.
 

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.norm.api import NORM, check_norm
-from jaxgdn.torch._runtime.bridge import Bridge
+from jaxgdn.torch._ops.bridges import run
 from pallas_kernels.spec import GatedNorm
-
-_NORM = Bridge(NORM)
-_NORM_INTO = Bridge(NORM, "gated_rms_norm_into", into="out", labels={"z": "g"})
 
 
 def rms_norm_gated(
@@ -24,7 +22,7 @@ def rms_norm_gated(
     norm_before_gate: bool = True,
     is_rms_norm: bool = False,
     activation: str = "swish",
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """SGLang's gated norm. As there, it is a LayerNorm unless `is_rms_norm` is set.
 
@@ -36,12 +34,14 @@ def rms_norm_gated(
     size = channels if group_size is None else group_size
     if size < 1 or channels % size:
         raise AssertionError(f"`group_size` = {size} must divide the {channels} channels of `x`")
-    [out] = _NORM(
+    [out] = run(
+        NORM,
         *_rows(x, z, size),
         *_weights(weight, bias, channels, size),
         norm=GatedNorm(eps, activation),
         centered=not is_rms_norm,
         gate_first=not norm_before_gate,
+        keep_zeros=False,
         backend=backend,
     )
     return out.view(shape)
@@ -58,7 +58,7 @@ def fused_rms_norm_gated(
     residual_in_fp32: bool = False,
     eps: float = 1e-6,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Any:
     """The work of `FusedRMSNormGated`, as `rms_norm_gated` of SGLang's `fused_norm_gate`."""
     shape, size = x.shape, x.shape[-1]
@@ -68,14 +68,14 @@ def fused_rms_norm_gated(
         raise AssertionError(f"`residual` must be {tuple(shape)}, got {tuple(residual.shape)}")
     weights = _weights(weight, bias, size, size)
     kind = {"norm": GatedNorm(eps, activation), "centered": False, "gate_first": False}
-    options: dict[str, Any] = kind | {"backend": backend}
+    options: dict[str, Any] = kind | {"keep_zeros": False, "backend": backend}
     if residual is None and not prenorm:
         values, gates = _rows(x, g, size)
-        _NORM_INTO(values, gates, *weights, out=values, **options)
+        run(NORM, values, gates, *weights, out=values, **options)
         return values.view(shape)
     total = x.to(torch.float32, copy=True) if residual is None else x.float() + residual
     dtype = (torch.float32 if residual_in_fp32 else x.dtype) if residual is None else residual.dtype
-    x.copy_(_NORM(*_rows(total, g, size), *weights, **options)[0].view(shape))
+    x.copy_(run(NORM, *_rows(total, g, size), *weights, **options)[0].view(shape))
     return (x, total.to(dtype)) if prenorm else x
 
 
@@ -94,7 +94,7 @@ class FusedRMSNormGated(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        backend: str = "auto",
+        backend: BackendName = "auto",
     ) -> None:
         super().__init__()
         check_norm(GatedNorm(eps, activation))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from jaxgdn._compat import fla
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.engines.gates import GDN_GATING
 from jaxgdn.torch._compat import chunks
 from jaxgdn.torch._runtime.bridge import Bridge
@@ -23,7 +24,7 @@ def fused_gdn_gating(
     beta: float = 1.0,
     threshold: float = 20.0,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """The log decay and the write strength, each float32 [1, T, HV], from `a` and `b` [T, HV].
 
@@ -56,7 +57,7 @@ def chunk_gated_delta_rule(
     save_at: Tensor | None = None,
     save_slots: Tensor | None = None,
     chunk_states: bool = True,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
 ) -> tuple[Tensor, None, Tensor | None]:
     """SGLang's prefill. `initial_state` is the pool [slots, HV, V, K], and is updated in place.
@@ -134,7 +135,7 @@ def chunk_kda(
     output_indices: Tensor | None = None,
     save_at: Tensor | None = None,
     save_slots: Tensor | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """SGLang's prefill for KDA. See `chunk_gated_delta_rule` for the arguments that both have.
@@ -181,7 +182,7 @@ def fla_chunk_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    backend: str = "auto",
+    backend: BackendName = "auto",
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxgdn.torch._ops.moe import topk_gating
+from jaxgdn._core.backends import BackendName
+from jaxgdn.torch._ops.functions import TORCH
 
 
 def fused_topk(
@@ -21,7 +22,7 @@ def fused_topk(
     packed_out: Tensor | None = None,
     num_token_non_padded: Tensor | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`topk_gating` with SGLang's signature.
 
@@ -37,7 +38,7 @@ def fused_topk(
     if scoring_func == "sigmoid":
         scale = _scale(routed_scaling_factor, apply_routed_scaling_factor_on_output)
         options |= {"bias": correction_bias, "scale": scale}
-    weights, ids = topk_gating(gating_output, topk, **options, backend=backend)
+    weights, ids = TORCH.topk_gating(gating_output, topk, **options, backend=backend)
     if packed_out is None or scoring_func == "sigmoid":
         return weights, ids
     got, needs = ((tuple(x.shape), x.dtype, x.device) for x in (packed_out, ids))
@@ -63,7 +64,7 @@ def biased_grouped_topk(
     apply_routed_scaling_factor_on_output: bool | None = False,
     dp_pad_rows: Any = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`topk_gating` by sigmoid and within the best groups, with SGLang's signature.
 
@@ -76,7 +77,7 @@ def biased_grouped_topk(
     shared, factor = num_fused_shared_experts, routed_scaling_factor
     if not 0 <= shared < max(topk, 1):
         raise ValueError(f"`num_fused_shared_experts` = {shared} must be below `topk` = {topk}")
-    weights, ids = topk_gating(
+    weights, ids = TORCH.topk_gating(
         gating_output,
         topk - shared,
         correction_bias,

@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from jaxgdn._core.backends import BackendName
 from jaxgdn._models.families import FAMILIES
 from jaxgdn.torch._compat.transformers_layer import HOOKED_FORWARD, Plan, forward, is_plain
 
@@ -40,7 +41,7 @@ class Patch:
         self.undo()
 
 
-def patch_transformers(model: nn.Module, *, backend: str = "auto") -> Patch:
+def patch_transformers(model: nn.Module, *, backend: BackendName = "auto") -> Patch:
     """Makes this model's Gated DeltaNet or KDA layers run on jaxgdn's kernels, for inference.
 
     No class, weight or other model changes. The kernels have no gradients, so a backward pass that
@@ -98,7 +99,7 @@ def _is_written_in(home: str, function: Any) -> bool:
     return source == home
 
 
-def _plan(layer: nn.Module, cls: type, backend: str) -> Plan:
+def _plan(layer: nn.Module, cls: type, backend: BackendName) -> Plan:
     family = CLASSES[cls.__name__]
     parts = [getattr(layer, name, None) for name in (family.norm, family.gates)]
     forwards = [getattr(type(part), "forward", None) for part in parts]

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
 from interop import gradients
+from jaxgdn._core.backends import BackendName
 from jaxgdn._models.families import Family
-from jaxgdn.torch._compat.conv import causal_conv1d_fn
-from jaxgdn.torch._compat.norm import rms_norm_gated
+from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._compat.transformers_cache import Entry
 from jaxgdn.torch._compat.transformers_packing import offsets
-from jaxgdn.torch._ops.layer import fused_decode
-from jaxgdn.torch._ops.recurrent import decode, prefill
+from jaxgdn.torch._ops.functions import TORCH
+from pallas_kernels.spec import ConvAndNorm, GatedNorm, Rule, Tokens
 
 #: A module with one of accelerate's hooks keeps its own `forward` under this name.
 HOOKED_FORWARD = "_old_forward"
@@ -28,17 +30,7 @@ class Plan(NamedTuple):
     family: Family
     #: The `forward` functions of submodules that compute what the kernels do.
     plain_forwards: tuple[Any, ...]
-    backend: str
-
-
-class Inputs(NamedTuple):
-    """Those of the conv and the recurrence. The first three have a row for each token."""
-
-    qkv: Tensor
-    a: Tensor
-    b: Tensor
-    A_log: Tensor
-    dt_bias: Tensor
+    backend: BackendName
 
 
 def is_plain(module: Any, plan: Plan) -> bool:
@@ -87,7 +79,6 @@ def _mix(
     entry = Entry(cache, layer.layer_idx, B, T)
     cu_seqlens = offsets(kwargs, B, T, entry.may_pack)
     inputs, z, rule = _project(layer, family, x, skipped)
-    rule["backend"] = plan.backend
     weight, bias, norm = layer.conv1d.weight[:, 0], layer.conv1d.bias, getattr(layer, family.norm)
 
     rows, (C, width) = B if cu_seqlens is None else len(cu_seqlens) - 1, weight.shape
@@ -96,30 +87,25 @@ def _mix(
         inputs.qkv.new_zeros(rows, C, width - 1),
         inputs.qkv.new_zeros(rows, *z.shape[1:], K, dtype=torch.float32),
     )
-    norms, decodes = family.norm in skipped, entry.continues and T == 1
+    norms, steps = family.norm in skipped, entry.steps or int(entry.continues and T == 1)
     sources = [*inputs, weight, conv_state, pool, *([] if bias is None else [bias])]
+    options: dict[str, Any] = {"rule": rule, "norm": None, "backend": plan.backend}
+    around = ConvAndNorm(None, weight, bias, None, conv_state.detach())  # The kernels write to it.
     if norms:
         sources += [z, norm.weight]
-        options = {"eps": norm.variance_epsilon, "activation": getattr(norm, "activation", "silu")}
+        options["norm"] = GatedNorm(norm.variance_epsilon, getattr(norm, "activation", "silu"))
+        around = around._replace(z=z, norm_weight=norm.weight)
 
-    conv_state, pool = conv_state.detach(), pool.detach()  # The kernels write to these.
-    slots, (qkv, a, b, *gates) = torch.arange(rows, dtype=torch.int32, device=x.device), inputs
+    slots, pools = torch.arange(rows, dtype=torch.int32, device=x.device), [pool.detach()]
     with torch.no_grad():
-        if decodes and norms:
-            tensors = qkv, z, a, b, weight, *gates, norm.weight, conv_state, pool, slots, bias
-            out, pools = fused_decode(*tensors, **options | rule)[0], [pool]
+        if steps == T == 1:
+            out = composites.step(TORCH, inputs, around, pools[0], Steps(slots), **options)[0]
+        elif steps:
+            out, pools = _in_steps(inputs, around, pools[0], slots, steps, options)
         else:
             starts = _equal_rows(slots, T) if cu_seqlens is None else cu_seqlens
-            history = torch.ones_like(slots, dtype=torch.bool)
-            conv = qkv.T, weight, bias, conv_state, starts, None, slots, history
-            inputs = inputs._replace(qkv=causal_conv1d_fn(*conv, backend=plan.backend).T)
-            if steps := entry.steps or int(decodes):
-                out, pools = _in_steps(inputs, pool, slots, steps, rule)
-            else:
-                out, pools = prefill(*inputs, pool, slots, starts, **rule)[0], [pool]
-            if norms:
-                options |= {"is_rms_norm": True, "backend": plan.backend}
-                out = rms_norm_gated(x=out, weight=norm.weight, bias=None, z=z, **options)
+            prompts = Prompts(slots, starts, None, None)
+            out = composites.prefill(TORCH, inputs, around, pools[0], prompts, **options)[0]
     out = out.detach()  # Autograd refuses to mark a view that was made under `no_grad`.
     gradients.mark([out, *pools], gradients.tracked(sources))
     if cache is not None:
@@ -135,26 +121,36 @@ def _equal_rows(slots: Tensor, length: int) -> Tensor:
 
 
 def _in_steps(
-    inputs: Inputs, pool: Tensor, slots: Tensor, steps: int, rule: dict[str, Any]
+    tokens: Tokens, around: ConvAndNorm, pool: Tensor, slots: Tensor, steps: int, options: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Prefills each row up to its last `steps` tokens, and decodes those. Keeps every state."""
-    tokens, gates = [x.unflatten(0, (len(slots), -1)) for x in inputs[:3]], inputs[3:]
-    length, outputs, states = tokens[0].shape[1], [], []
+    rows, length = len(slots), len(tokens.qkv) // len(slots)
+
+    def between(start: int, end: int) -> tuple[Tokens, ConvAndNorm]:
+        def cut(x: Any) -> Any:
+            """A copy, so that one kernel serves every place in every length."""
+            if x is None:
+                return None
+            own = x.unflatten(0, (rows, length))[:, start:end]
+            return own.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+
+        return tokens.with_rows(cut), around._replace(z=cut(around.z))
+
+    outputs, states = [], []
     if first := length - steps:
-        qkv, a, b = (x[:, :first].flatten(0, 1) for x in tokens)
-        out, _ = prefill(qkv, a, b, *gates, pool, slots, _equal_rows(slots, first), **rule)
-        outputs, states = [out.unflatten(0, (len(slots), first))], [pool]
-    # With the steps first, each one's rows are dense whatever the length.
-    for qkv, a, b in zip(*(x[:, first:].transpose(0, 1).contiguous() for x in tokens), strict=True):
-        out, pool = decode(qkv, a, b, *gates, pool.clone() if states else pool, slots, **rule)
-        outputs.append(out)
+        prompts = Prompts(slots, _equal_rows(slots, first), None, None)
+        out, *_ = composites.prefill(TORCH, *between(0, first), pool, prompts, **options)
+        outputs, states = [out.unflatten(0, (rows, first))], [pool]
+    for t in range(first, length):
+        pool = pool.clone() if states else pool
+        outputs.append(composites.step(TORCH, *between(t, t + 1), pool, Steps(slots), **options)[0])
         states.append(pool)
     return torch.cat(outputs, dim=1).flatten(0, 1), states
 
 
 def _project(
     layer: Any, family: Family, x: Tensor, skipped: list[str]
-) -> tuple[Inputs, Tensor, dict[str, Any]]:
+) -> tuple[Tokens, Tensor, Rule]:
     """Also returns z [tokens, HV, V], and the options of the recurrence."""
 
     def through(owner: Any, stages: tuple[str, ...]) -> Tensor:
@@ -170,13 +166,13 @@ def _project(
     qkv = torch.cat([part.flatten(2) for part in parts], dim=-1) if len(parts) > 1 else parts[0]
     b = b.flatten(0, 1)
     a = a.reshape(*b.shape, -1) if family.kda else a.flatten(0, 1)
-    rule: dict[str, Any] = {"beta_scale": 2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0}
+    rule = Rule(beta_scale=2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0)
     if is_raw:
         gates = holder.A_log.flatten(), holder.dt_bias.view(a.shape[1:])
-        rule["lower_bound"] = _lower_bound(holder)
+        rule = rule._replace(lower_bound=_lower_bound(holder))
     else:
         gates = a.new_zeros(b.shape[1]), a.new_zeros(a.shape[1:])
-    return Inputs(qkv.flatten(0, 1), a, b, *gates), z.reshape(*b.shape, -1), rule
+    return Tokens(qkv.flatten(0, 1), a, b, *gates), z.reshape(*b.shape, -1), rule
 
 
 def _lower_bound(holder: Any) -> float | None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.engines.verify import RECORD
 from jaxgdn.torch._runtime.bridge import Bridge
 from pallas_kernels.engines.spec import RawRing, Scratch, SplitTokens
@@ -62,7 +63,7 @@ def fused_sigmoid_gating_delta_rule_update(
     k_states_buffer: Tensor | None = None,
     g_states_buffer: Tensor | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """Takes q, k [B, T, H, K] and v [B, T, HV, V] through their states, and returns o like v.
 

@@ -10,11 +10,12 @@ from interop import plugin
 from jaxgdn._core import backends
 from jaxgdn.torch._runtime import plan, rehearsal
 from jaxgdn.torch._runtime.plan import BOUNDARY
+from jaxgdn.torch._runtime.rehearsal import blank
 from jaxgdn_plugins import Engine, warn_once
 
 
 @functools.cache
-def backend() -> str:
+def backend() -> backends.BackendName:
     """Every call names it, because "auto" could end on XLA, which breaks an engine's graphs."""
     if not torch.cuda.is_available():
         return backends.MOSAIC.name
@@ -52,10 +53,6 @@ def obstacle(
 
 def decline(engine: Engine, what: str, reason: str) -> None:
     warn_once(f"{what} stays on {engine.name}'s own kernels, because {reason}")
-
-
-def blank(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def like(x: Tensor, rows: int) -> Tensor:

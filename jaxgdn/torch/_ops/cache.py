@@ -1,6 +1,5 @@
 """The replay cache on tensors, and the operations on whole slots of it. Changes are in place."""
 
-import dataclasses
 import importlib.util
 from typing import Any
 
@@ -10,13 +9,15 @@ from torch import Tensor
 from interop import gradients
 from interop.dlpack import dtype_name
 from interop.interrupts import uninterrupted
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.operation import Operation
-from jaxgdn._ops.recurrent.flush import FLUSH
+from jaxgdn._ops.recurrent.replay import FLUSH
 from jaxgdn._ops.recurrent.slots import COPY, RESET
 from jaxgdn._ops.recurrent.states import READ, WRITE
 from jaxgdn._state import cache as state
+from jaxgdn.torch._ops import bridges
 from jaxgdn.torch._runtime import plan
-from jaxgdn.torch._runtime.bridge import Bridge, is_traced, report
+from jaxgdn.torch._runtime.bridge import is_traced, report
 from jaxgdn.torch._runtime.plan import describe
 from pallas_kernels.spec import Ring
 
@@ -24,15 +25,8 @@ from pallas_kernels.spec import Ring
 PIECE = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class ReplayCache:
+class ReplayCache(state.Cache):
     """`jaxgdn.ReplayCache` with tensors. `pool` is the caller's own, unless the cache is 8-bit."""
-
-    pool: Tensor
-    deltas: Tensor
-    keys: Tensor
-    log_decays: Tensor
-    cursors: Tensor
 
     @classmethod
     def create(
@@ -55,55 +49,35 @@ class ReplayCache:
         slots = torch.arange(len(pool), dtype=torch.int32, device=pool.device)
         for first in range(0, len(pool), PIECE):
             piece = slice(first, first + PIECE)
-            WRITE_BRIDGE(heads, ring.cursors, slots[piece].clone(), pool[piece], backend="auto")
+            bridges.run(
+                WRITE, heads, ring.cursors, slots[piece].clone(), pool[piece], backend="auto"
+            )
         gradients.mark([ring.deltas], gradients.tracked([pool]))  # An int8 pool can carry no mark.
         return cls(heads, *ring)
 
-    @property
-    def ring_length(self) -> int:
-        return self.deltas.shape[2]
 
-
-def parts(cache: ReplayCache) -> tuple[Tensor, Ring]:
-    return state.parts(cache, ReplayCache)
-
-
-def split(held: Tensor | ReplayCache) -> tuple[Tensor, Ring | None]:
-    return state.split(held, ReplayCache)
-
-
-FLUSH_BRIDGE, READ_BRIDGE, WRITE_BRIDGE = map(Bridge, (FLUSH, READ, WRITE))
-
-
-def flush(
-    cache: ReplayCache, slots: Tensor, *, backend: str = "auto", deterministic: bool = False
-) -> ReplayCache:
-    """`jaxgdn.flush`."""
-    FLUSH_BRIDGE(
-        *parts(cache), slots, drop_drafts=False, backend=backend, deterministic=deterministic
-    )
-    return cache
-
-
-def read_states(cache: ReplayCache | Tensor, slots: Tensor, *, backend: str = "auto") -> Tensor:
+def read_states(
+    cache: ReplayCache | Tensor, slots: Tensor, *, backend: BackendName = "auto"
+) -> Tensor:
     """`jaxgdn.read_states`."""
-    pool, ring = split(cache)
+    pool, ring = state.split(cache, ReplayCache)
     _check(RESET, pool, ring, None, slots)
     FLUSH.family(backend)
     if pool.dtype == torch.int8:
-        return READ_BRIDGE(pool, ring, slots, backend=backend)[0]
+        return bridges.run(READ, pool, ring, slots, backend=backend)[0]
     inside = slots.long().clamp(0, len(pool) - 1)
     live = inside == slots.long()
     states = pool[inside].float().masked_fill_(~live[:, None, None, None], 0)
     if ring and len(slots):
         rows = torch.where(live, torch.arange(len(slots), device=slots.device), -1).int()
-        flush(ReplayCache(states, *(x[inside] for x in ring)), rows, backend=backend)
+        own = Ring(*(x[inside] for x in ring))
+        bridges.run(FLUSH, states, own, rows, drop_drafts=False, backend=backend)
     return states
 
 
 def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
     """`jaxgdn.reset`."""
-    pool, ring = parts(cache)
+    pool, ring = state.parts(cache, ReplayCache)
     _check(RESET, pool, ring, None, slots)
     held = [pool, ring.cursors]
     zeros = [x.new_zeros(x.shape[1:]).expand(len(slots), *x.shape[1:]) for x in held]
@@ -113,7 +87,7 @@ def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
 
 def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> ReplayCache:
     """`jaxgdn.copy_slots`."""
-    pool, ring = parts(cache)
+    pool, ring = state.parts(cache, ReplayCache)
     _check(COPY, pool, ring, None, None, sources, destinations)
     inside = sources.long().clamp(0, len(pool) - 1)
     slots = torch.where(inside == sources.long(), destinations.long(), -1)

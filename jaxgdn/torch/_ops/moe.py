@@ -3,15 +3,10 @@
 import torch
 from torch import Tensor
 
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.moe import api as ops
-from jaxgdn._ops.moe.api import Routing
-from jaxgdn.torch._runtime.bridge import Bridge
-from pallas_kernels.spec import Gating, Sorting
-
-_PREPARE, _GATING, _ROUTE = map(Bridge, (ops.PREPARE, ops.GATING, ops.ROUTE))
-_PERMUTE, _UNPERMUTE = map(Bridge, (ops.PERMUTE, ops.UNPERMUTE))
-_PERMUTE_INTO = Bridge(ops.PERMUTE, "moe_permute_into", into="outputs")
-_UNPERMUTE_INTO = Bridge(ops.UNPERMUTE, "moe_unpermute_into", into="outputs")
+from jaxgdn.torch._ops.bridges import run
+from pallas_kernels.spec import Sorting
 
 
 def moe_permute_prepare(
@@ -20,47 +15,12 @@ def moe_permute_prepare(
     use_int64_offset: bool = False,
     is_ep: bool = False,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`jaxgdn.moe_permute_prepare`. int64 offsets do not need JAX's x64 mode."""
     sorting = Sorting(num_experts, is_ep, use_int64_offset)
-    offsets, src2dst = _PREPARE(torch.flatten(topk_ids), sorting=sorting, backend=backend)
+    offsets, src2dst = run(ops.PREPARE, torch.flatten(topk_ids), sorting=sorting, backend=backend)
     return _offsets(offsets), src2dst
-
-
-def topk_gating(
-    logits: Tensor,
-    top_k: int,
-    bias: Tensor | None = None,
-    *,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    scale: float = 1.0,
-    groups: int | None = None,
-    top_groups: int | None = None,
-    backend: str = "auto",
-) -> tuple[Tensor, Tensor]:
-    """`jaxgdn.topk_gating`."""
-    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
-    weights, ids = _GATING(logits, bias, gating=gating, backend=backend)
-    return weights, ids
-
-
-def route(
-    logits: Tensor,
-    top_k: int,
-    bias: Tensor | None = None,
-    *,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    scale: float = 1.0,
-    groups: int | None = None,
-    top_groups: int | None = None,
-    backend: str = "auto",
-) -> Routing:
-    """`jaxgdn.route`."""
-    gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
-    return Routing(*_ROUTE(logits, bias, gating=gating, backend=backend))
 
 
 def moe_permute(
@@ -71,18 +31,16 @@ def moe_permute(
     is_ep: bool = False,
     outputs: Tensor | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`jaxgdn.moe_permute`, into `outputs` if that is given."""
     sorting = Sorting(num_experts, is_ep=True, wide=use_int64_offset)
-    if outputs is None:
-        outputs, offsets, src2dst = _PERMUTE(inputs, topk_ids, sorting=sorting, backend=backend)
-    else:
+    if outputs is not None:
         _check_outputs(outputs, inputs, topk_ids.numel())
-        offsets, src2dst = _PERMUTE_INTO(
-            inputs, topk_ids, out=outputs, sorting=sorting, backend=backend
-        )
-    return outputs, src2dst, _offsets(offsets)
+    rows, offsets, src2dst = run(
+        ops.PERMUTE, inputs, topk_ids, out=outputs, sorting=sorting, backend=backend
+    )
+    return rows, src2dst, _offsets(offsets)
 
 
 def moe_unpermute(
@@ -93,16 +51,16 @@ def moe_unpermute(
     routed_scaling_factor: float | None = None,
     outputs: Tensor | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """`jaxgdn.moe_unpermute`, into `outputs` if that is given."""
     operands = topk_weights, inputs, src2dst
     factor = ops.unpermute_factor(topk_ids, topk_weights, routed_scaling_factor)
-    if outputs is None:
-        return _UNPERMUTE(*operands, routed_scaling_factor=factor, backend=backend)[0]
-    _check_outputs(outputs, inputs, len(topk_ids))
-    _UNPERMUTE_INTO(*operands, out=outputs, routed_scaling_factor=factor, backend=backend)
-    return outputs
+    if outputs is not None:
+        _check_outputs(outputs, inputs, len(topk_ids))
+    return run(
+        ops.UNPERMUTE, *operands, out=outputs, routed_scaling_factor=factor, backend=backend
+    )[0]
 
 
 def _check_outputs(outputs: Tensor, inputs: Tensor, rows: int) -> None:

@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 from interop import gradients
 from interop.dlpack import dtype_name
 from jaxgdn._core import debug
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operation import Operation
 from jaxgdn.torch._runtime import plan, rehearsal, routes
@@ -69,16 +70,18 @@ class Bridge:
     def __call__(
         self,
         *operands: Any,
-        backend: str,
+        backend: BackendName,
         deterministic: bool = False,
         out: Any = None,
         **options: Any,
     ) -> Sequence[Any]:
-        flat = self.signature.flatten(operands, options)
-        tensors, settings = (
-            flat[: self.operand_count],
-            (*flat[self.operand_count :], backend, deterministic),
-        )
+        return self.run(operands, options, backend, deterministic, out)
+
+    def run(
+        self, operands: Any, options: Any, backend: str, deterministic: bool, out: Any = None
+    ) -> Sequence[Any]:
+        flat, count = self.signature.flatten(operands, options), self.operand_count
+        tensors, settings = flat[:count], (*flat[count:], backend, deterministic)
         if self.into:
             tensors.append(out)
         if sources := gradients.tracked(tensors):
@@ -101,7 +104,7 @@ class Bridge:
         results = self.custom_op(*tensors, *settings)
         return [results] if isinstance(results, torch.Tensor) else results or []
 
-    def validate(self, *operands: Any, backend: str, deterministic: bool, **options: Any) -> None:
+    def validate(self, operands: Any, options: Any, backend: str, deterministic: bool) -> None:
         """Raises what the call would, for a caller that has something to write before it."""
         flat = self.signature.flatten(operands, options)
         tensors, settings = self._parts((*flat, backend, deterministic))

@@ -25,7 +25,7 @@ class Form(NamedTuple):
     def key(self) -> str:
         """The same in every process that would lower it to the same kernels."""
         operation, backend, *rest = self.program
-        names = operation.name, operation.contract.__name__, backend.name
+        names = operation.name, backend.name
         return repr((_source(), plugin.versions(), names, rest, self.types, self.choices))
 
     def lower(self) -> Schedule:

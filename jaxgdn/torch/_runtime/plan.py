@@ -8,6 +8,7 @@ import torch
 
 from interop.dlpack import ALIGNMENT, dtype_name
 from jaxgdn._core import backends, contracts
+from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg, Result
 from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.operation import Operation, Program
@@ -42,7 +43,7 @@ class Plan(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """Whether the batch has no rows."""
-        rows = [arg for _, field, arg in self.operands if field.name == "slots"]
+        rows = [arg for _, field, arg in self.operands if field.role == "slots"]
         return not [*rows, self.operands[0][2]][0].size
 
     def allocate(self, make: Any) -> list[Any]:
@@ -78,7 +79,7 @@ def plan(
     args: Sequence[Arg | None],
     into: Arg | None,
     options: tuple[Any, ...],
-    backend: str,
+    backend: BackendName,
     deterministic: bool,
 ) -> Plan:
     """Checks a call, and resolves its backend."""
@@ -95,11 +96,11 @@ def allocate(results: Sequence[Result | None], device: torch.device, make: Any) 
     return [x and make(x.shape, dtype=getattr(torch, x.dtype_name), device=device) for x in results]
 
 
-def describe(name: str, tensor: Any) -> Arg:
+def describe(name: str, array: Any) -> Arg:
     """What the contracts see of a tensor."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"`{name}` must be a torch tensor, got {type(tensor).__name__}")
-    return Arg(name, tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stride(), tensor.device)
+    if not isinstance(array, torch.Tensor):
+        raise TypeError(f"`{name}` must be a torch tensor, got {type(array).__name__}")
+    return Arg(name, tuple(array.shape), dtype_name(array.dtype), array.stride(), array.device)
 
 
 @functools.cache
@@ -117,9 +118,3 @@ def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     if dtype != tensor.dtype and tensor.element_size() >= 4:
         tensor = tensor.long().clamp(-1, INT32_MAX)
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def written_slots(slots: torch.Tensor, save_slots: torch.Tensor, count: int) -> torch.Tensor:
-    """`slots`, and then each row's save slot, or padding if the row is outside `count` slots."""
-    slots, saved = (x if x.dtype == torch.int32 else dense_copy(x) for x in (slots, save_slots))
-    return torch.cat([slots, torch.where(slots.clamp(0, count - 1) == slots, saved, -1)])

@@ -43,6 +43,10 @@ def rehearse(device: torch.device) -> Iterator[Calls]:
         CURRENT.reset(token)
 
 
+def blank(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def ladder(most: int, step: float = 1.2) -> list[int]:
     """Sizes up to `most`, close enough together to meet every form of a kernel."""
     return sorted({min(round(step**i), most) for i in range(math.ceil(math.log(most, step)) + 1)})

@@ -7,12 +7,13 @@ import torch
 
 from interop import dlpack
 from interop.interrupts import uninterrupted
-from jaxgdn._core import operation
+from jaxgdn._core import from_jax
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import INT32_MAX
 from jaxgdn._core.signature import Field
+from jaxgdn._ops.indexing import written_slots
 from jaxgdn._ops.moe.api import GATING, PREPARE, ROUTE
-from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe, written_slots
+from jaxgdn.torch._runtime.plan import Plan, Tensors, dense_copy, describe
 from pallas_kernels.spec import Sorting
 
 #: Outside every pool, and past every expert.
@@ -36,10 +37,10 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
         if field.varies:
             inputs[i] = _padded(inputs[i], field, arg, sizes)
     if pools:
-        named = [i for i, field, _ in plan.operands if field.name in ("slots", "save_slots")]
+        named = [i for i, field, _ in plan.operands if field.role in ("slots", "save slots")]
         slots, count = inputs[named[0]], len(given[pools[0]])
         if len(named) > 1:
-            slots = written_slots(slots, inputs[named[1]], count)
+            slots = written_slots(torch, count, slots, inputs[named[1]])
         live = (slots >= 0) & (slots < count)
         places = torch.where(live, torch.arange(len(slots), device=plan.device), -1).int()
         for i, own in zip(named, places.chunk(len(named)), strict=True):
@@ -51,7 +52,10 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
             live[len(rows) :] &= ~same
         for i in pools:
             inputs[i] = given[i][slots.clamp(0, count - 1)]
-    padded, updated = dlpack.wrap(functools.partial(operation.run, plan.program))(inputs)
+    with plan.program.lowering():
+        padded, updated = dlpack.wrap(
+            functools.partial(from_jax.stage, plan.program, False, False)
+        )(inputs)
     results = [x and y[: x.shape[0]] for x, y in zip(plan.results, padded, strict=True)]
     writes = [
         (given[i], slots[live], new[live]) if i in pools else (given[i], ..., new[: len(given[i])])
@@ -71,7 +75,7 @@ def _padded(x: torch.Tensor, field: Field, arg: Arg, sizes: dict[str, int]) -> t
     axis = "tokens" if field.first_axis == "routes" and "tokens" in sizes else field.first_axis
     size = sizes[axis]
     more = size and ((1 << (size - 1).bit_length()) - size) * (sizes[field.first_axis] // size)
-    if field.name == "cu_seqlens":
+    if field.role == "offsets":
         x = torch.where(x > sizes["tokens"], PADDING, x)
         return torch.cat([x, x[-1:].expand(more)])
     fill = 0 if x.is_floating_point() else PADDING

@@ -33,7 +33,7 @@ def as_it_lies(field: Field, arg: Arg) -> View | None:
         order[1:] = sorted(order[1:], key=lambda i: -strides[i] * (arg.shape[i] > 1))
     sizes = [arg.shape[axis] for axis in order]
     extents = _enclosing(sizes, [strides[axis] for axis in order])
-    as_it_is = flags or arg.dtype_name in (*FLOATS, "int32") or field.name == "pool"
+    as_it_is = flags or arg.dtype_name in (*FLOATS, "int32") or field.role == "states"
     if not extents or not as_it_is:
         return None
     gaps = tuple(whole - size for whole, size in zip(extents, sizes, strict=True))

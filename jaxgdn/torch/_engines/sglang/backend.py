@@ -10,9 +10,10 @@ import torch
 from sglang.srt import runtime_context as context
 from torch import Tensor
 
+from jaxgdn._ops.layer.api import Steps
 from jaxgdn.torch._engines.sglang import batches, functions
 from jaxgdn.torch._engines.sglang.pool import Records
-from jaxgdn.torch._engines.sglang.steps import Rows, Step
+from jaxgdn.torch._engines.sglang.steps import Step
 from jaxgdn.torch._engines.sglang.warm_up import WarmUp
 from jaxgdn_plugins.sglang import Hook, is_old, stand_ins
 
@@ -62,7 +63,7 @@ class Backend:
         if metadata.replayssm_write_pos is not None and metadata.replayssm_force_flush is None:
             # As in a graph, so that a batch that is too large for one needs no other kernel.
             metadata.replayssm_force_flush = torch.zeros_like(slots, dtype=torch.int32)
-        rows = Rows(slots, metadata.replayssm_force_flush, metadata.replayssm_write_pos)
+        rows = Steps(slots, metadata.replayssm_force_flush, metadata.replayssm_write_pos)
         out = Step(layer, cache, self.kda, mixed_qkv, a, b).decode(rows, self.deterministic)
         backend._track_mamba_state_decode(
             forward_batch, cache.conv[0], cache.temporal, slots, layer.layer_id

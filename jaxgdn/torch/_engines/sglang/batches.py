@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._engines.sglang.pool import Records
-from jaxgdn.torch._engines.sglang.steps import Drafts, Prompts
+from jaxgdn.torch._engines.sglang.steps import Drafts
 from pallas_kernels.spec import Saves
 
 
@@ -34,7 +35,7 @@ def _captured_prompts(tables: Any, conv_length: int) -> Prompts:
 
 
 def _prompts(slots: Tensor, cu_seqlens: Tensor, resumes: Tensor, saves: Saves) -> Prompts:
-    return Prompts(slots, cu_seqlens, resumes, (~resumes).int(), saves)
+    return Prompts(slots, cu_seqlens, (~resumes).int(), saves)
 
 
 def _saves(positions: Tensor, slots: Tensor, wanted: Tensor) -> Saves:

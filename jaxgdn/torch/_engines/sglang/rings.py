@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.engines.requests import ACCEPT, SETTLE, VERIFY_REQUESTS
 from jaxgdn._state.cache import ring_types
-from jaxgdn.torch._runtime.bridge import Bridge
+from jaxgdn.torch._ops.bridges import run
 from jaxgdn.torch._runtime.plan import BOUNDARY, describe
 from pallas_kernels.engines.spec import RequestRing, RingOwners
 from pallas_kernels.spec import Rule, Saves, Tokens
-
-_VERIFY, _ACCEPT, _SETTLE = map(Bridge, (VERIFY_REQUESTS, ACCEPT, SETTLE))
 
 
 class RequestRings:
@@ -24,7 +23,14 @@ class RequestRings:
     """
 
     def __init__(
-        self, pool: Tensor, requests: int, *, H: int, kda: bool, ring_length: int, backend: str
+        self,
+        pool: Tensor,
+        requests: int,
+        *,
+        H: int,
+        kda: bool,
+        ring_length: int,
+        backend: BackendName,
     ) -> None:
         layers, slots, HV = pool.shape[:3]
         # Every layer's cursors then start on the boundary, and one kernel serves all layers.
@@ -42,7 +48,7 @@ class RequestRings:
         self.nbytes, self._backend = sum(x.nbytes for x in stacked), backend
 
     def claim(self, slots: Tensor, requests: Tensor) -> None:
-        _SETTLE(*self._all, slots, requests, backend=self._backend)
+        run(SETTLE, *self._all, slots, requests, backend=self._backend)
 
     def verify(
         self,
@@ -57,7 +63,9 @@ class RequestRings:
         max_draft: int,
     ) -> Tensor:
         operands = tokens, *self._layers[layer], slots, cu_seqlens, parents, requests
-        return _VERIFY(*operands, rule=rule, max_draft=max_draft, backend=self._backend)[0]
+        return run(
+            VERIFY_REQUESTS, *operands, rule=rule, max_draft=max_draft, backend=self._backend
+        )[0]
 
     def accept(
         self,
@@ -67,7 +75,7 @@ class RequestRings:
         parents: Tensor | None,
         saves: Saves | None,
     ) -> None:
-        _ACCEPT(*self._all, slots, requests, last_drafts, parents, saves, backend=self._backend)
+        run(ACCEPT, *self._all, slots, requests, last_drafts, parents, saves, backend=self._backend)
 
     def settle(self, slots: Tensor) -> None:
-        _SETTLE(*self._all, slots, None, backend=self._backend)
+        run(SETTLE, *self._all, slots, None, backend=self._backend)

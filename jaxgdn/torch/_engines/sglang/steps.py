@@ -5,29 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jaxgdn.torch._compat.conv import causal_conv1d_fn, causal_conv1d_update
+from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.recurrent.prefill import Prompts
+from jaxgdn.torch._compat.conv import activation_of, causal_conv1d_update
 from jaxgdn.torch._engines import serving
 from jaxgdn.torch._engines.sglang.rings import RequestRings
-from jaxgdn.torch._ops.layer import FUSED_BRIDGE
-from jaxgdn.torch._ops.recurrent import prefill
-from pallas_kernels.spec import ConvAndNorm, Ring, Rule, Saves, Tokens
-
-
-class Rows(NamedTuple):
-    """A decode batch. The last two are given under --enable-linear-replayssm."""
-
-    slots: Tensor
-    force_flush: Tensor | None
-    write_pos: Tensor | None
-
-
-class Prompts(NamedTuple):
-    slots: Tensor
-    cu_seqlens: Tensor
-    #: Each is the other's negation.
-    resumes: Tensor
-    fresh: Tensor
-    saves: Saves
+from jaxgdn.torch._ops.cache import ReplayCache
+from jaxgdn.torch._ops.functions import TORCH
+from pallas_kernels.spec import ConvAndNorm, Rule, Tokens
 
 
 class Drafts(NamedTuple):
@@ -70,35 +56,34 @@ class Step(NamedTuple):
         gates = self.a.reshape(-1, HV, K), self.b.reshape(-1, HV)
         return Tokens(qkv, *gates, layer.A_log.view(HV), layer.dt_bias.view(HV, K))
 
-    def decode(self, rows: Rows, deterministic: bool) -> Tensor:
+    @property
+    def around(self) -> ConvAndNorm:
+        """SGLang's model applies the norm."""
+        return ConvAndNorm(None, self.layer.conv_weights, self.layer.bias, None, self.conv_state)
+
+    def decode(self, steps: Steps, deterministic: bool) -> Tensor:
         """Returns [1, rows, HV, V], as do the other methods."""
-        layer, cache, rule, ring = self.layer, self.cache, self.rule, None
+        cache, rule, state = self.cache, self.rule, self.cache.temporal
         if self.activation not in ("silu", "swish"):
             raise ValueError(f"the fused launch needs a SiLU conv, not {self.activation!r}")
-        if rows.write_pos is None or rule.lower_bound is not None:  # SGLang's rule for its rings.
-            rows = Rows(rows.slots, None, None)
+        if steps.write_pos is None or rule.lower_bound is not None:  # SGLang's rule for its rings.
+            steps = Steps(steps.slots)
         else:
-            ring = Ring(cache.replayssm_d, cache.replayssm_k, cache.replayssm_g, None)
-        ends = ConvAndNorm(None, layer.conv_weights, layer.bias, None, self.conv_state)
-        [out] = FUSED_BRIDGE(
-            *(self.tokens(self.qkv), ends, cache.temporal, ring, *rows),
-            rule=rule,
-            norm=None,
-            backend=serving.backend(),
-            deterministic=deterministic,
-        )
-        return out.transpose(0, 1)
+            state = ReplayCache(
+                state, cache.replayssm_d, cache.replayssm_k, cache.replayssm_g, None
+            )
+        operands = self.tokens(self.qkv), self.around, state, steps
+        return composites.step(TORCH, *operands, **self._options(deterministic))[0].transpose(0, 1)
 
     def prefill(self, prompts: Prompts, deterministic: bool) -> Tensor:
-        slots, cu_seqlens, resumes, fresh, saves = prompts
-        options: dict[str, Any] = saves._asdict() | {"backend": serving.backend()}
-        held = self.layer.conv_weights, self.layer.bias, self.conv_state
-        qkv = causal_conv1d_fn(
-            self.qkv.T, *held, cu_seqlens, None, slots, resumes, self.activation, **options
-        )
-        operands = *self.tokens(qkv.T), self.cache.temporal, slots, cu_seqlens, fresh
-        options |= {"lower_bound": self.rule.lower_bound, "deterministic": deterministic}
-        return prefill(*operands, **options)[0][None]
+        operands = self.tokens(self.qkv), self.around, self.cache.temporal, prompts
+        options = self._options(deterministic)
+        options["conv_activation"] = activation_of(self.activation)
+        return composites.prefill(TORCH, *operands, **options)[0][None]
+
+    def _options(self, deterministic: bool) -> dict[str, Any]:
+        backend = serving.backend()
+        return {"rule": self.rule, "norm": None, "backend": backend, "deterministic": deterministic}
 
     def verify(self, drafts: Drafts, rings: RequestRings, place: int) -> Tensor:
         """The conv's windows stay SGLang's, and its commit copies them."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from sglang.srt import runtime_context as context
 
+from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._engines import serving
-from jaxgdn.torch._engines.serving import blank
-from jaxgdn.torch._engines.sglang.steps import Drafts, Prompts, Rows, Step
-from jaxgdn.torch._runtime.rehearsal import prompt_sizes
+from jaxgdn.torch._engines.sglang.steps import Drafts, Step
+from jaxgdn.torch._runtime.rehearsal import blank, prompt_sizes
 from jaxgdn_plugins import SGLANG, say_once
 from pallas_kernels.spec import Saves
 
@@ -77,14 +78,13 @@ class WarmUp:
     def _prefill(self, inputs: Any, sizes: list[tuple[int, int]], step: Step) -> None:
         for rows, count in sizes:
             qkv, a, b = (serving.like(x, count) for x in inputs)
-            flags = blank(rows, dtype=torch.bool), blank(rows)
             for saves in (Saves(None, None), Saves(blank(rows), blank(rows))):
-                prompts = Prompts(blank(rows), blank(rows + 1), *flags, saves)
+                prompts = Prompts(blank(rows), blank(rows + 1), blank(rows), saves)
                 step._replace(qkv=qkv, a=a, b=b).prefill(prompts, self.owner.deterministic)
 
     def _decode(self, step: Step) -> None:
         cursors = blank(2) if context.get_exec().mamba.enable_linear_replayssm else None
-        step.decode(Rows(blank(2), cursors, cursors), self.owner.deterministic)
+        step.decode(Steps(blank(2), cursors, cursors), self.owner.deterministic)
 
     def _verify(self, step: Step) -> None:
         records, row = self.owner.records, blank(1)

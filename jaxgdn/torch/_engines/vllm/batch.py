@@ -5,23 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.recurrent.prefill import Prompts
 from pallas_kernels.spec import Saves
-
-
-class Steps(NamedTuple):
-    """Requests that decode one token each. They come first."""
-
-    slots: Tensor
-    #: Only under replay decode.
-    force_flush: Tensor | None
-    write_pos: Tensor | None
-
-
-class Prompts(NamedTuple):
-    slots: Tensor
-    cu_seqlens: Tensor
-    fresh: Tensor
-    saves: Saves | None
 
 
 class Drafts(NamedTuple):
@@ -35,6 +21,7 @@ class Drafts(NamedTuple):
 class Batch(NamedTuple):
     """There are never both steps and drafts."""
 
+    #: These requests come first.
     decode: Steps | None = None
     prefill: Prompts | None = None
     verify: Drafts | None = None
@@ -78,7 +65,7 @@ def read(m: Any) -> Batch:
 def _steps(m: Any) -> Steps:
     slots = _without_null(m.non_spec_state_indices_tensor[: step_count(m)])
     if m.write_pos_d is None:
-        return Steps(slots, None, None)
+        return Steps(slots)
     return Steps(slots, m.is_flush_d[: len(slots)].int(), m.write_pos_d[: len(slots)])
 
 

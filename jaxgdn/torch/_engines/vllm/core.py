@@ -6,21 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from jaxgdn._ops.conv.api import CONV_PREFILL
-from jaxgdn._ops.layer.api import FUSED
-from jaxgdn._ops.norm.api import NORM
-from jaxgdn._ops.recurrent.prefill import PREFILL
+from jaxgdn._ops.engines.verify import INTO_SLOTS
+from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer.api import Steps
 from jaxgdn.torch import causal_conv1d_update
 from jaxgdn.torch._engines import serving
-from jaxgdn.torch._engines.vllm.batch import Batch, Drafts, Prompts, Steps
-from jaxgdn.torch._ops.drafts import verify_into_slots
-from jaxgdn.torch._runtime.bridge import Bridge
+from jaxgdn.torch._engines.vllm.batch import Batch, Drafts
+from jaxgdn.torch._ops.cache import ReplayCache
+from jaxgdn.torch._ops.functions import TORCH
 from pallas_kernels.spec import ConvAndNorm, GatedNorm, Ring, Rule, Tokens
-
-_FUSED, _PREFILL, _NORM = (
-    Bridge(operation, f"vllm_{operation.name}", into="out") for operation in (FUSED, PREFILL, NORM)
-)
-_CONV_PREFILL = Bridge(CONV_PREFILL, "vllm_conv_prefill")
 
 
 class Gate(NamedTuple):
@@ -32,10 +26,7 @@ class Gate(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         """It overwrites `x`."""
-        operands = x, self.z, self.weight.unsqueeze(0), None
-        kind: dict[str, Any] = {"norm": self.norm, "centered": False, "gate_first": False}
-        _NORM(*operands, out=x, backend=serving.backend(), **kind)
-        return x
+        return composites.normed(TORCH, x, *self, serving.backend(), out=x)
 
 
 class Call(NamedTuple):
@@ -55,15 +46,19 @@ class Call(NamedTuple):
     def max_drafts(self) -> int:
         return self.conv_state.shape[2] - self.conv_weight.shape[1] + 2
 
-    @property
-    def window(self) -> Tensor:
-        extra = self.max_drafts - 1
-        return self.conv_state[:, :, :-extra] if extra else self.conv_state
+    def through(self, composite: Callable[..., Any], state: Any, rows: Any, out: Tensor) -> None:
+        z, norm_weight, norm = self.gate or (None, None, None)
+        window = (
+            self.conv_state[:, :, :-extra] if (extra := self.max_drafts - 1) else self.conv_state
+        )
+        around = ConvAndNorm(z, self.conv_weight, None, norm_weight, window)
+        options = {"rule": self.rule, "norm": norm, "backend": serving.backend(), "out": out}
+        composite(TORCH, self.tokens, around, state, rows, **options)
 
     def with_rows(self, pick: Callable[[Tensor], Tensor]) -> "Call":
         """The call with `pick` applied to each tensor that has a row for each token."""
         gate = self.gate and self.gate._replace(z=pick(self.gate.z))
-        return self._replace(tokens=_picked(self.tokens, pick), gate=gate, out=pick(self.out))
+        return self._replace(tokens=self.tokens.with_rows(pick), gate=gate, out=pick(self.out))
 
 
 def run(call: Call, batch: Batch) -> None:
@@ -71,12 +66,10 @@ def run(call: Call, batch: Batch) -> None:
     places = batch.places or (None, None)
     if batch.prefill:
         with _only(call, places[0]) as part:
-            _prefill(part, batch.prefill)
+            part.through(composites.prefill, part.pool, batch.prefill, part.out)
     if batch.verify:
         with _only(call, places[1]) as part:
             _verify(part, batch.verify)
-    if call.gate and (batch.prefill or batch.verify):
-        call.gate.apply(call.out)
     if batch.decode:  # This comes last, because prefill has written zeros to its rows.
         _decode(call, batch.decode)
 
@@ -87,27 +80,16 @@ def _only(call: Call, places: Tensor | None) -> Iterator[Call]:
     if places is None:
         yield call
         return
-    out = call.out.new_empty(len(places), *call.out.shape[1:])
-    yield call._replace(tokens=_picked(call.tokens, lambda x: x.index_select(0, places)), out=out)
-    call.out.index_copy_(0, places, out)
+    part = call.with_rows(lambda x: x.index_select(0, places))
+    yield part
+    call.out.index_copy_(0, places, part.out)
 
 
 def _decode(call: Call, steps: Steps) -> None:
     if (rows := steps.slots.shape[0]) != call.out.shape[0]:
         call = call.with_rows(lambda x: x[:rows])
-    z, norm_weight, norm = call.gate or (None, None, None)
-    ends = ConvAndNorm(z, call.conv_weight, None, norm_weight, call.window)
-    operands = call.tokens, ends, call.pool, call.ring, *steps
-    _FUSED(
-        *operands, out=call.out.unsqueeze(1), rule=call.rule, norm=norm, backend=serving.backend()
-    )
-
-
-def _prefill(call: Call, prompts: Prompts) -> None:
-    conv = call.tokens.qkv, call.conv_weight, None, call.window
-    [qkv] = _CONV_PREFILL(*conv, *prompts, activation="silu", backend=serving.backend())
-    operands = call.tokens._replace(qkv=qkv), call.pool, *prompts
-    _PREFILL(*operands, out=call.out, rule=call.rule, chunk_states=False, backend=serving.backend())
+    state = ReplayCache(call.pool, *call.ring) if call.ring else call.pool
+    call.through(composites.step, state, steps, call.out.unsqueeze(1))
 
 
 def _verify(call: Call, drafts: Drafts) -> None:
@@ -122,9 +104,7 @@ def _verify(call: Call, drafts: Drafts) -> None:
         num_accepted_tokens=drafts.accepted,
         backend=serving.backend(),
     )
-    operands = *call.tokens[1:], call.pool, drafts.slots, drafts.cu_seqlens, drafts.accepted
-    verify_into_slots(qkv, *operands, call.out, rule=call.rule, backend=serving.backend())
-
-
-def _picked(tokens: Tokens, pick: Callable[[Tensor], Tensor]) -> Tokens:
-    return tokens._replace(qkv=pick(tokens.qkv), a=pick(tokens.a), b=pick(tokens.b))
+    operands = call.tokens._replace(qkv=qkv), call.pool, drafts.slots, *drafts[2:]
+    TORCH.run(INTO_SLOTS, *operands, out=call.out, rule=call.rule, backend=serving.backend())
+    if call.gate:
+        call.gate.apply(call.out)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._engines import serving
-from jaxgdn.torch._engines.serving import blank
 from jaxgdn.torch._engines.vllm import core
-from jaxgdn.torch._engines.vllm.batch import Batch, Drafts, Prompts, Steps
+from jaxgdn.torch._engines.vllm.batch import Batch, Drafts
 from jaxgdn.torch._runtime import rehearsal
+from jaxgdn.torch._runtime.rehearsal import blank
 from jaxgdn_plugins import VLLM
 from pallas_kernels.spec import Saves
 
