@@ -18,7 +18,7 @@ ENGINES := $(addprefix $(VENV)/engines/,sglang-0.5.19 sglang-1.0.1 vllm-0.35.0 s
 # Without bytecode, every test process would compile JAX and torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test engines lint notebooks bench
+.PHONY: demo test engines lint notebooks bench figures
 
 demo: $(VENV)/.base
 	$(BIN)/jaxgdn demo
@@ -39,6 +39,11 @@ notebooks: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/jaxgdn bench $(ARGS)
+
+# Runs the benchmark's PARTS, and rewrites the tables, the chart and the notebooks' plots.
+figures: $(VENV)/.dev engines
+	$(BIN)/python -m benchmarks.figures $(PARTS) $(addprefix --peer ,$(PEERS))
+	$(MAKE) notebooks
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,4 @@
-"""The error of the state after 4,096 steps of weak decay, by dtype, for jaxgdn and for SGLang.
-
-python -m benchmarks.accuracy > accuracy.json    # needs a GPU; SGLang is used if importable
-"""
+"""The error of the state after 4,096 steps of weak decay, by dtype, for jaxgdn and for SGLang."""
 
 import itertools
 import json

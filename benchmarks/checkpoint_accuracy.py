@@ -1,7 +1,5 @@
 """The output error of each way to keep a state, on inputs that are hard for 8 bits.
 
-    python -m benchmarks.checkpoint_accuracy > benchmarks/results/checkpoint_accuracy.json
-
 Each input is one head of a single sequence. Activations are float32, so that rounding the output
 hides nothing. An error is relative to a float64 loop, over the 256 steps before it is taken.
 """

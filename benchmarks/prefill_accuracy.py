@@ -1,7 +1,4 @@
-"""The error of prefill where keys repeat and little decays, which is where rounding builds up.
-
-python -m benchmarks.prefill_accuracy    # needs a GPU
-"""
+"""The error of prefill where keys repeat and little decays, which is where rounding builds up."""
 
 import concurrent.futures
 import itertools

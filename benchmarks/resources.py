@@ -1,7 +1,4 @@
-"""What jaxgdn costs besides kernel time: compile time, and the torch shim's GPU memory.
-
-python -m benchmarks.resources > resources.json    # needs a GPU that nothing else is using
-"""
+"""What jaxgdn costs besides kernel time: compile time, and the torch shim's GPU memory."""
 
 import json
 import multiprocessing

@@ -1,7 +1,5 @@
 """How far the logits of examples/serve.py move when its states are kept in fewer bits.
 
-    python -m benchmarks.serve_accuracy > benchmarks/results/serve_accuracy.json
-
 The model is the first four layers of Qwen3.5-4B, with a smaller vocabulary and random weights.
 Everything but the states is float32. Eight sequences are fed the same random tokens in each format,
 and their last 256 steps are compared with those on float32 states.

@@ -1,7 +1,5 @@
 """Tokens a second of examples/serve.py, on our kernels and on `backend="xla"`.
 
-    python -m benchmarks.serve_speed > benchmarks/results/serve.json
-
 The model has the sizes of Qwen3.5-4B and random bfloat16 weights, and its states are float32
 unless a case has a `checkpoint_dtype`. A case gives as many prompts as its batch holds. `overall`
 is all new tokens over the whole time, prefill included, and `decode` counts only the steps that
@@ -48,7 +46,7 @@ TINY |= {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_he
 
 
 class RandomWeights:
-    """Stands in for a `loading.Checkpoint`, with weights that are made on the device."""
+    """Stands in for a `loading.SavedWeights`, with weights that are made on the device."""
 
     def __init__(self, config: Any) -> None:
         self.seeds, H, HV = (

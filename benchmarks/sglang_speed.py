@@ -1,28 +1,22 @@
 """Times SGLang's own linear-attention layers with the plug-in on and off, on a GPU.
 
-    make engines && python -m benchmarks.sglang_speed > benchmarks/results/sglang.json
-
 It uses the tests' harness, so the flags, pools and choice of kernels are SGLang's. GDN has 16 key
 and 32 value heads, and KDA 32 heads. A figure is microseconds a layer, in a CUDA graph of so many
 layers that no state stays in the L2 cache. Verify has 4 drafts, and includes the commit of 3.
 SGLang's default GDN prefill needs FlashInfer to be importable, and the results name the kernel.
 """
 
-import argparse
-import concurrent.futures
 import contextlib
 import functools
-import itertools
-import json
+import importlib
 import statistics
-import sys
-import time
-import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-from benchmarks.turns import autotune_in_turns, turn, when_there_is_room
+import torch
+
+from benchmarks import plugins
+from jaxgdn._bench import timing
 
 MODELS = {"GDN": {"heads": (16, 32)}, "KDA": {"kda": True, "heads": (32, 32)}}
 STEPS = {
@@ -46,13 +40,12 @@ Work = Callable[[], object]
 class Bench:
     """Runs in SGLang's process."""
 
-    def __init__(self, model: str) -> None:
-        self.model = model
+    def __init__(self, model: str, turn: timing.Turn) -> None:
+        self.model, self.turn = model, turn
         self.results: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def server(self, requests: int, layers: int, **flags: Any) -> Iterator[Any]:
-        import torch
         from sglang_engine import Launch
         from sglang_server import Server
 
@@ -66,37 +59,10 @@ class Bench:
         vars(server).clear()
 
     def on_device(self, name: str, work: Work, calls: int, replays: int = 1) -> None:
-        import torch
-
-        work()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        samples = []
-        with turn():
-            for _ in range(5):
-                graph.replay()  # The GPU is then busy when the clock starts.
-                start.record()
-                for _ in range(replays):
-                    graph.replay()
-                end.record()
-                end.synchronize()
-                samples.append(1e3 * start.elapsed_time(end) / replays / calls)
-        self.note(name, statistics.median(samples))
+        self.note(name, statistics.median(timing.graph_times(work, calls, self.turn, replays)))
 
     def on_host(self, name: str, work: Work, calls: int) -> None:
-        import torch
-
-        work()
-        samples = []
-        with turn():
-            for _ in range(5):
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-                work()
-                samples.append(1e6 * (time.perf_counter() - start) / calls)
-        self.note(f"host time, {name}", min(samples))
+        self.note(f"host time, {name}", min(timing.host_times(work, calls, self.turn)))
 
     def note(self, name: str, value: float) -> None:
         self.results[name] = round(value, 2)
@@ -181,47 +147,18 @@ def norm(server: Any, mode: Any, tokens: int) -> Work:
     return lambda: [layer.normalize(mode, out, z) for layer, out, z in calls]
 
 
-def measure(model: str, parts: list[str]) -> dict[str, Any]:
-    import sglang_engine
-    import torch
-
-    sglang_engine.start()
-    autotune_in_turns()
-    bench = Bench(model)
-    others = {"prefill": bench.prefills, "norm": bench.norms}
-    for part in parts:
-        try:
-            when_there_is_room(others.get(part) or functools.partial(bench.steps, part))
-        except Exception:  # The other cases are still worth having.
-            traceback.print_exc()
-        print(
-            json.dumps([model, sys.argv[1], "jax" in sys.modules, bench.results]), file=sys.stderr
-        )
-    return bench.results | {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+@functools.cache
+def start() -> None:
+    importlib.import_module("sglang_engine").start()
 
 
-def main() -> None:
-    """Prints the figures by release, model, and the plug-in's being on or off."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-    import engines
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["norm", "prefill", *STEPS])
-    wanted = parser.parse_args().parts
-    groups = [[part for part in wanted if (part in STEPS) == kind] for kind in (False, True)]
-    jobs = list(itertools.product(filter(None, groups), engines.SGLANG, MODELS, ("off", "on")))
-
-    def job(parts: list[str], release: str, model: str, switch: str) -> dict[str, Any]:
-        with engines.Process(release, JAXGDN_PLUGIN=str(int(switch == "on"))) as process:
-            return process("benchmarks.sglang_speed.measure", model, parts)
-
-    results: dict[str, Any] = {}
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        found = threads.map(lambda x: job(*x), jobs)
-        for (_, release, model, switch), figures in zip(jobs, found, strict=True):
-            results.setdefault(f"{release} {model}", {}).setdefault(switch, {}).update(figures)
-    print(json.dumps(results, indent=1))
+def measure(model: str, part: str, turn: timing.Turn) -> dict[str, Any]:
+    start()
+    bench = Bench(model, turn)
+    {"prefill": bench.prefills, "norm": bench.norms}.get(part, lambda: bench.steps(part))()
+    return bench.results
 
 
 if __name__ == "__main__":
-    main()
+    parts = dict.fromkeys(MODELS, ("norm", "prefill", *STEPS))
+    plugins.report(measure, plugins.engines.SGLANG, parts)

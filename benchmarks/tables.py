@@ -1,291 +1,275 @@
-"""Rewrites the manual's tables of figures from benchmarks/results.
+"""The manual's tables of figures.
 
-    python -m benchmarks.tables [RUN.json ...]
-
-Each file of `jaxgdn bench` that is named is first merged into kernels.json: its rows replace the
-ones of the same subject and case. Of a run under JAXGDN_EMULATE, only jaxgdn's own rows are kept.
-
-A table follows a comment that names its rows: `<!-- SUITE [VARIANT ...] -->`, with `-` for the
-usual case, or `<!-- jitted SUITE ... -->` for the calls from JAX. `<!-- prepared VARIANT ... -->`
-is the prefill of peers that were given prepared inputs, `<!-- host -->` the host's time for an
-eager call, `<!-- model -->` whole layers, and `<!-- limits -->` the memory limits.
-`<!-- engine NAME [MODEL] -->` and `<!-- memory NAME -->` are a plug-in's, from NAME.json.
-`<!-- serve -->` is the whole model of serve.json, and `<!-- portable SUITE [VARIANT ...] -->` the
-portable kernels. `<!-- checkpoints STEPS -->` and `<!-- logits -->` are the errors of 8 bits.
+A comment such as `<!-- kernels replay - kda -->` names a function here and its arguments. The lines
+from there to the next blank one are that function's result. `-` is the variant of the usual case.
 """
 
-import itertools
-import json
 import pathlib
 import re
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from jaxgdn._bench import report
+from benchmarks import measured
+from benchmarks.measured import ALIGN, PEERS, SORT, gpu, label, load
 from jaxgdn._bench.runner import Row
 
-ROOT = pathlib.Path(__file__).parent.parent
-PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "benchmarks/results/kernels.json"
-PAGES = PAGE, *(ROOT / f"docs/{name}.md" for name in ("sglang", "vllm", "whole_model", "accuracy"))
-#: The bfloat16 rate that an H100 sustains.
-TENSOR_TFLOPS = 790
+TABLES: dict[str, Callable[..., str]] = {}
 #: Starts the name of a figure of the plug-ins that is no time.
 MEMORY = "KiB a request, "
-LIBRARIES = {
-    "sglang": "SGLang",
-    "flashinfer": "FlashInfer",
-    "fla": "FLA",
-    "tileops": "TileOPs",
-    "flashqla": "FlashQLA",
-    "cudnn": "cuDNN",
-    "flashkda": "FlashKDA",
-}
-#: SGLang's two ways to prepare MoE routing do different work, so each has a ratio of its own.
-SORT, ALIGN = "SGLang sort", "SGLang align"
 PORTABLE = "jaxgdn portable"
-ABSENT = "| The results file has no such case |\n| --- |\n"
 
 
-def column(row: Row) -> str:
-    """A peer's releases and modes share one column, which shows the fastest."""
-    subject: str = row["subject"]
-    if row["suite"] == "moe" and subject.startswith("sglang"):
-        return ALIGN if " align " in subject else SORT
-    return LIBRARIES.get(re.split("[- ]", subject)[0], subject)
+def updated(page: pathlib.Path) -> str:
+    def made(match: re.Match[str]) -> str:
+        name, *arguments = match[2].split()
+        return match[1] + TABLES[name](*arguments)
+
+    return re.sub(r"^(<!-- (.*) -->\n)(?:.+\n)*", made, page.read_text(), flags=re.M)
 
 
-def label(row: Row) -> str:
-    size = f"{row['batch']:,}" + (f" x {row['length']:,}" if row["length"] > 1 else "")
-    state = "" if row["suite"] in ("prefill", "conv", "moe") else row["state"]
-    return ", ".join(filter(None, (row["variant"], state, size)))
+def table(function: Callable[..., str]) -> Callable[..., str]:
+    return TABLES.setdefault(function.__name__, function)
 
 
-def time_of(row: Row) -> float:
-    return row["us"]
+def markdown(device: str, header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    header, rule = [f"{header[0]} ({device})", *header[1:]], ["---", *["---:"] * len(header[1:])]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
 
 
-def ratio(theirs: Row, ours: Row) -> str:
-    return speed_up(theirs["us"] / ours["us"])
+def time(row: Row | None) -> str:
+    return f"{row['us']:,.1f}" if row else ""
+
+
+def ratio(theirs: Row | None, ours: Row) -> str:
+    return speed_up(theirs["us"] / ours["us"]) if theirs else ""
 
 
 def speed_up(value: float) -> str:
     return f"{value:.2f}" if value >= 1 else f"**{value:.2f}**"
 
 
-def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    if not lines:
-        return ABSENT
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
+def error(value: float) -> str:
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
 
 
-def kernel_cases(
-    rows: Sequence[Row], suite: str, variants: Sequence[str]
-) -> dict[str, dict[str, Row]]:
-    """By case, and then by column."""
-    cases: dict[str, dict[str, Row]] = {}
-    for variant, row in itertools.product(variants, rows):
-        if (row["suite"], row["variant"] or "-", row["timer"]) == (suite, variant, "kernel"):
-            case = cases.setdefault(label(row), {})
-            case[column(row)] = min(case.get(column(row), row), row, key=time_of)
-    return {name: case for name, case in cases.items() if "jaxgdn" in case}
+@table
+def headline() -> str:
+    cases = [x for x in load("serve")["cases"] if x["backend"] == "mosaic"]
+    best = max((x for x in cases if "checkpoint_dtype" not in x), key=lambda x: x["batch"])
+    rate = f"**{best['decode']:,.0f} tokens a second** at batch {best['batch']}"
+    return f"On one {gpu('serve')}, a whole model of Qwen3.5-4B's sizes decodes {rate}, from JAX.\n"
 
 
-def kernel_table(rows: Sequence[Row], suite: str, variants: Sequence[str]) -> str:
-    cases = kernel_cases(rows, suite, variants)
+@table
+def kernels(suite: str, *variants: str, prepared: bool = False) -> str:
+    cases, lines = measured.kernels(suite, variants, prepared), []
     found = dict.fromkeys(name for case in cases.values() for name in case)
-    others = [x for x in found if x.startswith("jaxgdn ") and not x.startswith(PORTABLE)]
-    peers = [name for name in LIBRARIES.values() if name in found]
+    ours = [name for name in found if name.startswith("jaxgdn ") and name != PORTABLE]
+    peers = [name for name in PEERS.values() if name in found]
     groups = [[name] for name in (ALIGN, SORT) if name in found] + [peers] * bool(peers)
-    compared = [name for group in groups for name in (*group, "Ratio")]
-    header, lines = ["Case", "jaxgdn", "Of limit", *compared, *others], []
     for name, case in cases.items():
-        ours, times = case["jaxgdn"], {k: f"{row['us']:,.1f}" for k, row in case.items()}
-        cells = [name, times["jaxgdn"], f"{ours['share']:.0%}"]
+        cells = [name, time(case["jaxgdn"]), f"{case['jaxgdn']['share']:.0%}"]
         for group in groups:
-            fastest = min((case[p] for p in group if p in case), key=time_of, default=None)
-            cells += [*(times.get(p, "") for p in group), ratio(fastest, ours) if fastest else ""]
-        lines.append([*cells, *(times.get(other, "") for other in others)])
-    return markdown([name.removeprefix("jaxgdn ") for name in header], lines)
+            fastest = measured.strongest({x: case[x] for x in group if x in case})
+            cells += [*(time(case.get(x)) for x in group), ratio(fastest, case["jaxgdn"])]
+        lines.append([*cells, *(time(case.get(x)) for x in ours)])
+    header = ["Case", "jaxgdn", "Of limit", *(x for group in groups for x in (*group, "Ratio"))]
+    return markdown(gpu(suite), [*header, *(x.removeprefix("jaxgdn ") for x in ours)], lines)
 
 
-def portable_table(rows: Sequence[Row], suite: str, *variants: str) -> str:
-    """The other tables have the rivals' times, so this one has only their ratios."""
-    cases = {k: x for k, x in kernel_cases(rows, suite, variants).items() if PORTABLE in x}
-    found = dict.fromkeys(name for case in cases.values() for name in case)
-    peer = "FLA" if suite == "prefill" else "SGLang"
-    rivals = {"jaxgdn": "Hopper's", "jaxgdn triton": "Our Triton", peer: peer}
-    columns = [(PORTABLE, rival, title) for rival, title in rivals.items() if rival in found]
-    columns.insert(0, (PORTABLE, "", "Portable"))
-    for form in (name for name in found if name.startswith(f"{PORTABLE} as ")):
-        columns += [(form, "", form.replace(f"{PORTABLE} as", "As")), (form, peer, peer)]
-
-    def cell(case: dict[str, Row], ours: str, rival: str) -> str:
-        if ours not in case or (rival and rival not in case):
-            return ""
-        return ratio(case[rival], case[ours]) if rival else f"{case[ours]['us']:,.1f}"
-
-    lines = [[name, *(cell(case, *x[:2]) for x in columns)] for name, case in cases.items()]
-    return markdown(["Case", *(title for *_, title in columns)], lines)
+@table
+def prepared(*variants: str) -> str:
+    return kernels("prefill", *variants, prepared=True)
 
 
-def jitted_table(rows: Sequence[Row], suites: Sequence[str]) -> str:
-    cases: dict[str, dict[tuple[str, str], Row]] = {}
-    for suite, row in itertools.product(suites, rows):
-        if row["suite"] == suite and row["timer"] in ("call", "loop"):
-            cases.setdefault(f"{suite}, {label(row)}", {})[row["timer"], row["subject"]] = row
-
-    def cells(case: dict[tuple[str, str], Row], timer: str) -> list[str]:
-        if (timer, "jaxgdn") not in case or (timer, "jaxgdn xla") not in case:
-            return [""] * 3
-        ours, xla = case[timer, "jaxgdn"], case[timer, "jaxgdn xla"]
-        return [f"{ours['us']:,.1f}", f"{xla['us']:,.1f}", ratio(xla, ours)]
-
-    header = ["Case", "Call", "XLA", "Ratio", "In a program", "XLA", "Ratio"]
-    lines = [[name, *cells(case, "call"), *cells(case, "loop")] for name, case in cases.items()]
-    return markdown(header, lines)
-
-
-def model_table(rows: Sequence[Row]) -> str:
-    found = {(label(x), x["subject"], x["timer"]): x for x in rows if x["suite"] == "model"}
+@table
+def portable(*suites: str) -> str:
     lines = []
-    for name in dict.fromkeys(name for name, *_ in found):
-        ours, xla = found[name, "jaxgdn", "loop"], found[name, "jaxgdn xla", "loop"]
-        call = f"{found[name, 'jaxgdn', 'call']['us']:,.1f}"
-        share = ours.get("share") or ours["tflops"] / TENSOR_TFLOPS
-        times = (f"{x:,.1f}" for x in (share * ours["us"], ours["us"]))
-        lines.append([name, *times, f"{share:.0%}", f"{xla['us']:,.1f}", ratio(xla, ours), call])
-    return markdown(["Case", "Floor", "jaxgdn", "Of floor", "XLA", "Ratio", "Call"], lines)
+    for suite in suites:
+        for name, case in measured.kernels(suite, ["-", "kda"][: 1 + (suite == "prefill")]).items():
+            if (
+                (ours := case.get(PORTABLE))
+                and ours["state"] == "float32"
+                and ours["batch"] in (1, 256)
+            ):
+                others = case["jaxgdn"], case.get("jaxgdn triton"), measured.strongest(case)
+                lines.append([f"{suite}, {name}", time(ours), *(ratio(x, ours) for x in others)])
+    header = ["Case", "Portable", "Hopper's", "Our Triton", "Fastest peer"]
+    return markdown(gpu(*suites), header, lines)
 
 
-def serve_table() -> str:
-    cases, lines = json.loads(RESULTS.with_name("serve.json").read_text())["cases"], []
+def _from_jax(suite: str) -> dict[str, dict[tuple[str, str], Row]]:
+    """By case, and then by timer and subject."""
+    cases: dict[str, dict[tuple[str, str], Row]] = {}
+    for row in load(suite)["rows"]:
+        if row["timer"] in ("call", "loop"):
+            cases.setdefault(label(row), {})[row["timer"], row["subject"]] = row
+    return cases
+
+
+@table
+def jitted(*suites: str) -> str:
+    def cells(case: dict[tuple[str, str], Row], timer: str) -> list[str]:
+        ours, xla = case.get((timer, "jaxgdn")), case.get((timer, "jaxgdn xla"))
+        return [time(ours), time(xla), ratio(xla, ours) if ours else ""]
+
+    lines = [
+        [f"{suite}, {name}", *cells(case, "call"), *cells(case, "loop")]
+        for suite in suites
+        for name, case in _from_jax(suite).items()
+    ]
+    header = ["Case", "Call", "XLA", "Ratio", "In a program", "XLA", "Ratio"]
+    return markdown(gpu(*suites), header, lines)
+
+
+@table
+def model() -> str:
+    lines = []
+    for name, case in _from_jax("model").items():
+        ours, xla = case["loop", "jaxgdn"], case["loop", "jaxgdn xla"]
+        share = ours.get("share")
+        floor = [f"{share * ours['us']:,.1f}", f"{share:.0%}"] if share else ["", ""]
+        call = time(case["call", "jaxgdn"])
+        lines.append([name, time(ours), *floor, time(xla), ratio(xla, ours), call])
+    header = ["Case", "jaxgdn", "Floor", "Of floor", "XLA", "Ratio", "Call"]
+    return markdown(gpu("model"), header, lines)
+
+
+@table
+def host() -> str:
+    rows = [row for row in load("decode")["rows"] if row["timer"] == "host"]
+    return markdown(
+        gpu("decode"), ["Library", "Host time"], [[x["subject"], time(x)] for x in rows]
+    )
+
+
+@table
+def serve() -> str:
+    cases, lines = load("serve")["cases"], []
     for ours in (case for case in cases if case["backend"] == "mosaic"):
-        rivals = [x for x in cases if (x["backend"], x["batch"]) == ("xla", ours["batch"])]
+        others = [x for x in cases if (x["backend"], x["batch"]) == ("xla", ours["batch"])]
         cells = [f"{ours.get('checkpoint_dtype', 'float32')}, {ours['batch']}"]
         for rate in ("decode", "overall"):
-            best = max(rival[rate] for rival in rivals)
+            best = max(x[rate] for x in others)
             cells += [f"{ours[rate]:,.0f}", f"{best:,.0f}", speed_up(ours[rate] / best)]
-        lines.append(cells)
-    return markdown(["States, batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio"], lines)
+        lines.append([*cells, f"{ours['state_mib']:,}"])
+    header = ["States, batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio", "MiB"]
+    return markdown(gpu("serve"), header, lines)
 
 
-def checkpoints_table(steps: int) -> str:
-    """GDN's errors in each format, and then int8's as a share of bfloat16's, in GDN and KDA."""
-    rows = json.loads(RESULTS.with_name("checkpoint_accuracy.json").read_text())["rows"]
-    gdn, kda = (
-        {row["format"]: row["errors"] for row in rows if (row["kda"], row["steps"]) == (x, steps)}
-        for x in (False, True)
-    )
-    lines = []
-    for name in gdn["int8"]:
-        shares = (x["int8"][name] / x["bfloat16"][name] for x in (gdn, kda))
-        errors = (
-            f"{errors[name]:.1e}".replace("e-0", "e-").replace("e+0", "e")
-            for errors in gdn.values()
-        )
-        lines.append([name, *errors, *(f"**{x:.2f}**" if x > 1 else f"{x:.2f}" for x in shares)])
-    return markdown(["Input", *gdn, "Share", "Share in KDA"], lines)
+@table
+def transformers() -> str:
+    names = {"torch": "Unpatched", "fla": "With FLA", "jaxgdn": "`patch_transformers`"}
+    rows = {(x["library"], x["batch"]): x for x in load("transformers")["rows"]}
+    columns = [(rate, batch) for rate in ("prefill", "decode") for batch in (1, 16)]
+    lines = [
+        [name, *(f"{rows[key, batch][rate]:,}" for rate, batch in columns)]
+        for key, name in names.items()
+    ]
+    header = ["Model", *(f"{rate.title()}, batch {batch}" for rate, batch in columns)]
+    return markdown(gpu("transformers"), header, lines)
 
 
-def logits_table() -> str:
-    formats = json.loads(RESULTS.with_name("serve_accuracy.json").read_text())["formats"]
-    lines = [[name, f"{x['error']:.2%}", f"{x['same_token']:.1%}"] for name, x in formats.items()]
-    return markdown(["States", "Error of the logits", "Same likeliest token"], lines)
+@table
+def compiling() -> str:
+    found, suites = load("resources"), ["decode", "layer", "replay", "verify", "moe", "prefill"]
+    lines = [
+        [name, *(f"{found[f'first_calls_{key}'][x]:.1f}" for x in suites), f"{warm_up:.1f}"]
+        for key, name in (("cold", "With an empty cache"), ("cached", "In the next process"))
+        for warm_up in [found[f"warm_up_{key}"]["seconds"]]
+    ]
+    device = f"{gpu('resources')}, {found['cores']} cores"
+    return markdown(device, ["Seconds", *suites, "`warm_up`"], lines)
 
 
-def engine_runs(engine: str, model: str = "") -> dict[str, Row]:
-    """By release, and by model too unless one is named. Each has the figures "off" and "on"."""
-    runs = json.loads(RESULTS.with_name(f"{engine}.json").read_text())
-    chosen = {key: run for key, run in runs.items() if key.endswith(model)}
-    return {key.partition("-")[2].removesuffix(model).strip(): run for key, run in chosen.items()}
+@table
+def temporaries() -> str:
+    found = load("temporaries")
+    names = {"prefill_mib": "GDN prefill", "kda_prefill_mib": "KDA prefill", "moe_mib": "MoE prep"}
+    lines = [[name, *(f"{x:,.1f}" for x in found[key].values())] for key, name in names.items()]
+    header = ["MiB", *(f"{int(n):,} tokens" for n in found["moe_mib"])]
+    return markdown(gpu("temporaries"), header, lines)
 
 
-def engine_table(runs: dict[str, Row]) -> str:
-    def cells(run: Row, name: str) -> list[str]:
-        off, on = run["off"].get(name), run["on"].get(name)
-        return [f"{off:,.1f}", f"{on:,.1f}", speed_up(off / on)] if off else [""] * 3
-
-    figures = {k: x for run in runs.values() for k, x in run["off"].items() if type(x) is float}
-    names = [name for name in figures if not name.startswith(MEMORY)]
-    names.sort(key=lambda name: name.startswith("host time"))
-    header = [title for key in runs for title in (f"{key}: off", "on", "Ratio")]
-    lines = [[name, *(x for run in runs.values() for x in cells(run, name))] for name in names]
-    return markdown(["Case", *header], lines)
+def _plugin_runs(engine: str) -> dict[str, tuple[Row, Row]]:
+    """By release and model, the figures with the plug-in off and on."""
+    runs: dict[str, tuple[Row, Row]] = {}
+    for row in load(engine)["rows"]:
+        name = f"{row['release'].partition('-')[2]} {row['model']}"
+        runs.setdefault(name, ({}, {}))[row["plugin"]].update(row["figures"])
+    return runs
 
 
-def memory_table(runs: dict[str, Row]) -> str:
-    columns = [run[switch] for run in runs.values() for switch in ("off", "on")]
+@table
+def plugin(engine: str) -> str:
+    runs = _plugin_runs(engine)
+    times = {name for off, _ in runs.values() for name, x in off.items() if type(x) is float}
+    names = [x for x in next(iter(runs.values()))[0] if x in times and not x.startswith(MEMORY)]
+
+    def cells(off: Row, on: Row, name: str) -> list[str]:
+        return [f"{on[name]:,.1f}", speed_up(off[name] / on[name])] if name in off else ["", ""]
+
+    lines = [
+        [name, *(x for run in runs.values() for x in cells(*run, name))]
+        for name in sorted(names, key=lambda name: name.startswith("host time"))
+        if not name.endswith("batch 8")
+    ]
+    return markdown(gpu(engine), ["Case", *(x for key in runs for x in (key, "Ratio"))], lines)
+
+
+@table
+def memory(engine: str) -> str:
+    runs = _plugin_runs(engine)
+    columns = [figures for run in runs.values() for figures in run]
     names = [name for name in columns[0] if name.startswith(MEMORY)]
-    header = [title for key in runs for title in (f"{key}: off", "on")]
     lines = [[name.removeprefix(MEMORY), *(f"{x[name]:,.0f}" for x in columns)] for name in names]
-    return markdown(["Case", *header], lines)
+    header = ["Case", *(title for key in runs for title in (f"{key}: off", "on"))]
+    return markdown(gpu(engine), header, lines)
 
 
-def host_table(rows: Sequence[Row]) -> str:
-    timed = [row for row in rows if row["timer"] == "host"]
-    lines = [[row["subject"], f"{row['us']:.1f}"] for row in timed]
-    return markdown(["Library", "Host time"], lines)
+@table
+def dtypes() -> str:
+    cases: dict[tuple[str, ...], list[str]] = {}
+    for row in load("accuracy")["rows"]:
+        key = tuple(row[x].removeprefix("torch.").lower() for x in ("state", "ring"))
+        cases.setdefault(key, []).append(error(row["error"]))
+    lines = [[*key, *errors] for key, errors in cases.items()]
+    return markdown(gpu("accuracy"), ["State", "Ring", "jaxgdn", "SGLang"], lines)
 
 
-def limits_table(limits: dict[str, float]) -> str:
-    names = {"read": "Reading", "update": "Updating in place"}
-    return markdown(["Limit", "GB/s"], [[names[k], f"{rate:,.0f}"] for k, rate in limits.items()])
+@table
+def reflections() -> str:
+    found, lines = load("prefill_accuracy"), []
+    for backend in ("mosaic", "xla"):
+        for kind in ("GDN", "KDA"):
+            rows = [
+                x for x in found["rows"] if (x["backend"], x["kda"]) == (backend, kind == "KDA")
+            ]
+            worst = map(max, *(row["errors"] for row in rows))
+            lines.append([f"`{backend}`, {kind}", *(f"{x:.2%}" for x in worst)])
+    return markdown(gpu("prefill_accuracy"), ["beta", *map(str, found["betas"])], lines)
 
 
-def merge(run: pathlib.Path) -> None:
-    """The results keep their header, so their memory limits stay those of the full run."""
-    header, new = (json.loads(file.read_text()) for file in (RESULTS, run))
-    device, _, emulated = new["device"].partition(" as ")
-    if device != header["device"]:
-        raise ValueError(f"{run} is of {device}, and the results of {header['device']}")
-    if emulated:
-        subject = {"subject": f"{PORTABLE} as {emulated}"}
-        new["rows"] = [row | subject for row in new["rows"] if row["subject"] == "jaxgdn"]
-    limits = header["memory_limit_gbps"]
-    rows = [*header.pop("rows"), *(report.with_rates(row, limits) for row in new["rows"])]
-    latest = {(row["subject"], row["timer"], report.case_of(row)): row for row in rows}
-    report.write(RESULTS, header, list(latest.values()))
+@table
+def int8() -> str:
+    """GDN's errors in each format, and then those of int8 as a share of those of bfloat16."""
+    runs: dict[tuple[bool, int], Row] = {}
+    for row in load("checkpoint_accuracy")["rows"]:
+        runs.setdefault((row["kda"], row["steps"]), {})[row["format"]] = row["errors"]
+    gdn, lines = runs[False, 4096], []
+    for name in gdn["int8"]:
+        shares = (
+            x["int8"][name] / x["bfloat16"][name]
+            for x in (gdn, runs[True, 4096], runs[False, 32768])
+        )
+        errors = (error(errors[name]) for errors in gdn.values())
+        lines.append([name, *errors, *(f"**{x:.2f}**" if x > 1 else f"{x:.2f}" for x in shares)])
+    header = ["Input", *gdn, "Share", "In KDA", "After 32,768"]
+    return markdown(gpu("checkpoint_accuracy"), header, lines)
 
 
-def updated_page(page: pathlib.Path = PAGE) -> str:
-    results = json.loads(RESULTS.read_text())
-    rows = results["rows"]
-    if failed := [row for row in rows if "error" in row]:  # Leaving a peer out would flatter us.
-        raise ValueError(f"{RESULTS.name} has {len(failed)} failed cases, such as {failed[0]}")
-    prepared = [row for row in rows if row["subject"].endswith(" prepared")]
-    rows = [row for row in rows if row not in prepared]
-
-    def table(kind: str, *names: str) -> str:
-        if kind == "prepared":
-            ours = [row for row in rows if row["subject"] == "jaxgdn"]
-            return kernel_table([*ours, *prepared], "prefill", names)
-        if kind == "engine":
-            return engine_table(engine_runs(*names))
-        if kind == "memory":
-            return memory_table(engine_runs(*names))
-        if kind == "model":
-            return model_table(rows)
-        if kind == "serve":
-            return serve_table()
-        if kind == "portable":
-            return portable_table(rows, *names)
-        if kind == "checkpoints":
-            return checkpoints_table(int(*names))
-        if kind == "logits":
-            return logits_table()
-        if kind == "host":
-            return host_table(rows)
-        if kind == "limits":
-            return limits_table(results["memory_limit_gbps"])
-        return jitted_table(rows, names) if kind == "jitted" else kernel_table(rows, kind, names)
-
-    pattern = r"(<!-- (.*) -->\n)(?:\|.*\n)*"
-    return re.sub(pattern, lambda match: match[1] + table(*match[2].split()), page.read_text())
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        merge(pathlib.Path(name))
-    for page in PAGES:
-        page.write_text(updated_page(page))
+@table
+def logits() -> str:
+    formats = load("serve_accuracy")["formats"]
+    lines = [[name, f"{x['error']:.2%}", f"{x['same_token']:.1%}"] for name, x in formats.items()]
+    header = ["States", "Error of the logits", "Same likeliest token"]
+    return markdown(gpu("serve_accuracy"), header, lines)

@@ -1,7 +1,4 @@
-"""The temporary memory of prefill and of MoE routing prep, at a large size and ten times that.
-
-python -m benchmarks.temporaries > temporaries.json    # needs a GPU
-"""
+"""The temporary memory of prefill and of MoE routing prep, at a large size and ten times that."""
 
 import json
 

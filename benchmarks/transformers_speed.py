@@ -1,7 +1,5 @@
 """Tokens a second through an eager transformers model with the layer sizes of Qwen3.5-4B.
 
-    python -m benchmarks.transformers_speed > transformers.json    # needs a GPU
-
 It has 8 of that model's 32 layers, random weights and a small vocabulary. The linear-attention
 layers run on transformers' own torch code, on FLA if that is importable, and on jaxgdn.
 """

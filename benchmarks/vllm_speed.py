@@ -1,30 +1,22 @@
 """vLLM's own layers between their projections, with the plug-in and without.
 
-    make engines
-    python -m benchmarks.vllm_speed > benchmarks/results/vllm.json    # needs a Hopper GPU
-
 A graph runs the conv, the recurrence and the norm of 6 layers that share their metadata, from a
 cold L2 cache. The layers have the sizes of Qwen3.5-35B and of Kimi-Linear-48B, and float32 states.
 vLLM gets its defaults, and so FlashInfer's prefill if that can be imported.
 """
 
-import concurrent.futures
 import functools
 import importlib.util
-import json
 import statistics
-import sys
-import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.turns import autotune_in_turns, turn, when_there_is_room
+from benchmarks import plugins
+from jaxgdn._bench import timing
 
-LAYERS, DRAFTS = 6, 4
+LAYERS, DRAFTS, RING = 6, 4, 16
 BATCHES, PROMPTS = (1, 8, 64, 256), ((1, 8192), (8, 1024), (64, 130))
 MODELS = {
     "GDN": {"model": "qwen3.5", "key_heads": 16, "value_heads": 32},
@@ -32,16 +24,16 @@ MODELS = {
 }
 SERVERS = {
     "plain": {"slots": 257, "max_tokens": 64 * 130},
-    "replay": {"slots": 257, "ring": 16},
+    "replay": {"slots": 257, "ring": RING},
     "drafts": {"slots": 256 * DRAFTS + 1, "drafts": DRAFTS - 1},
 }
-#: The server's settings, the kind of batch, and each batch's requests and tokens a request.
-CASES = [
-    ("plain", "prefill", PROMPTS),
-    ("plain", "decode", [(n, 1) for n in BATCHES]),
-    ("replay", "replay decode", [(n, 1) for n in BATCHES]),
-    ("drafts", "verify", [(n, DRAFTS) for n in BATCHES]),
-]
+#: For each kind of batch: the server's settings, and each batch's requests and tokens a request.
+CASES: dict[str, Any] = {
+    "prefill": ("plain", PROMPTS),
+    "decode": ("plain", [(n, 1) for n in BATCHES]),
+    "replay decode": ("replay", [(n, 1) for n in BATCHES]),
+    "verify": ("drafts", [(n, DRAFTS) for n in BATCHES]),
+}
 
 
 class Remembered(torch.nn.Module):
@@ -88,79 +80,25 @@ def prepare(built: Any, kind: str, requests: int, tokens: int) -> Callable[[], A
     return step
 
 
-@torch.inference_mode()
-def timed(step: Callable[[], Any]) -> tuple[float, float]:
-    """Microseconds a layer: on the GPU in a graph, and on the host in an eager call."""
-    graph, host, device = torch.cuda.CUDAGraph(), [], []
-    ballast = torch.zeros(2**26, device="cuda")
-    with torch.cuda.graph(graph):
-        step()
-    with turn():
-        for _ in range(9):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            step()
-            host.append(time.perf_counter() - start)
-        for _ in range(5):
-            events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(16)]
-            for before, after in events:  # A ring of 16 is flushed once in these.
-                ballast.sum()
-                before.record()
-                graph.replay()
-                after.record()
-            torch.cuda.synchronize()
-            device.append(statistics.mean(before.elapsed_time(after) for before, after in events))
-    return round(statistics.median(device) * 1e3 / LAYERS, 2), round(min(host) * 1e6 / LAYERS, 2)
-
-
-def measure(model: str) -> dict[str, Any]:
+def measure(model: str, kind: str, turn: timing.Turn) -> dict[str, Any]:
     importlib.import_module("vllm_engine")
-    autotune_in_turns()
+    settings, sizes = CASES[kind]
+    built, ballast = server(model, settings), torch.zeros(2**26, device="cuda")
     results: dict[str, Any] = {}
-
-    def case(settings: str, kind: str, sizes: Any) -> None:
-        built = server(model, settings)
-        for requests, tokens in sizes:
-            name = f"{requests} x {tokens}" if kind == "prefill" else f"batch {requests}"
-            on_gpu, on_host = timed(prepare(built, kind, requests, tokens))
-            results[f"{kind}, {name}"] = on_gpu
-            if (requests, tokens) == sizes[0]:
-                results[f"host time, {kind}"] = on_host
-        if kind == "prefill":
-            layer = next(iter(built.layers.values()))
-            results["prefill kernel"] = getattr(layer, "gdn_prefill_backend", "triton")
-        print(json.dumps([model, "jax" in sys.modules, results]), file=sys.stderr)
-
-    for settings, kind, sizes in CASES:
-        try:
-            if (model, settings) != ("KDA", "replay"):  # vLLM has no such kernel.
-                when_there_is_room(functools.partial(case, settings, kind, sizes))
-        except Exception:  # The other cases are still worth having.
-            traceback.print_exc()
-    return results | {
-        "device": torch.cuda.get_device_name(),
-        "torch": str(torch.__version__),
-        "compiled ops": hasattr(torch.ops._C, "gdn_prefill_conv"),
-    }
-
-
-def main() -> None:
-    """Prints the figures by model, and the plug-in's being on or off."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-    import engines
-
-    def job(model: str, switch: str) -> dict[str, Any]:
-        with engines.Process(engines.VLLM, JAXGDN_PLUGIN=str(int(switch == "on"))) as process:
-            return process("benchmarks.vllm_speed.measure", model)
-
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        jobs = {x: {y: threads.submit(job, x, y) for y in ("off", "on")} for x in MODELS}
-    results = {
-        f"{engines.VLLM} {model}": {switch: job.result() for switch, job in both.items()}
-        for model, both in jobs.items()
-    }
-    print(json.dumps(results, indent=1))
+    for requests, tokens in sizes:
+        name = f"{requests} x {tokens}" if kind == "prefill" else f"batch {requests}"
+        step = torch.inference_mode()(prepare(built, kind, requests, tokens))
+        times = timing.graph_times(step, LAYERS, turn, RING, before=ballast.sum)
+        results[f"{kind}, {name}"] = round(statistics.median(times), 2)
+        if (requests, tokens) == (1, DRAFTS if kind == "verify" else 1):
+            results[f"host time, {kind}"] = round(min(timing.host_times(step, LAYERS, turn)), 2)
+    if kind == "prefill":
+        layer = next(iter(built.layers.values()))
+        results["prefill kernel"] = getattr(layer, "gdn_prefill_backend", "triton")
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    # vLLM has no replay decode for KDA.
+    parts = {"GDN": list(CASES), "KDA": [x for x in CASES if x != "replay decode"]}
+    plugins.report(measure, [plugins.engines.VLLM], parts)

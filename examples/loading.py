@@ -36,7 +36,7 @@ class Model(NamedTuple):
         return Options(config.rms_norm_eps, *rotary, top_k, backend, attention, temperature)
 
 
-class Checkpoint:
+class SavedWeights:
     """A folder's tensors, by their names within the text model."""
 
     def __init__(self, folder: Path, dtype: Any) -> None:
@@ -96,11 +96,11 @@ def load(folder: Path, devices: Any, dtype: Any = jnp.bfloat16) -> Model:
             found = f"{folder / 'config.json'} has `{key}` = {given.get(key)!r}"
             raise ValueError(f"{found}, and this example serves only {served}")
     config.tie_word_embeddings |= whole.tie_word_embeddings
-    return build(config, Checkpoint(folder, dtype), devices)
+    return build(config, SavedWeights(folder, dtype), devices)
 
 
 def build(config: Any, source: Any, devices: Any) -> Model:
-    """`source` is a `Checkpoint`, or anything with its methods."""
+    """`source` is a `SavedWeights`, or anything with its methods."""
     mesh, shards, hidden = jax.sharding.Mesh(devices, (AXIS,)), len(devices), config.hidden_size
     # With more devices than key heads, several devices hold the same key head.
     groups, size = max(config.num_key_value_heads, shards), config.head_dim

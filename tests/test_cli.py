@@ -9,7 +9,6 @@ from helpers import needs_mosaic
 from oracle import f64
 
 import jaxgdn
-from benchmarks import tables
 from jaxgdn._bench import cases, peers, plan, runner, timing, workloads
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import HIDDEN, SUITES, Case
@@ -57,8 +56,9 @@ def test_check_covers_every_kernel_and_passes(capsys):
     assert main(["check"]) == 0
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| ok |" in line]
     checked = {name for row in rows for name in row[0].removeprefix("| ").split(", ")}
+    internal = "write_states", "project", "chunk_gated_delta_rule"
     with_kernels = {name for name, x in OPERATIONS.items() if x.has_kernels}
-    assert with_kernels & {*jaxgdn.__all__, "write_states"} == checked
+    assert with_kernels & {*jaxgdn.__all__, *internal} == checked
 
 
 @pytest.mark.gpu
@@ -111,9 +111,8 @@ def test_bench_selects_by_variant_and_subject():
 def test_each_task_is_timed_by_one_job():
     tasks = list(plan.of_peer(SUITES["prefill"], "fla"))
     jobs = list(plan.jobs(tasks))
-    timed = [task for job in jobs if not job.share for task in job.tasks]
+    timed = [task for job in jobs for task in job.tasks]
     assert sorted(timed, key=tasks.index) == tasks
-    assert {job.share for job in jobs} == {None, *((i, plan.COMPILERS) for i in range(4))}
 
 
 def test_a_missing_peer_says_why(tmp_path, monkeypatch):
@@ -131,8 +130,8 @@ def test_a_job_that_dies_or_fails_costs_only_its_own_rows(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "flash_kda.py").write_text("import os; os._exit(1)")
     moe, prompt = Case("moe", 1, "int32"), Case("prefill", 1, variant="kda", length=8192)
-    dying = runner.Task("flashkda", "dies", "kernel", prompt)
-    ours = [runner.Task(name, name, "call", moe) for name in ("no-backend", "xla")]
+    dying = plan.Task("flashkda", "dies", "kernel", prompt)
+    ours = [plan.Task(name, name, "call", moe) for name in ("no-backend", "xla")]
     jobs = [runner.Job((dying, dying), (str(tmp_path),)), *[runner.Job(tuple(ours))] * 2]
     rows = [(row["subject"], row.get("error", "")) for row in runner.run(jobs, 3)]
     assert rows.count(("dies", "its process died or hung")) == rows.count(("xla", "")) == 2
@@ -159,30 +158,6 @@ def test_the_save_cases_write_more_slots():
         return (pool != work.state).any(axis=(1, 2, 3)).sum()
 
     assert (changed("tp8"), changed("tp8-save")) == (1, 2)
-
-
-def test_a_run_is_merged_into_the_results(tmp_path, monkeypatch):
-    before = json.loads(tables.RESULTS.read_text())
-    results, run = tmp_path / "results.json", tmp_path / "run.json"
-    results.write_text(json.dumps(before))
-    monkeypatch.setattr(tables, "RESULTS", results)
-    old = next(r for r in before["rows"] if (r["suite"], r["subject"]) == ("prefill", "jaxgdn"))
-    old |= {"timer": "kernel"}
-    new = [old | {"us": 1234.5}, old | {"subject": "cudnn-0 prepared", "us": 12.345}]
-    run.write_text(json.dumps(before | {"rows": new}))
-    tables.merge(run)
-    assert len(json.loads(results.read_text())["rows"]) == len(before["rows"]) + 1
-    page = tables.updated_page()
-    assert page.count("| 1 x 8,192 | 1,234.5 |") == 2 and page.count("| 12.3 | **0.01** |") == 1
-
-    run.write_text(json.dumps({"device": f"{before['device']} as sm_89", "rows": new}))
-    tables.merge(run)
-    subjects = [row["subject"] for row in json.loads(results.read_text())["rows"]]
-    assert len(subjects) == len(before["rows"]) + 2 and "jaxgdn portable as sm_89" in subjects
-
-    run.write_text(json.dumps(before | {"device": "another GPU"}))
-    with pytest.raises(ValueError, match="another GPU"):
-        tables.merge(run)
 
 
 def test_bench_writes_json(tmp_path, monkeypatch):

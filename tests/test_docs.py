@@ -10,7 +10,6 @@ import pytest
 from manual import examples_of, run_examples
 
 import jaxgdn
-from benchmarks import tables
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,8 +52,8 @@ def test_a_false_or_empty_claim_fails(code, output, complaint, tmp_path):
 
 def test_the_readme_fails_with_a_wrong_shape(tmp_path):
     page = tmp_path / "README.md"
-    page.write_text(PAGES[0].read_text().replace("(2, 1, 32, 128)", "(2, 32, 128)"))
-    with pytest.raises(AssertionError, match=r"printed 'output: \(2, 1, 32, 128\)"):
+    page.write_text(PAGES[0].read_text().replace("(1, 256)", "(1, 1, 256)"))
+    with pytest.raises(AssertionError, match=r"printed 'output: \(1, 256\)"):
         check_examples(page)
 
 
@@ -100,8 +99,3 @@ def test_the_listed_errors_exist():
     cells = re.findall(r"^\| (`[^`].*?) \|", (ROOT / "docs/errors.md").read_text(), re.M)
     phrases = [p for cell in cells for p in re.findall(r"`(.*?)`", re.sub(r"\(.*?\)", "", cell))]
     assert len(phrases) > 30 and [phrase for phrase in phrases if phrase not in source] == []
-
-
-@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.stem)
-def test_the_timings_are_those_of_the_committed_results(page):
-    assert page.read_text() == tables.updated_page(page)

@@ -44,12 +44,12 @@ class Arrays:
         heads = case.heads
         gates = (heads.HV, heads.K) if heads.kda else (heads.HV,)
         step = np.exp(self.rng.uniform(math.log(1e-3), math.log(1e-1), gates))
-        dt_bias = np.log(np.expm1(step)) - math.log(1000) * case.has("weak")
+        dt_bias = np.log(np.expm1(step)) - math.log(1000) * case.has("weak", "reflecting")
         A_log = np.log(self.rng.uniform(1, 16, heads.HV))
         return (
             self.normal(count, heads.width),
             self.normal(count, *gates),
-            self.normal(count, heads.HV),
+            self.normal(count, heads.HV) + 9 * case.has("reflecting"),
             self.of(A_log * (case.lower_bound is None), "float32"),
             self.of(dt_bias * (not case.has("strong")), "float32"),
         )

@@ -125,7 +125,7 @@ def _prompts(suite: str, sizes: Any, *variants: str) -> list[Case]:
 
 
 _LONG, _LONGEST, _SEVERAL, _MANY = (1, 8192), (1, 32768), (8, 1024), (64, 130)
-_BATCHES = 1, 4, 8, 32, 64, 128, 256
+_BATCHES = 1, 4, 8, 64, 256
 SUITES = {
     "decode": _grid("decode", _BATCHES)
     + _grid("decode", [1, 64], ["kda"])
@@ -151,7 +151,7 @@ SUITES = {
         *_prompts("prefill", [_LONG, _SEVERAL, _LONGEST, _MANY], "", "kda"),
         *_prompts("prefill", [_LONG, _LONGEST], "weak"),
         *_prompts("prefill", [_LONGEST], "tp4"),
-        *_prompts("prefill", [_LONG], "tp8", "wide", "kda-h4", "kda-h96"),
+        *_prompts("prefill", [_LONG], "tp8", "wide", "reflecting", "kda-h4", "kda-h96"),
         *_prompts("prefill", [_LONG], "kda-softplus", "kda-weak", "kda-strong"),
         *_prompts("prefill", [_LONG, _SEVERAL, _MANY], "save", "kda-save"),
         *_prompts("prefill", [(8000, 2)], "tp8-states"),

@@ -1,17 +1,56 @@
 """Which subjects are timed on which cases, and how those tasks are shared among processes."""
 
 import collections
+import dataclasses
+import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from jaxgdn._bench import peers
+from jaxgdn._bench import peers, timing, workloads
+from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import FROM_JAX, Case
-from jaxgdn._bench.runner import Job, Task
+from jaxgdn._bench.runner import Job, Row
 from jaxgdn._core.backends import MOSAIC, TENSOR_CORES, TRITON
 from pallas_kernels.spec import Device
 
 TASKS_A_JOB = 16
-#: Processes that compile ahead of one that autotunes.
-COMPILERS = 4
+TIMERS = {
+    "kernel": timing.in_cuda_graph,
+    "host": timing.host_cost,
+    "call": timing.jitted_calls,
+    "loop": timing.jitted_loop,
+}
+
+
+class Task(NamedTuple):
+    #: A backend of jaxgdn, or one of `peers.SUBJECTS`.
+    subject: Any
+    #: Its name in the report.
+    label: str
+    timer: str
+    case: Case
+
+    @property
+    def row(self) -> Row:
+        return {"subject": self.label, "timer": self.timer, **dataclasses.asdict(self.case)}
+
+    def build(self) -> workloads.Workload | None:
+        """None if the subject does not serve the case."""
+        case, arrays = self.case, Arrays(torch=self.timer in ("kernel", "host"))
+        if self.subject not in peers.SUBJECTS:
+            return workloads.BUILDERS[case.suite](case, arrays, self.subject)
+        find = peers.finder(self.subject.partition("-")[0])
+        return peers.SUBJECTS[self.subject].builders[case.suite](case, arrays, find)
+
+    def measure(self, turn: timing.Turn) -> Row | None:
+        try:
+            if (work := self.build()) is None:
+                return None
+            times = TIMERS[self.timer](work, turn)
+        except peers.NotInstalled as reason:
+            return self.row | {"skipped": str(reason)}
+        spread = {"us": statistics.median(times), "us_min": min(times), "us_max": max(times)}
+        return self.row | {name: round(value, 2) for name, value in spread.items()}
 
 
 def from_jax(cases: Sequence[Case], on_gpu: bool) -> Iterator[Task]:
@@ -63,13 +102,10 @@ def jobs(tasks: Sequence[Task], paths: tuple[str, ...] = ()) -> Iterator[Job]:
     for task in tasks:
         name, case = task.subject.partition("-")[0], task.case
         library = peers.LIBRARIES.get(name, peers.LIBRARIES["jaxgdn"])
-        key = name, task.timer, case.suite, case.heads, library.kernels(case)
-        groups[key, library.autotunes(case)].append(task)
-    for (_, autotunes), group in groups.items():
+        groups[name, task.timer, case.suite, case.heads, library.kernels(case)].append(task)
+    for group in groups.values():
         for start in range(0, len(group), TASKS_A_JOB):
-            job = Job(tuple(group[start : start + TASKS_A_JOB]), paths)
-            yield from (job._replace(share=(i, COMPILERS)) for i in range(COMPILERS * autotunes))
-            yield job
+            yield Job(tuple(group[start : start + TASKS_A_JOB]), paths)
 
 
 def _tasks(subject: str, label: str, timer: str, cases: Sequence[Case]) -> list[Task]:

@@ -25,12 +25,13 @@ def in_order(rows: Sequence[Row]) -> list[Row]:
     return sorted(rows, key=lambda r: (_ORDER.index(case_of(r)), r["timer"], r["subject"]))
 
 
-def with_rates(row: Row, limits: dict[str, float]) -> Row:
+def with_rates(row: Row, limits: dict[str, float], tflops: float) -> Row:
     if "us" not in row or row["timer"] == "host":
         return row
     case = case_of(row)
     if case.weights and case.length > 1:  # The tensor cores limit this one, and not the memory.
-        return row | {"tflops": round(2 * case.weights * case.length / row["us"] / 1e6, 1)}
+        rate = 2 * case.weights * case.length / row["us"] / 1e6
+        return row | {"tflops": round(rate, 1), "share": round(rate / tflops, 3)}
     rate = case.bytes / row["us"] / 1e3
     reads = {case.suite, case.variant} & {"replay", "verify", "projected", "model"}
     limit = limits["read" if reads else "update"]

@@ -2,76 +2,39 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import gc
 import multiprocessing
 import os
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from jaxgdn._bench import autotune, peers, timing, workloads
-from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import Case
+from jaxgdn._bench import autotune
+from jaxgdn._bench.timing import Turn
 
-TIMERS = {
-    "kernel": timing.in_cuda_graph,
-    "host": timing.host_cost,
-    "call": timing.jitted_calls,
-    "loop": timing.jitted_loop,
-}
-SAMPLES = {"kernel": 9, "host": 9, "call": 3, "loop": 3}
 #: A process is taken to hang after this many seconds in a turn, or between two.
 TURN_SECONDS, COMPILE_SECONDS = 120, 600
 #: Says what was timed, and has either times, or why it failed ("error") or was "skipped".
 Row = dict[str, Any]
 
 
-class Task(NamedTuple):
-    #: A backend of jaxgdn, or one of `peers.SUBJECTS`.
-    subject: Any
-    #: Its name in the report.
-    label: str
-    timer: str
-    case: Case
+class Task(Protocol):
+    """It is pickled, and measured in its job's process."""
 
     @property
-    def row(self) -> Row:
-        return {"subject": self.label, "timer": self.timer, **dataclasses.asdict(self.case)}
+    def row(self) -> Row: ...
 
-    def build(self) -> workloads.Workload | None:
-        """None if the subject does not serve the case."""
-        case, arrays = self.case, Arrays(torch=self.timer in ("kernel", "host"))
-        if self.subject not in peers.SUBJECTS:
-            return workloads.BUILDERS[case.suite](case, arrays, self.subject)
-        find = peers.finder(self.subject.partition("-")[0])
-        return peers.SUBJECTS[self.subject].builders[case.suite](case, arrays, find)
-
-    def measure(self, turn: timing.Turn) -> Row | None:
-        try:
-            if (work := self.build()) is None:
-                return None
-            times = TIMERS[self.timer](work, SAMPLES[self.timer], turn)
-        except peers.NotInstalled as reason:
-            return self.row | {"skipped": str(reason)}
-        except Exception as error:  # A failure is a result too, and must not cost the other rows.
-            cause = error.__context__ or error  # Ending a capture raises again, and says less.
-            return self.row | {"error": f"{type(cause).__name__}: {cause}"[:300]}
-        spread = {"us": statistics.median(times), "us_min": min(times), "us_max": max(times)}
-        return self.row | {name: round(value, 2) for name, value in spread.items()}
+    def measure(self, turn: Turn) -> Row | None: ...
 
 
 class Job(NamedTuple):
     tasks: tuple[Task, ...]
     #: Folders to import the subject from.
     paths: tuple[str, ...] = ()
-    #: (part, parts), for a job that only compiles that share of another's autotuning.
-    share: tuple[int, int] | None = None
 
 
 def run(jobs: Sequence[Job], width: int) -> Iterator[Row | None]:
@@ -102,7 +65,7 @@ class _Worker:
     """A job's process. It sends a result for each task, and `_TURN` around what it times."""
 
     def __init__(self, context: Any, job: Job) -> None:
-        self.job, self.tasks = job, collections.deque(job.tasks)
+        self.tasks = collections.deque(job.tasks)
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(job, theirs), daemon=True)
         self.process.start()
@@ -122,8 +85,7 @@ class _Worker:
 
     def give_up(self) -> Iterator[Row | None]:
         while self.tasks:
-            lost = self.tasks.popleft().row | {"error": "its process died or hung"}
-            yield None if self.job.share else lost
+            yield self.tasks.popleft().row | {"error": "its process died or hung"}
 
     def end(self) -> None:
         """Waits too, because tearing down a CUDA context would disturb the next turn."""
@@ -166,24 +128,17 @@ def _turn(pipe: Connection) -> Iterator[None]:
 def _work(job: Job, pipe: Connection) -> None:
     sys.path[:0] = job.paths
     turn = functools.partial(_turn, pipe)
-    with contextlib.suppress(ImportError):  # Then the subject says that it lacks Triton.
-        if job.share:
-            autotune.only_compile(*job.share)
-        elif job.tasks[0].subject in peers.SUBJECTS:
-            autotune.tune_in_turns(turn)
+    with contextlib.suppress(ImportError):  # A subject that needs Triton then says so.
+        autotune.tune_in_turns(turn)
     for task in job.tasks:
-        if job.share:
-            _call_once(task)
-        row = None if job.share else task.measure(turn)
+        try:
+            row = task.measure(turn)
+        except Exception as error:  # A failure is a result too, and must not cost the other rows.
+            cause = error.__context__ or error  # Ending a capture raises again, and says less.
+            row = task.row | {"error": f"{type(cause).__name__}: {cause}"[:300]}
         gc.collect()
         if torch := sys.modules.get("torch"):
             with contextlib.suppress(RuntimeError):  # A kernel's fault is in its row already.
                 torch.cuda.empty_cache()
         pipe.send(row)
     pipe.recv()
-
-
-def _call_once(task: Task) -> None:
-    with contextlib.suppress(Exception):  # The job that times it will report the failure.
-        if work := task.build():
-            work.step(work.state, work.inputs, work.slots[0])

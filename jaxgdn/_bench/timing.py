@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgdn._bench.workloads import Workload
 
@@ -21,52 +21,68 @@ SAMPLE_SECONDS = 0.05
 Turn = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def in_cuda_graph(work: Workload, samples: int, turn: Turn) -> list[float]:
-    """Device time: whole cycles are captured in one CUDA graph, and its replays are timed."""
-    torch = importlib.import_module("torch")
-    rounds = _rounds(work)
+def graph_times(
+    run: Callable[[], object],
+    calls: int,
+    turn: Turn,
+    replays: int = 1,
+    before: Callable[[], object] = lambda: None,
+) -> list[float]:
+    """Device time of `run` in a CUDA graph. A sample is the mean of some `replays` of that.
 
-    def run(rounds: int) -> None:
-        for _ in range(rounds):
-            for slots in work.slots:
-                work.step(work.state, work.inputs, slots)
-            work.end_round(work.state)
-
-    run(work.rounds)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run(rounds)
-    graph.replay()
-    torch.cuda.synchronize()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    What runs `before` each replay is not timed.
+    """
+    cuda = importlib.import_module("torch").cuda
+    run()
+    graph = cuda.CUDAGraph()
+    with cuda.graph(graph):
+        run()
+    events = [[cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9 * replays)]
     with turn():
         warm_until = time.perf_counter() + 0.02  # Until the clocks are up.
         while time.perf_counter() < warm_until:
             graph.replay()
-            torch.cuda.synchronize()
-        for event in events:
+            cuda.synchronize()
+        graph.replay()  # The GPU is then busy when the clock starts.
+        for start, end in events:
+            before()
+            start.record()
             graph.replay()
-            event.record()
-        torch.cuda.synchronize()
-    calls = rounds * len(work.slots)
-    return [a.elapsed_time(b) * 1e3 / calls for a, b in itertools.pairwise(events)]
+            end.record()
+        cuda.synchronize()
+    times = np.array([start.elapsed_time(end) for start, end in events])
+    return (times.reshape(-1, replays).mean(axis=1) * 1e3 / calls).tolist()
 
 
-def host_cost(work: Workload, samples: int, turn: Turn) -> list[float]:
-    """Host time of an eager torch call, without waiting for the GPU."""
-    torch, calls, times = importlib.import_module("torch"), 300, []
-    work.step(work.state, work.inputs, work.slots[0])
+def host_times(run: Callable[[], object], calls: int, turn: Turn) -> list[float]:
+    """Host time of eager torch calls, without waiting for the GPU."""
+    cuda, times = importlib.import_module("torch").cuda, []
+    run()
     with turn():
-        for _ in range(samples + 1):
-            torch.cuda.synchronize()
+        for _ in range(10):
+            cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
-                work.step(work.state, work.inputs, work.slots[0])
+            run()
             times.append((time.perf_counter() - start) * 1e6 / calls)
     return times[1:]
 
 
-def jitted_calls(work: Workload, samples: int, turn: Turn) -> list[float]:
+def in_cuda_graph(work: Workload, turn: Turn) -> list[float]:
+    def cycles() -> None:
+        for _ in range(_rounds(work)):
+            for slots in work.slots:
+                work.step(work.state, work.inputs, slots)
+            work.end_round(work.state)
+
+    return graph_times(cycles, _rounds(work) * len(work.slots), turn)
+
+
+def host_cost(work: Workload, turn: Turn) -> list[float]:
+    inputs = work.state, work.inputs, work.slots[0]
+    return host_times(lambda: [work.step(*inputs) for _ in range(300)], 300, turn)
+
+
+def jitted_calls(work: Workload, turn: Turn) -> list[float]:
     """Wall time of one jitted, donating call after another, with JAX's dispatch."""
     step, end_round = (jax.jit(f, donate_argnums=0) for f in (work.step, work.end_round))
     rounds, slots = _rounds(work), work.slots[:CALLS]
@@ -78,10 +94,10 @@ def jitted_calls(work: Workload, samples: int, turn: Turn) -> list[float]:
             work.state = end_round(work.state)
         return out, work.state
 
-    return _wall_clock(run, rounds * len(slots) * work.depth, samples, turn)
+    return _wall_clock(run, rounds * len(slots) * work.depth, turn)
 
 
-def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
+def jitted_loop(work: Workload, turn: Turn) -> list[float]:
     """Wall time a call inside one jitted program, as the layers of a model have it."""
     calls = len(work.slots) * work.depth
     # A model's step is long enough to be the loop's body, and to need few repeats.
@@ -112,7 +128,7 @@ def jitted_loop(work: Workload, samples: int, turn: Turn) -> list[float]:
         carry = program(carry, work.slots)
         return carry
 
-    return _wall_clock(run, repeats * rounds * calls, samples, turn)
+    return _wall_clock(run, repeats * rounds * calls, turn)
 
 
 def memory_limits(size: int) -> dict[str, float]:
@@ -121,22 +137,29 @@ def memory_limits(size: int) -> dict[str, float]:
     read = Workload(x, None, [None], lambda x, *_: (jnp.sum(x), x))
     update = Workload(-x, None, [None], lambda x, *_: (None, -x))
     return {
-        "read": size / min(jitted_calls(read, 5, contextlib.nullcontext)) / 1e3,
-        "update": 2 * size / min(jitted_calls(update, 5, contextlib.nullcontext)) / 1e3,
+        "read": size / min(jitted_calls(read, contextlib.nullcontext)) / 1e3,
+        "update": 2 * size / min(jitted_calls(update, contextlib.nullcontext)) / 1e3,
     }
+
+
+def product_limit(size: int) -> float:
+    """TFLOP/s for the product of two bfloat16 matrices of this size."""
+    x = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
+    product = Workload(None, x, [None], lambda _, x, __: (x @ x, None))
+    return 2 * size**3 / min(jitted_calls(product, contextlib.nullcontext)) / 1e6
 
 
 def _rounds(work: Workload) -> int:
     return work.rounds * math.ceil(CALLS / (work.rounds * len(work.slots) * work.depth))
 
 
-def _wall_clock(run: Callable[[], Any], calls: int, samples: int, turn: Turn) -> list[float]:
+def _wall_clock(run: Callable[[], Any], calls: int, turn: Turn) -> list[float]:
     """`run` starts `calls` calls, and returns the arrays to wait for."""
     jax.block_until_ready(run())
     times: list[float] = []
     repeats = 1
     with turn():
-        while len(times) < samples:
+        while len(times) < 3:
             start = time.perf_counter()
             for _ in range(repeats):
                 results = run()

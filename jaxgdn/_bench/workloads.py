@@ -170,6 +170,7 @@ def prefill(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
     options = {
         "lower_bound": case.lower_bound,
+        "beta_scale": 1.0 + case.has("reflecting"),
         "chunk_states": case.has("states"),
         "backend": backend,
     }

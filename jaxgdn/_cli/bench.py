@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from jaxgdn._bench import peers, plan, report, runner, timing
 from jaxgdn._bench.cases import SUITES
-from jaxgdn._bench.runner import Row, Task
+from jaxgdn._bench.plan import Task
+from jaxgdn._bench.runner import Row
 from jaxgdn._cli.info import versions
 from jaxgdn._core.backends import device_of
 
@@ -69,14 +70,16 @@ def run(
                 skipped[name] = {f"`{peers.LIBRARIES[name].package}` is not installed"}
 
     limits = timing.memory_limits(2**30 if on_gpu else 2**27)
-    header = {"device": target.name, "versions": versions(), "memory_limit_gbps": limits}
+    tflops = timing.product_limit(4096 if on_gpu else 128)
+    header: Row = {"device": target.name, "versions": versions(), "memory_limit_gbps": limits}
+    header["product_limit_tflops"] = tflops
     rows: list[Row] = []
     count = sum(len(job.tasks) for job in queue)
     for row in tqdm(runner.run(queue, jobs), total=count, desc="timing", unit="case", leave=False):
         if row and "skipped" in row:
             skipped.setdefault(row["subject"], set()).add(row["skipped"])
         elif row:
-            rows.append(report.with_rates(row, limits))
+            rows.append(report.with_rates(row, limits, tflops))
             report.write(json, header, rows)
     if not rows:
         report.write(json, header, rows)

@@ -1,1 +1,1 @@
-"""Whole layers of models, and their checkpoints."""
+"""Whole layers of models, and their saved weights."""

@@ -20,16 +20,16 @@ class Family:
     b: str = "in_proj_b"
     #: Whether `qkv` holds z too and `b` holds a too, all of them key head by key head.
     interleaved: bool = False
-    #: The submodule that holds `a`, `A_log` and `dt_bias`, if any. Checkpoints may leave it out.
+    #: The submodule that holds `a`, `A_log` and `dt_bias`, if any. Saved models may leave it out.
     gates: str = ""
     norm: str = "norm"
     out: str = "out_proj"
     #: Whether each key channel has its own decay.
     kda: bool = False
 
-    #: Pairs of a name that checkpoints may use, and the one above that it stands for.
+    #: Pairs of a name that saved models may use, and the one above that it stands for.
     aliases: tuple[tuple[str, str], ...] = ()
-    #: The projection in which checkpoints may stack `qkv`, `z`, `b` and `a`, in that order.
+    #: The projection in which saved models may stack `qkv`, `z`, `b` and `a`, in that order.
     stacked: str = ""
 
     # `Layer`'s options, where the config is silent.
@@ -51,7 +51,7 @@ class Family:
 
     @property
     def attributes(self) -> tuple[str, ...]:
-        """What checkpoints may call the layer."""
+        """What saved models may call the layer."""
         return self.attribute, *(alias for alias, name in self.aliases if name == self.attribute)
 
     def usual_name(self, stored: str) -> str:

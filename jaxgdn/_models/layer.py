@@ -14,10 +14,11 @@ from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import value_of
-from jaxgdn._models import checkpoints, mixed
+from jaxgdn._models import mixed
 from jaxgdn._models.families import family_named
 from jaxgdn._models.order import Order, flattened, unflattened
 from jaxgdn._models.state import LayerState
+from jaxgdn._models.weights import read_layer
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.functions import JAX
 from jaxgdn._ops.layer import api as composites
@@ -60,7 +61,7 @@ class Layer:
     activation: str = dataclasses.field(default="silu", metadata={"static": True})
     lower_bound: float | None = dataclasses.field(default=None, metadata={"static": True})
     _: dataclasses.KW_ONLY
-    #: The `Order` of the channels. The constructor takes them to be in that of a checkpoint.
+    #: The `Order` of the channels. The constructor takes them to be in the original one.
     _mark: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
@@ -88,7 +89,7 @@ class Layer:
         Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`. FP8
         weights are widened, by default to the model's dtype.
         """
-        fields = checkpoints.read_layer(folder, index, dtype)
+        fields = read_layer(folder, index, dtype)
         fields |= jax.tree.map(jnp.asarray, {name: fields[name] for name in WEIGHTS})
         return cls(**fields)
 

@@ -55,7 +55,7 @@ def flattened(mark: Order | None, leaf: Any) -> Any:
 
 
 def unflattened(static: Any) -> Order | None:
-    """The reverse. A stored order whose `shards` is None is that of a checkpoint."""
+    """The reverse. A stored order whose `shards` is None is the original one."""
     if static is None or isinstance(static, AnyOrder):
         return None
     return Order(static[0] or 1, static[1])

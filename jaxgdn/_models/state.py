@@ -30,7 +30,7 @@ class LayerState:
     recurrent: Any
     conv_drafts: jax.Array | None = None
     _: dataclasses.KW_ONLY
-    #: The order of the conv's channels, unless it is that of a checkpoint.
+    #: The order of the conv's channels, unless it is the original one.
     _mark: Order | None = dataclasses.field(default=None, repr=False)
 
     def reset(self, slots: jax.Array) -> "LayerState":
@@ -50,7 +50,7 @@ class LayerState:
         """A copy of the sequences in `slots`, as plain arrays with one slot for each row.
 
         Its `recurrent` is what `jaxgdn.read_states` gives. Drafts are left out, a padding row is
-        zero, and the conv's channels are in a checkpoint's order, however the layer is split.
+        zero, and the conv's channels are in the original order, however the layer is split.
         """
         slots = checked_slots(self.recurrent, self.conv, slots)
         states = read_states(self.recurrent, slots, backend="xla")

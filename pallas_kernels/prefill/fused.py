@@ -15,7 +15,6 @@ from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Pipeline, Stages
 from pallas_kernels.prefill.prepare import memory, prepare
@@ -94,7 +93,7 @@ def fused(
                 own = warpgroup(workers)
                 for w, band in enumerate(bands):
                     span(i).v(band).fetch(stages.v.at[own, w])
-                prepare(span(i), stages.chunks.at(own), scratch.at[own], wait=await_fetches)
+                prepare(span(i), stages.chunks.at(own), scratch.at[own])
                 copies.arrive(stages.filled.at[own])
 
         @pl.when(sequence.live & (sequence.length <= longest))

@@ -21,6 +21,7 @@ from pallas_kernels.mosaic.products.tile_products import (
 )
 from pallas_kernels.mosaic.tiles import SQUARE, above_diagonal, get, put
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_sum
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
     Pairs,
@@ -37,13 +38,7 @@ from pallas_kernels.spec import CHUNK, NEGLIGIBLE
 VECTORS = SUMS, BETAS, UNITS, TO_END = range(4)
 
 
-def pairs(
-    span: Span,
-    chunk: Chunk,
-    scratch: Ref,
-    same_keys: jax.Array | bool,
-    wait: Callable[[], None],
-) -> Pairs:
+def pairs(span: Span, chunk: Chunk, scratch: Ref, same_keys: jax.Array | bool) -> Pairs:
     problem = span.problem
     q, k = ([ref.at[i] for i in range(problem.key_tiles)] for ref in (chunk.q, chunk.k))
 
@@ -54,7 +49,7 @@ def pairs(
 
     share_gates = _read_gates(span)
     compute_here(())  # Or the gates' loads would start only after the wait.
-    wait()
+    await_fetches()
 
     squares = compute_here([row_squares([get(tile, problem.dtype) for tile in x]) for x in (k, q)])
     grams = [begin(gram(left, k)) for left in (k, q)]

@@ -1,6 +1,5 @@
 """What a chunk needs that does not depend on the state."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pallas_kernels.mosaic.compat import Ref
@@ -8,7 +7,6 @@ from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import floats
 from pallas_kernels.mosaic.products.tile_products import begin, finish, gram, multiply
 from pallas_kernels.mosaic.tiles import put, tiles
-from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill import exact, gdn, inverse, kda
 from pallas_kernels.prefill.problem import F16, Chunk, Problem, Span
 from pallas_kernels.spec import CHUNK
@@ -25,23 +23,16 @@ def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
     return chunk, floats(*copies, len(gdn.VECTORS), CHUNK)
 
 
-def prepare(
-    span: Span,
-    chunk: Chunk,
-    scratch: Ref,
-    same_keys: Any = False,
-    wait: Callable[[], None] = await_fetches,
-) -> None:
+def prepare(span: Span, chunk: Chunk, scratch: Ref, same_keys: Any = False) -> None:
     """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `commit_smem`.
 
     `same_keys` says that `chunk` was last prepared for the same tokens and key head.
-    GDN awaits them through `wait`, which may do other work before it calls `await_fetches`.
     """
     problem = span.problem
     if problem.heads.kda:
         pairs = kda.pairs(span, chunk, scratch)
     else:
-        pairs = gdn.pairs(span, chunk, scratch, same_keys, wait)
+        pairs = gdn.pairs(span, chunk, scratch, same_keys)
     head, tail = inverse.invert(pairs.keys, pairs.spare, span.length)
     queries = chunk.mixers.at[problem.key_tiles]
     to_state = multiply(*pairs.to_state(head, tail))

@@ -46,7 +46,6 @@ class Problem:
     sequences: int
     dtype: Any
     rule: Rule
-    #: Whether beta |k|^2 can pass 1, so that a write reverses what the state holds for its key.
     may_reflect: bool
     #: Whether the final states go to the pool.
     updates: bool = True
@@ -61,8 +60,7 @@ class Problem:
         updates: bool = True,
     ) -> "Problem":
         sizes = Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0]
-        may_reflect = tokens.b is None or rule.beta_scale > 1 or not rule.l2norm
-        return cls(*sizes, tokens[0].dtype, rule, may_reflect, updates)
+        return cls(*sizes, tokens[0].dtype, rule, rule.may_reflect(tokens.b is not None), updates)
 
     @property
     def key_tiles(self) -> int:

@@ -37,6 +37,10 @@ class Rule(NamedTuple):
     def query_scale(self, K: int) -> float:
         return K**-0.5 if self.scale is None else self.scale
 
+    def may_reflect(self, raw_beta: bool) -> bool:
+        """Whether beta |k|^2 can pass 1, so that a write reverses what is held for its key."""
+        return not raw_beta or self.beta_scale > 1 or not self.l2norm
+
 
 class GatedNorm(NamedTuple):
     eps: float

@@ -54,6 +54,9 @@ ARGUMENTS = {
         *(x.row, x.q[0], *x.tokens[1:3], x.taps, *x.tokens[3:]),
         *(x.ones(SIZE), x.window, x.pool, x.one),
     ),
+    "conv_decode": lambda x: (x.row, x.taps, x.window, x.one),
+    "conv_prefill": lambda x: (x.row, x.taps, x.window, x.one, x.cu),
+    "gated_rms_norm": lambda x: (x.q[0], x.q[0], x.ones(SIZE)),
     "conv_verify": lambda x: (x.row, x.taps, x.window, x.window.mT.contiguous(), x.one, x.cu),
     "causal_conv1d_fn": lambda x: (x.row.T, x.taps, None, x.window, x.cu),
     "causal_conv1d_update": lambda x: (x.row, x.window[:1], x.taps),
@@ -99,7 +102,7 @@ def assert_refused(result, x):
 
 
 def test_every_function_with_a_backend_is_listed():
-    functions = {name: f for name in gdn.__all__ if inspect.isfunction(f := getattr(gdn, name))}
+    functions = {name: f for name in gdn.__all__ if inspect.isroutine(f := getattr(gdn, name))}
     names = {name for name, f in functions.items() if "backend" in inspect.signature(f).parameters}
     assert names == {*ARGUMENTS, *OF_STATES, "patch_transformers", "warm_up"}
 

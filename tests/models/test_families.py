@@ -144,7 +144,7 @@ def real_layer(family):
     H, HV, K, V = REAL_HEADS.get(family, (96, 96, 128, 128))
     sizes = {"num_key_heads": H, "num_value_heads": HV, "key_size": K, "value_size": V}
     layer = jaxgdn.Layer.random(jax.random.key(0), HIDDEN, family=family, **sizes)
-    if layer._heads.kda:  # As their checkpoints have it.
+    if layer._heads.kda:  # As their saved weights have it.
         layer = dataclasses.replace(layer, conv_weight=layer.conv_weight.astype(jnp.float32))
     return layer
 

@@ -87,7 +87,7 @@ def test_what_the_kernel_does_not_serve_goes_to_xla():
 
     x, weights = inputs(2, 64, [64, 30, 8])
     assert launches(x, weights) == (1, 1)
-    check(run(x, *weights), x, weights)
+    check(project(x, *weights, backend="auto"), x, weights)
     assert launches(*inputs(projection.MAX_ROWS + 1, 64, [64])) == (0, 1)
     assert launches(*inputs(65, 256, [136])) == (0, 1)
     assert launches(*inputs(2, 64, [64], "float32")) == (0, 1)

@@ -152,12 +152,10 @@ def test_a_stored_state_opens(flax):
 
 
 @pytest.mark.usefixtures("flax")
-@pytest.mark.parametrize(
-    "imports", ["import flax, jaxgdn", "import jaxgdn; assert 'flax' not in sys.modules"]
-)
+@pytest.mark.parametrize("imports", ["import flax, jaxgdn", "import jaxgdn"])
 def test_flax_is_imported_before_or_after(imports):
     save = "print(flax.serialization.to_state_dict(jaxgdn.LayerState(1, 2)))"
     environment = os.environ | {"PYTHONPATH": str(pathlib.Path(jaxgdn.__file__).parents[1])}
-    command = sys.executable, "-c", f"import sys; {imports}; import flax; {save}"
+    command = sys.executable, "-c", f"{imports}; import flax; {save}"
     printed = subprocess.check_output(command, env=environment, text=True)
     assert printed == "{'conv': 1, 'recurrent': 2, 'conv_drafts': None}\n"

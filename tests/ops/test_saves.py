@@ -229,7 +229,7 @@ def test_the_checks_pass_over_rows_that_save_nothing():
     call, cache = on_refs("prefill")
     call(save_at=[2, 9, 9], save_slots=[2, -1, 2])
     assert_close(cache.pool[2], cache.pool[0])
-    assert not cache.cursors[2].any() and cache.cursors[3].all()
+    assert not cache.cursors[2, :, :2].any() and cache.cursors[3].all()
 
 
 def test_debug_mode_checks_saves_under_jit():
@@ -265,7 +265,7 @@ def test_saves_under_vmap_and_on_meshes():
         return jaxgdn.prefill(*tokens, cache, ints(0), offsets(5), **rest)[1]
 
     want = save(cache, ints(3))
-    assert not want.cursors[2].any()
+    assert not want.cursors[2, :, :2].any()  # It has neither records nor drafts.
     mapped = jax.vmap(save, (None, 0))(cache, ints([0], [3]))
     jax.tree.map(lambda x, y: assert_close(x[1], y), mapped, want)
 

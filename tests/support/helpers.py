@@ -135,10 +135,13 @@ def relative_error(got, want):
 
 
 def assert_close(got, want, tolerance=1e-5):
-    """In norm over the whole array, and within a few times that in the worst element."""
-    got, want = f64(got), f64(want)
-    assert relative_error(got, want) <= tolerance
-    assert np.abs(got - want).max(initial=0) <= 4 * tolerance * np.abs(want).max(initial=0)
+    """Each row on its own scale: in norm, and within a few times that in its worst element."""
+    got, want = np.atleast_2d(f64(got), f64(want))
+    assert got.shape == want.shape
+    for row, (x, y) in enumerate(zip(got, want, strict=True)):
+        assert relative_error(x, y) <= tolerance, f"row {row}"
+        worst, largest = (np.abs(z).max(initial=0) for z in (x - y, y))
+        assert worst <= 4 * tolerance * largest, f"row {row}"
 
 
 def assert_same_bits(got, want):

@@ -20,7 +20,7 @@ class Subject(NamedTuple):
     prefills: Callable[[Case], bool] = lambda case: True
 
     def serves(self, case: Case) -> bool:
-        if case.suite not in self.builders or case.has("save", "states"):
+        if case.suite not in self.builders or case.has("save", "states", "reflecting"):
             return False
         return case.suite != "prefill" or self.prefills(case)
 

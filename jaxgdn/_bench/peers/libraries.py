@@ -15,8 +15,6 @@ Builder = Callable[[Case, Arrays, Finder], Workload | None]
 class Library(NamedTuple):
     #: Its functions are looked for in these, across its releases.
     modules: Sequence[str]
-    #: Whether Triton compiles hundreds of candidates for a case, and picks among them by timing.
-    autotunes: Callable[[Case], bool] = lambda case: False
     #: Cases that differ in this share no kernels, even with the same heads.
     kernels: Callable[[Case], Hashable] = lambda case: None
 
@@ -45,8 +43,8 @@ _SGLANG = [
 _FLASHINFER = "gdn_decode", "gdn_prefill", "gdn_kernels.gdn_decode_bf16_wy_ucache_flush"
 LIBRARIES = {
     "jaxgdn": Library(["jaxgdn.torch"]),
-    "fla": Library(["fla.ops.gated_delta_rule", "fla.ops.kda"], autotunes=lambda case: True),
-    "sglang": Library(_SGLANG, autotunes=lambda case: case.suite == "prefill" and case.heads.kda),
+    "fla": Library(["fla.ops.gated_delta_rule", "fla.ops.kda"]),
+    "sglang": Library(_SGLANG),
     "flashinfer": Library([f"flashinfer.{module}" for module in _FLASHINFER]),
     "flashqla": Library(["flash_qla"], kernels=lambda case: case.batch == 1),
     "tileops": Library(["tileops.linear_attention"], kernels=lambda c: (c.batch, c.length)),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._ops.indexing import Spans, clear, is_live, put, take, where_rows
-from jaxgdn._ops.recurrent.decode_reference import F32, Steps, steps
+from jaxgdn._ops.recurrent.decode_reference import F32, Steps, step, steps
 from pallas_kernels.spec import (
     CHUNK,
     NEGLIGIBLE,
@@ -74,7 +74,7 @@ def prefill(
     if not total or not len(slots):
         return out, states
     counts = (ends - starts + CHUNK - 1) // CHUNK
-    stops = jnp.cumsum(counts)
+    stops, may_reflect = jnp.cumsum(counts), rule.may_reflect(tokens.b is not None)
 
     def group(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         numbers = index * GROUP + jnp.arange(GROUP, dtype=jnp.int32)
@@ -88,7 +88,7 @@ def prefill(
         given = Steps(*padded)
         chunks = jax.vmap(_prepare)(given)
 
-        def step(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def one(i: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             pool, out, states, tracked, state = carry
             state = jnp.where(within[i] == 0, take(pool, slot[i]).astype(F32), state)
             if chunk_states:
@@ -104,12 +104,13 @@ def prefill(
                 )
                 saved = lax.cond(here, _after, lambda state, *_: state, state, own, count)
                 pool = put(pool, saves.save_slots[sequence[i]], saved, here)
-            state, outputs = _advance(state, chunk)
+            ways = lambda: _by_token(state, own), lambda: _advance(state, chunk)
+            state, outputs = lax.cond(_reflects(own), *ways) if may_reflect else ways[1]()
             if inplace_update:
                 pool = put(pool, slot[i], state, numbers[i] == stops[sequence[i]] - 1)
             return pool, put(out, places[i], outputs, present[i]), states, tracked, state
 
-        return lax.fori_loop(0, GROUP, step, carry)
+        return lax.fori_loop(0, GROUP, one, carry)
 
     groups = (jnp.minimum(stops[-1], capacity) + GROUP - 1) // GROUP
     tracked = tracks.track_state if tracks else InPlace(None)
@@ -175,6 +176,19 @@ def _advance(state: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
     deltas = _einsum("hts,hsv->htv", chunk.mixer, chunk.v - _einsum("htk,hvk->htv", chunk.k, state))
     out = _einsum("htk,hvk->thv", chunk.q, state) + _einsum("hts,hsv->thv", chunk.scores, deltas)
     return state * chunk.decay + _einsum("htv,htk->hvk", deltas, chunk.k_to_end), out
+
+
+def _reflects(tokens: Steps) -> jax.Array:
+    """Whether a head's writes often have a strength near 2, so that no error fades.
+
+    The rounding of k . k is then the same in every chunk, and adds up over thousands of tokens.
+    """
+    strengths = tokens.beta[..., 0] * jnp.sum(tokens.k * tokens.k, axis=-1)
+    return ((strengths > 1.99).sum(axis=1) > CHUNK // 4).any()
+
+
+def _by_token(state: jax.Array, tokens: Steps) -> tuple[jax.Array, jax.Array]:
+    return lax.scan(lambda *x: step(*x)[:2], state, Steps(*(x.swapaxes(0, 1) for x in tokens)))
 
 
 def _after(state: jax.Array, tokens: Steps, count: jax.Array) -> jax.Array:

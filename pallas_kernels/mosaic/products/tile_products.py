@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels.mosaic.compat import Layout, Ref
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.products.tensor_cores import in_registers
@@ -105,7 +105,7 @@ def repeat(count: int, step: Callable[[Any, list[Any]], list[Any]], sums: int = 
 def compute_here(values: T) -> T:
     """Has `values` worked out at this point. The compiler would move that behind the next wait.
 
-    16-bit arrays in vectors of more than two must go through `pinned` instead.
+    Not for 16-bit arrays in vectors of more than two, which JAX 0.11's barrier shuffles on a GPU.
     """
     values = lax.optimization_barrier(values)
     if not interpreting():
@@ -116,28 +116,6 @@ def compute_here(values: T) -> T:
         }"""
         plgpu.inline_mgpu()(lambda _: run_ptx(ptx, [], ""))()
     return values
-
-
-def pinned(x: jax.Array, layout: Layout) -> jax.Array:
-    """`lax.optimization_barrier`, which in JAX 0.11 shuffles wide vectors of 16-bit elements."""
-    if interpreting():
-        return x
-    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
-    def run(_: Any, array: Any) -> Any:
-        i32 = ir.IntegerType.get_signless(32)
-        words = ir.VectorType.get((array.layout.vector_length // 2,), i32)
-
-        def pin(register: ir.Value) -> ir.Value:
-            bits = vector.bitcast(words, register)
-            each = ([vector.extract(bits, [], [i])] for i in range(words.shape[0]))
-            same = [llvm.inline_asm(i32, y, "", "=r,0", has_side_effects=True) for y in each]
-            return vector.bitcast(register.type, vector.from_elements(words, same))
-
-        return with_registers(array, [*map(pin, array.registers.flat)], None)
-
-    return run(x)
 
 
 def row_squares(tiles: Sequence[jax.Array]) -> jax.Array:

@@ -23,7 +23,7 @@ class Limits(NamedTuple):
 
     requests: int
     tokens: int
-    checkpoints: bool
+    saves: bool
 
 
 _known: dict[Hashable, list[str]] = {}
@@ -72,7 +72,7 @@ def _batches(kind: str, call: core.Call, limits: Limits) -> Iterator[tuple[int, 
             yield rows, Batch(decode=Steps(blank(rows), cursors, cursors))
     elif kind == "prefill":
         sizes = rehearsal.prompt_sizes(limits.requests, limits.tokens)
-        for (rows, tokens), saved in itertools.product(sizes, {False, limits.checkpoints}):
+        for (rows, tokens), saved in itertools.product(sizes, {False, limits.saves}):
             yield tokens, Batch(prefill=prompts(rows, saved))
             if D > 1:
                 yield tokens + D, Batch(None, prompts(rows, saved), drafts(1), places(tokens, D))

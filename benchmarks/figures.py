@@ -1,0 +1,89 @@
+"""Runs parts of the benchmark on a GPU, and rewrites the manual's figures from the results."""
+
+import argparse
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks import chart, measured, tables
+from jaxgdn._bench.cases import SUITES
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES, CHART = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ROOT / "docs/speed.svg"
+#: The other parts are the suites of `jaxgdn bench`. Each of these modules prints its results.
+MODULES = {
+    **{name: f"{name}_speed" for name in ("serve", "transformers", "sglang", "vllm")},
+    **{name: name for name in ("resources", "temporaries", "accuracy")},
+    **{f"{name}_accuracy": f"{name}_accuracy" for name in ("prefill", "checkpoint", "serve")},
+}
+PARTS = [*SUITES, *MODULES]
+
+
+def measure(part: str, peers: Sequence[str]) -> str:
+    """The text of its results."""
+    if part in MODULES:
+        command = [sys.executable, "-m", f"benchmarks.{MODULES[part]}"]
+        return subprocess.check_output(command, cwd=ROOT, text=True)
+    with tempfile.NamedTemporaryFile("r") as file:
+        options = [part, "--json", file.name, *(f"--peer={peer}" for peer in peers)]
+        subprocess.run([sys.executable, "-m", "jaxgdn", "bench", *options], cwd=ROOT, check=False)
+        return file.read()
+
+
+def objection(new: dict[str, Any], old: dict[str, Any]) -> str | None:
+    """Why new results must not replace the old. Leaving a peer out would flatter us."""
+    if failed := [row for row in new.get("rows", ()) if "error" in row]:
+        return f"{len(failed)} of its cases failed, such as {failed[0]}"
+    if missing := _libraries(old) - _libraries(new):
+        return f"it did not time {', '.join(sorted(missing))}: install that, or name it in PEERS"
+    return None
+
+
+def _libraries(results: dict[str, Any]) -> set[str]:
+    rows = results.get("rows", ())
+    names = [row.get("subject") or row.get("library") for row in rows]
+    names += [row.get("figures", {}).get("prefill kernel") for row in rows]
+    return {re.split("[- ]", name)[0] for name in names if name}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"from {', '.join(PARTS)}; or all, or none")
+    parser.add_argument("--peer", action="append", default=[], metavar="LIBRARY[-VERSION]=PATH")
+    options, refused = parser.parse_args(argv), 0
+    if unknown := set(options.parts) - {*PARTS, "all", "none"}:
+        parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(PARTS)}")
+    parts = [x for x in PARTS if {x, "all"} & set(options.parts or ["all"])]
+    if parts and not has_a_gpu():
+        parser.error("the benchmark needs an NVIDIA GPU. The part `none` only rewrites the figures")
+    for part in parts:
+        path = measured.FOLDER / f"{part}.json"
+        try:
+            text = measure(part, options.peer)
+            reason = objection(json.loads(text), measured.load(part) if path.exists() else {})
+        except (subprocess.CalledProcessError, json.JSONDecodeError):
+            reason = "its benchmark failed"
+        if reason:
+            print(f"{path.name} stays as it was, because {reason}", file=sys.stderr)
+            refused = 1
+        else:
+            path.write_text(text)
+    for page in PAGES:
+        page.write_text(tables.updated(page))
+    chart.save(CHART)
+    return refused
+
+
+def has_a_gpu() -> bool:
+    """Another process asks, so that this one holds nothing on the GPU."""
+    code = "import jax; raise SystemExit(jax.default_backend() != 'gpu')"
+    return not subprocess.run([sys.executable, "-c", code], check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
