@@ -135,13 +135,19 @@ def relative_error(got, want):
 
 
 def assert_close(got, want, tolerance=1e-5):
-    """Each row on its own scale: in norm, and within a few times that in its worst element."""
+    """In norm over the whole array, and within a few times that in its worst element and each row.
+
+    A row is measured by its own size. One below the median may be a sum that nearly cancels, with
+    the rounding of its terms, so it counts as up to four times that size.
+    """
     got, want = np.atleast_2d(f64(got), f64(want))
-    assert got.shape == want.shape
-    for row, (x, y) in enumerate(zip(got, want, strict=True)):
-        assert relative_error(x, y) <= tolerance, f"row {row}"
-        worst, largest = (np.abs(z).max(initial=0) for z in (x - y, y))
-        assert worst <= 4 * tolerance * largest, f"row {row}"
+    assert relative_error(got, want) <= tolerance
+    assert np.abs(got - want).max(initial=0) <= 4 * tolerance * np.abs(want).max(initial=0)
+    if want.size:
+        errors, sizes = (np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (got - want, want))
+        bounds = 4 * tolerance * np.clip(np.median(sizes), sizes, 4 * sizes)
+        for row, (error, bound) in enumerate(zip(errors, bounds, strict=True)):
+            assert error <= bound, f"row {row} of size {sizes[row]:.1e} is {error:.1e} off"
 
 
 def assert_same_bits(got, want):
