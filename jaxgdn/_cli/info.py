@@ -36,7 +36,7 @@ def machine(device: Device) -> list[str]:
 def run() -> int:
     device = device_of()
     print(*machine(device), sep="\n")
-    print(f"The kernels have run on an H100, and are only compiled for {', '.join(OTHER_GPUS)}.")
+    print(f"The kernels have run on Hopper, and are only compiled for {', '.join(OTHER_GPUS)}.")
     print("`jaxgdn check` tests them here.\n")
     print("At the head sizes of Qwen3-Next, backend='auto' picks:")
     groups: dict[tuple[str, str], list[str]] = {}

@@ -133,7 +133,7 @@ def normed_launches(driver):
 
 def test_a_layers_prefill_copies_nothing(worker):
     made, gates = worker.run(normed_launches)
-    assert list(grids(made)) == ["conv_prefill", "flags", "prefill_scan", "gated_rms_norm"]
+    assert list(grids(made)) == ["conv_prefill", "flags", "prefill_scan", "gated_norm"]
     assert gates in made[-1].parameters
 
 

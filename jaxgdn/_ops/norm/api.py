@@ -8,7 +8,7 @@ from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.front import FrontEnd
-from jaxgdn._ops.layer import reference as xla
+from jaxgdn._ops.norm import reference as xla
 from pallas_kernels import norm as kernel
 from pallas_kernels.spec import Array, GatedNorm, Operand
 

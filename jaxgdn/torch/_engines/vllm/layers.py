@@ -45,7 +45,7 @@ class Hooked(Base):
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         """vLLM captures its graphs on all the slots that it has reserved, and then binds those that
-        fit in memory. Kernels are compiled for a number of slots, so we keep the first views.
+        fit in memory. Verify is compiled for a number of slots, so we keep the first views.
         """
         before = self._pools()
         super().bind_kv_cache(kv_cache)
