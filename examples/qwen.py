@@ -120,12 +120,21 @@ def forward(
 def block(options: Options, weights: Any, x: jax.Array, state: Any, batch: Batch) -> Any:
     mixer = delta_net if isinstance(state, jaxgdn.LayerState) else attention
     y, state = mixer(options, weights["mixer"], norm(x, weights["before"], options), state, batch)
-    x += jax.lax.psum(y, AXIS)
+    x = residual(x, y)
     h = norm(x, weights["between"], options)
     y = mlp(weights["mlp"], h)
     if "experts" in weights:
         y = y * jax.nn.sigmoid(h @ weights["shared_gate"].T) + moe(options, weights, h, batch)
-    return x + jax.lax.psum(y, AXIS), state
+    return residual(x, y), state
+
+
+def residual(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x` plus every device's `y`.
+
+    Without the barrier XLA hands the sum to the cuBLAS product that makes `y`, and one of those
+    kernels crashes on a shared GPU. See "Sharing a GPU" in docs/whole_model.md.
+    """
+    return x + jax.lax.optimization_barrier(jax.lax.psum(y, AXIS))
 
 
 def delta_net(options: Options, layer: jaxgdn.Layer, x: jax.Array, state: Any, batch: Batch) -> Any:
