@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 from torch_helpers import capture, tensors  # noqa: E402
 
 import jaxgdn.torch as gdn  # noqa: E402
+from jaxgdn.torch._runtime import routes  # noqa: E402
 from jaxgdn.torch._runtime.compile import compiled  # noqa: E402
 
 EIGHT_BITS = 1.5e-2
@@ -81,6 +82,20 @@ def test_a_graph_serves_other_slots():
     graph.replay()
     reference.prefill(prompt, [3, 1], offsets(3, 2))
     assert_close(out, reference.decode(step, [3, 1]), EIGHT_BITS)
+
+
+def test_no_prefill_is_compiled_for_the_8_bit_pool_itself(monkeypatch):
+    model, routed, route = qwen(), {}, routes.route
+    pool, slots, cu, *tokens = tensors("xla", model.pool(7), ints(0), offsets(3), *model.tokens(3))
+    cache = create(model, pool)
+
+    def noting(plan):
+        routed.setdefault(plan.program.operation.name, []).append(plan.args[5:6])
+        return route(plan)
+
+    monkeypatch.setattr(routes, "route", noting)
+    gdn.prefill(*tokens, cache, slots, cu, scale=0.37, backend="xla")
+    assert [held.dtype_name for [held] in routed["prefill"]] == ["float32"]
 
 
 def test_bad_input_writes_nothing():

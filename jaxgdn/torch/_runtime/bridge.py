@@ -124,7 +124,7 @@ class Bridge:
         if pretence := rehearsal.CURRENT.get():
             return self._rehearse(pretence, tensors, settings)
         planned, route, addresses = self._prepare(tensors, settings)
-        results = route(tensors, addresses)
+        results = route()(tensors, addresses)
         # A backward pass that has saved one of these must know that it has changed.
         increment_version([x for i in self._written if (x := tensors[i]) is not None])
         if self.operation.notes:
@@ -146,7 +146,7 @@ class Bridge:
 
     def _prepare(
         self, tensors: Tensors, settings: tuple[Any, ...]
-    ) -> tuple[Plan, routes.Route, list[int]]:
+    ) -> tuple[Plan, Callable[[], routes.Route], list[int]]:
         try:
             addresses = [x.data_ptr() for x in tensors if x is not None]
             planned, route = self._route(
@@ -165,14 +165,15 @@ class Bridge:
 
     def _build(
         self, settings: tuple[Any, ...], offsets: tuple[int, ...], *layouts: Any
-    ) -> tuple[Plan, routes.Route]:
+    ) -> tuple[Plan, Callable[[], routes.Route]]:
+        """Making the route compiles, which a call that is only validated must not."""
         offset = iter(offsets)
         args = [
             x and Arg(name, tuple(x[0]), dtype_name(x[1]), *x[2:], offset=next(offset))  # type: ignore[misc]
             for name, x in zip(self.names, layouts, strict=True)
         ]
         planned = plan.plan(self.operation, *self._describe(args, settings), *settings[-2:])
-        return planned, routes.route(planned)
+        return planned, functools.cache(functools.partial(routes.route, planned))
 
     def _describe(self, tensors: Tensors, settings: tuple[Any, ...]) -> tuple[Any, Any, Any]:
         """The operands, `into` and the options. `tensors` may already be descriptions."""
