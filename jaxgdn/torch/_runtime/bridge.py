@@ -17,9 +17,8 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operation import Operation
 from jaxgdn.torch._runtime import plan, rehearsal, routes
 from jaxgdn.torch._runtime.plan import BOUNDARY, Plan, Tensors, dense_copy, describe
+from jaxgdn.torch._runtime.recall import Recall
 
-#: How many signatures of each operation keep their plans.
-PLANS = 4096
 _REAL = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
@@ -50,7 +49,7 @@ class Bridge:
         fields = self.signature.operands
         self.names = [(labels or {}).get(x.name, x.name) for x in fields] + [into] * bool(into)
         self._written = [i for i, x in enumerate(fields) if x.updated] + [len(fields)] * bool(into)
-        self._route = functools.lru_cache(maxsize=PLANS)(self._build)
+        self._plans = Recall(self._build)
 
         parameters = [
             f"Tensor{f'({x.name}!)' * x.updated}{'?' * x.optional} {x.name}" for x in fields
@@ -148,12 +147,7 @@ class Bridge:
         self, tensors: Tensors, settings: tuple[Any, ...]
     ) -> tuple[Plan, Callable[[], routes.Route], list[int]]:
         try:
-            addresses = [x.data_ptr() for x in tensors if x is not None]
-            planned, route = self._route(
-                settings,
-                tuple([address % BOUNDARY for address in addresses]),
-                *[None if x is None else (x.shape, x.dtype, x.stride(), x.device) for x in tensors],
-            )
+            (planned, route), addresses = self._plans.find(tensors, settings)
         except (AttributeError, TypeError) as error:
             failure = error
         else:
@@ -164,13 +158,12 @@ class Bridge:
         raise failure
 
     def _build(
-        self, settings: tuple[Any, ...], offsets: tuple[int, ...], *layouts: Any
+        self, settings: tuple[Any, ...], offsets: tuple[Any, ...], *layouts: Any
     ) -> tuple[Plan, Callable[[], routes.Route]]:
         """Making the route compiles, which a call that is only validated must not."""
-        offset = iter(offsets)
         args = [
-            x and Arg(name, tuple(x[0]), dtype_name(x[1]), *x[2:], offset=next(offset))  # type: ignore[misc]
-            for name, x in zip(self.names, layouts, strict=True)
+            x and Arg(name, tuple(x[0]), dtype_name(x[1]), *x[2:], offset=offset)  # type: ignore[misc]
+            for name, x, offset in zip(self.names, layouts, offsets, strict=True)
         ]
         planned = plan.plan(self.operation, *self._describe(args, settings), *settings[-2:])
         return planned, functools.cache(functools.partial(routes.route, planned))
