@@ -220,11 +220,11 @@ def test_beta_near_2_over_8192_tokens_of_weak_decay(raw, kda, backend):
     assert max(reflections(backend, kda, raw, betas, 8192)) < TOLERANCE
 
 
-@backends("xla")
+@pytest.mark.parametrize("pairs", [4, pytest.param(14, marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("optimised")
-def test_the_reference_takes_reflections_one_token_at_a_time(backend):
+def test_xla_takes_reflections_one_token_at_a_time(pairs):
     """In chunks, the worst of these heads was 0.4% off on a CPU, and others 1.2% on a GPU."""
-    assert max(reflections(backend, True, True, [2] * 4, 8192)) < 4e-3
+    assert max(reflections("xla", True, True, [2] * pairs, 8192)) < 4e-3
 
 
 @pytest.mark.parametrize(
