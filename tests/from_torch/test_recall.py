@@ -1,5 +1,6 @@
 """A call gets the plan for its own tensors, whatever the call before it had."""
 
+import mock_gpu
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -18,8 +19,7 @@ CHANGES = {
 
 
 def aligned():
-    raw = torch.empty(128)
-    return raw[-raw.data_ptr() % 256 // 4 :][:9].view(3, 3)
+    return mock_gpu.empty(3, 3, dtype="float32")
 
 
 def described(*tensors):

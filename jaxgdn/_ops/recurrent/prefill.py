@@ -178,7 +178,7 @@ def advance(
 ) -> tuple[Any, ...]:
     """Runs `PREFILL` on a pool or any cache. Returns its outputs, and then the new `state`."""
     pool, ring = split(state, front.Cache)
-    compressed = str(getattr(pool, "dtype", "")).removeprefix("torch.") == "int8"
+    compressed = getattr(pool, "dtype", None) == front.xp.int8
     if not ring:
         if compressed:
             contracts.as_states(front.describe("pool", pool), compressible=False)
