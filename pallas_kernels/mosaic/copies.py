@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
 from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx, size_of, sync
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, one_thread, run_ptx, size_of, sync
 from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms, widest_swizzle
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.thread_copies import Run
@@ -53,7 +53,7 @@ class Barriers:
 
         def initialize(_: Any, words: ir.Value) -> None:
             first, i32 = _pointer(words), ir.IntegerType.get_signless(32)
-            with mgpu.single_thread():
+            with one_thread():
                 for i in range(self.count):
                     barrier = mgpu.utils.getelementptr(first, [2 * i], i32)
                     if again:
@@ -135,7 +135,7 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
             @some cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];
         }"""  # noqa: E501
         operands = [_pointer(target), _pointer(rows), size.registers.item(), _pointer(words)]
-        with mgpu.single_thread():
+        with one_thread():
             run_ptx(ptx, operands, "r,l,r,r")
 
     copy(source, size, smem, barrier)
@@ -227,7 +227,7 @@ def _in_one_thread(ptx: str, array: Ref, smem: Sequence[Ref], writes: bool) -> N
     @plgpu.inline_mgpu(arg_types=[ref_type(writes=writes), *[_REF] * len(smem)])
     def run(_: Any, *memrefs: ir.Value) -> None:
         pointers = [*map(_pointer, memrefs)]
-        with mgpu.single_thread():
+        with one_thread():
             run_ptx(f"{{ {ptx} }}", pointers, "l," + "r," * len(smem) + "~{memory}")
 
     run(array, *smem)

@@ -17,7 +17,15 @@ from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, await_inputs, run_ptx, scatter, size_of, sync
+from pallas_kernels.mosaic.intrinsics import (
+    SCALAR,
+    await_inputs,
+    one_thread,
+    run_ptx,
+    scatter,
+    size_of,
+    sync,
+)
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
 from pallas_kernels.mosaic.layouts import F32, I32, THREADS, iota, per_thread
 from pallas_kernels.mosaic.target import Live, has, interpreting
@@ -93,7 +101,7 @@ def raise_flag(flag: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
     def run(_: Any, memref: ir.Value) -> None:
-        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+        with one_thread(mgpu.ThreadSubset.WARPGROUP):
             run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "l,~{memory}")
 
     run(flag)
@@ -179,7 +187,7 @@ def _in_one_thread(ptx: str, pairs: Pairs, barriers: list[Ref]) -> None:
 
     def run(*memrefs: ir.Value) -> None:
         pointers = [mgpu.utils.memref_ptr(x) for x in memrefs]
-        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+        with one_thread(mgpu.ThreadSubset.WARPGROUP):
             run_ptx(f"{{ {ptx} }}", pointers, constraints)
 
     _inline(run, pairs, barriers)

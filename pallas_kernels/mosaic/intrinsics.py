@@ -126,7 +126,7 @@ def prefetch(*refs: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=[ref_type(writes=False)] * len(refs))
     def start(_: Any, *memrefs: ir.Value) -> None:
-        with mgpu.single_thread() if in_bulk else contextlib.nullcontext():
+        with one_thread() if in_bulk else contextlib.nullcontext():
             for ref, memref in zip(refs, memrefs, strict=True):
                 run_ptx(instructions(size_of(ref)), [mgpu.utils.memref_ptr(memref)], "l")
 
@@ -228,6 +228,17 @@ def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
 def size_of(ref: Ref) -> int:
     """In bytes."""
     return math.prod(ref.shape) * jnp.dtype(ref.dtype).itemsize
+
+
+def one_thread(
+    among: mgpu.ThreadSubset = mgpu.ThreadSubset.BLOCK,
+) -> contextlib.AbstractContextManager[None]:
+    """For inline code that only one thread of the block, or of each warpgroup, may run.
+
+    `mgpu.single_thread` notes in a global that it is open, and then emits no condition. So it
+    would leave ours out whenever another host thread was lowering a kernel of its own.
+    """
+    return mgpu.when(mgpu.single_thread_predicate(among))
 
 
 def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:
