@@ -67,7 +67,8 @@ def route(plan: Plan) -> Route:
         )
     ]
     run: Callable[[list[int]], Any] = Launches(kernels, [types[n] for n in new], plan.device)
-    if len(kernels) > 1 and plan.program.operation.signature.updated:
+    updated = {n for n, (_, field, _) in enumerate(plan.operands) if field.updated}
+    if sum(not updated.isdisjoint(buffers) for _, buffers in schedule.kernels) > 1:
         run = uninterrupted()(run)
     places, mask = [n and new.index(n) for n in results], -BOUNDARY
 
