@@ -2,15 +2,17 @@
 
 import argparse
 import json
+import os
 import pathlib
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmarks import chart, measured, tables
+from jaxgdn._bench import report
 from jaxgdn._bench.cases import SUITES
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -24,15 +26,24 @@ MODULES = {
 PARTS = [*SUITES, *MODULES]
 
 
-def measure(part: str, peers: Sequence[str]) -> str:
-    """The text of its results."""
-    if part in MODULES:
+def measure(parts: Sequence[str], peers: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each part, and the text of its results. That is empty if its benchmark failed."""
+    if suites := [part for part in parts if part in SUITES]:  # Together they keep every core busy.
+        with tempfile.NamedTemporaryFile("r") as file:
+            options = [*suites, "--json", file.name, *(f"--peer={peer}" for peer in peers)]
+            command = [sys.executable, "-m", "jaxgdn", "bench", *options]
+            subprocess.run(command, cwd=ROOT, check=False)
+            header = json.loads(file.read() or '{"rows": []}')
+        rows = header.pop("rows")
+        for suite in suites:
+            own = [row for row in rows if row["suite"] == suite]
+            yield suite, report.as_text(header, own) if own else ""
+    paths = [os.environ.get("PYTHONPATH", ""), *(peer.partition("=")[2] for peer in peers)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    for part in filter(MODULES.__contains__, parts):
         command = [sys.executable, "-m", f"benchmarks.{MODULES[part]}"]
-        return subprocess.check_output(command, cwd=ROOT, text=True)
-    with tempfile.NamedTemporaryFile("r") as file:
-        options = [part, "--json", file.name, *(f"--peer={peer}" for peer in peers)]
-        subprocess.run([sys.executable, "-m", "jaxgdn", "bench", *options], cwd=ROOT, check=False)
-        return file.read()
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+        yield part, "" if done.returncode else done.stdout
 
 
 def objection(new: dict[str, Any], old: dict[str, Any]) -> str | None:
@@ -61,12 +72,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parts = [x for x in PARTS if {x, "all"} & set(options.parts or ["all"])]
     if parts and not has_a_gpu():
         parser.error("the benchmark needs an NVIDIA GPU. The part `none` only rewrites the figures")
-    for part in parts:
+    for part, text in measure(parts, options.peer):
         path = measured.FOLDER / f"{part}.json"
         try:
-            text = measure(part, options.peer)
             reason = objection(json.loads(text), measured.load(part) if path.exists() else {})
-        except (subprocess.CalledProcessError, json.JSONDecodeError):
+        except json.JSONDecodeError:
             reason = "its benchmark failed"
         if reason:
             print(f"{path.name} stays as it was, because {reason}", file=sys.stderr)

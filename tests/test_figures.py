@@ -35,7 +35,7 @@ def rerun(tmp_path, monkeypatch):
     def run(change):
         old = measured.load("projected")
         new = old | {"device": "NVIDIA B200", "rows": change(old["rows"])}
-        monkeypatch.setattr(figures, "measure", lambda *_: json.dumps(new))
+        monkeypatch.setattr(figures, "measure", lambda *_: [("projected", json.dumps(new))])
         return figures.main(["projected"]), page.read_text()
 
     return run

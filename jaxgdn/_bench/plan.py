@@ -108,6 +108,19 @@ def jobs(tasks: Sequence[Task], paths: tuple[str, ...] = ()) -> Iterator[Job]:
             yield Job(tuple(group[start : start + TASKS_A_JOB]), paths)
 
 
+def in_groups(queue: Sequence[Job]) -> list[list[Job]]:
+    """Jobs of different groups must not run side by side.
+
+    The whole layers take most of an 80 GB GPU. And a process that is stopped cannot recall a long
+    JAX program that it has started, which would then share the GPU with a kernel's brief turn.
+    """
+    groups = collections.defaultdict(list)
+    for job in queue:
+        row = job.tasks[0].row
+        groups[row["suite"] == "model", row["timer"] in ("call", "loop")].append(job)
+    return list(groups.values())
+
+
 def _tasks(subject: str, label: str, timer: str, cases: Sequence[Case]) -> list[Task]:
     return [Task(subject, label, timer, case) for case in cases]
 

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,10 +37,10 @@ def with_rates(row: Row, limits: dict[str, float], tflops: float) -> Row:
     return row | {"gbps": round(rate, 1), "share": round(rate / limit, 3)}
 
 
-def write(path: str | pathlib.Path, header: dict[str, Any], rows: Sequence[Row]) -> None:
+def as_text(header: dict[str, Any], rows: Sequence[Row]) -> str:
     """One row a line, so that two runs can be compared with diff."""
     lines = ",\n".join(map(json.dumps, in_order(rows)))
-    pathlib.Path(path).write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
+    return f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n'
 
 
 def lines(rows: Sequence[Row]) -> Iterator[str]:

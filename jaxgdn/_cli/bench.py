@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -75,14 +76,15 @@ def run(
     header["product_limit_tflops"] = tflops
     rows: list[Row] = []
     count = sum(len(job.tasks) for job in queue)
-    for row in tqdm(runner.run(queue, jobs), total=count, desc="timing", unit="case", leave=False):
+    results = (row for group in plan.in_groups(queue) for row in runner.run(group, jobs))
+    for row in tqdm(results, total=count, desc="timing", unit="case", leave=False):
         if row and "skipped" in row:
             skipped.setdefault(row["subject"], set()).add(row["skipped"])
         elif row:
             rows.append(report.with_rates(row, limits, tflops))
-            report.write(json, header, rows)
+            Path(json).write_text(report.as_text(header, rows))
     if not rows:
-        report.write(json, header, rows)
+        Path(json).write_text(report.as_text(header, rows))
         print("No case was timed: those chosen need a GPU and torch, or a larger --max-batch.")
     rates = "{read:.0f} GB/s reading, {update:.0f} GB/s updating in place".format(**limits)
     print(f"{target.name}: {rates}", report.LEGEND, *report.lines(rows), "", sep="\n")
