@@ -27,10 +27,18 @@ class RequestRing(NamedTuple):
 
 
 class RingOwners(NamedTuple):
-    """A request's records follow a slot's checkpoint only while each of the two names the other."""
+    """Which request follows which slot, or -1. Each layer has several copies, which all agree."""
 
-    slot_of: Annotated[Array, Operand("R", ("int32",))]
-    request_of: Annotated[Array, Operand("S", ("int32",))]
+    slot_of: Annotated[Array, Operand("layers copies R", ("int32",))]
+    request_of: Annotated[Array, Operand("layers copies S", ("int32",))]
+
+
+class Running(NamedTuple):
+    """An engine's pool, and what runs ahead of it. Each has one layer's rows after another's."""
+
+    pool: Annotated[Array, Operand("states HV V K", memory="vectors", role="states")]
+    #: If given, each request keeps its checkpoint here in 8 bits, and not in its slot.
+    compressed: Annotated[Array, Operand("requests HV V K", ("int8",), "vectors", role="states")] | None
 
 
 class Scratch(NamedTuple):

@@ -80,6 +80,11 @@ class RingBlock(NamedTuple):
     around: ConvAndNorm | None
     #: Which ring each row has, where rings go with requests. Otherwise each slot has its own.
     requests: Ref | None
+    #: Each row's slot in the conv's state, where that may differ from its slot in the pool.
+    conv_slots: Ref | None
+
+    def conv_slot(self, block: Block, slot: jax.Array, read: Callable[..., Any] = _read) -> Any:
+        return slot if self.conv_slots is None else read(self.conv_slots.at[block.row])
 
     def which(self, block: Block, slot: jax.Array, read: Callable[..., Any] = _read) -> jax.Array:
         """The ring of the block's row."""
@@ -132,6 +137,7 @@ def launch_ring(
     name: str,
     around: ConvAndNorm | None = None,
     requests: Array | None = None,
+    conv_slots: Array | None = None,
     meet: bool = False,
     latency_bound: bool = False,
 ) -> tuple[Array, ...]:
@@ -142,8 +148,12 @@ def launch_ring(
     heads = Heads.of(ring, pool)
 
     def head_start(block: Block, slot: jax.Array, r: RingBlock, *_: Any) -> None:
-        if r.around:
-            prefetch_conv_state(block, slot, r.around)
+        if (around := r.around) and r.conv_slots is None:
+            prefetch_conv_state(block, slot, around)
+        elif around:
+            own = r.conv_slot(block, slot, peek)
+            exists = is_live(own, around.conv_state)
+            pl.when(exists)(lambda: prefetch_conv_state(block, own, around))
         which = r.which(block, slot, peek)
         cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[which, block.head]]
 
@@ -171,7 +181,7 @@ def launch_ring(
         body if ring.cursors is None else with_lookahead,
         pool,
         slots,
-        RingBlock(ring, smem, Live(slots.shape[0]), around, requests),
+        RingBlock(ring, smem, Live(slots.shape[0]), around, requests, conv_slots),
         *buffers,
         name=name,
         heads=heads,

@@ -1,6 +1,7 @@
 """Replay decode: one token for each row, appended to the ring or folded in with it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,10 +45,13 @@ def replay_decode(
     out_dtype: str | None = None,
     around: ConvAndNorm | None = None,
     norm: GatedNorm | None = None,
+    requests: Array | None = None,
+    conv_slots: Array | None = None,
 ) -> tuple[Array, ...]:
     """One step on a ring whose cursors are its own (advanced here) or `write_pos` (left alone).
 
     With `around` the step has the conv before it, and with `norm` the gated norm after it.
+    `RingBlock` explains the last two.
     """
     heads = Heads.of(tokens, pool)
 
@@ -56,16 +60,19 @@ def replay_decode(
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, out = block.slots[row], out.at[row, 0, head]
+        which, conv_slot = r.which(block, slot), r.conv_slot(block, slot)
         live = steps = is_live(slot, pool)
+        if r.around and r.conv_slots is not None:
+            live = steps = live & is_live(conv_slot, r.around.conv_state)
         if cursors is None:
             steps &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
 
         @block.when(steps)
         def _step() -> None:
-            count = write_pos[row] if cursors is None else cursors[slot, head, LENGTH]
+            count = write_pos[row] if cursors is None else cursors[which, head, LENGTH]
             forced = force_flush is not None and force_flush[row] != 0
             token = load_token(tokens, row, head, heads, rule)
-            if fusion := r.around and Fusion(block, slot, r.around, token, norm):
+            if fusion := r.around and Fusion(block, conv_slot, r.around, token, norm):
                 token = fusion.token
             checkpoint, records, history = r.fetch(block, slot, count)
             count = history.count
@@ -84,8 +91,8 @@ def replay_decode(
                 output = pl.run_scoped(normalize, floats(heads.V))
             store(out, output)
             if cursors is not None:
-                cursors[slot, head, LENGTH] = jnp.where(flushes, 0, count + 1)
-                cursors[slot, head, DRAFTS] = jnp.int32(0)
+                cursors[which, head, LENGTH] = jnp.where(flushes, 0, count + 1)
+                cursors[which, head, DRAFTS] = jnp.int32(0)
             # A key is appended past the entries that the group's other blocks read.
             pl.when(~flushes)(lambda: records.write(count, delta, key, token.log_decay))
 
@@ -98,9 +105,8 @@ def replay_decode(
     out = Output((slots.shape[0], 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     buffers = pool, ring, slots, tokens, force_flush, write_pos, out
     name = "fused_replay_decode" if around else "replay_decode"
-    return launch_ring(
-        body, *buffers, name=name, around=around, meet=bool(around), latency_bound=True
-    )
+    rows: dict[str, Any] = {"around": around, "requests": requests, "conv_slots": conv_slots}
+    return launch_ring(body, *buffers, name=name, **rows, meet=bool(around), latency_bound=True)
 
 
 def _normalize(fusion: Fusion, output: jax.Array, outputs_smem: Ref) -> jax.Array:

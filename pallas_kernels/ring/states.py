@@ -16,6 +16,7 @@ from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import store_column_sums
 from pallas_kernels.ring.block import RingBlock, launch_ring
 from pallas_kernels.ring.compressed import CompressedCheckpoint
+from pallas_kernels.ring.records import History
 from pallas_kernels.ring.rounding import STRIP, SUMS, Head, Strips, column_totals, unit_rows
 from pallas_kernels.spec import (
     LENGTH,
@@ -41,23 +42,17 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
     def body(block: Block, r: RingBlock, out: Ref) -> None:
         slot, out = block.slots[block.row], out.at[block.row, block.head]
 
-        def write(state: Strips, *_: Any) -> None:
-            @pl.loop(0, K // STRIP)
-            def _strip(strip: jax.Array) -> None:
-                indices, inside = _elements(strip, V)
-                scatter(out, indices, state(strip), inside, MMA.layout)
-
         @pl.when(is_live(slot, pool))
         def _live() -> None:
             count = r.ring.cursors[slot, block.head, LENGTH]
             checkpoint, records, history = r.fetch(block, slot, count)
             assert isinstance(checkpoint, CompressedCheckpoint)
             records.wait()
-            checkpoint.advance(history, None, write, multiplied=False)
+            widen_head(checkpoint, history, out)
 
         @pl.when(~is_live(slot, pool))
         def _padding() -> None:
-            write(lambda _: full((round_up(V, BAND), STRIP), 0, MMA.layout))
+            _write_strips(out, lambda _: full((round_up(V, BAND), STRIP), 0, MMA.layout))
 
     out = Output((slots.shape[0], HV, V, K), F32)
     return launch_ring(body, pool, ring, slots, out, name="read_states")
@@ -66,43 +61,66 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
 def write(pool: InPlace, cursors: InPlace, slots: Array, states: Array) -> tuple[Array, ...]:
     """Rounds `states` into their slots, and empties those rings."""
     _, HV, V, K = state_shape(pool)
-    shape = round_up(V, BAND), STRIP
 
-    def body(block: Block, cursors: Ref, states: Ref, held: Head, sums: Ref, vector: Ref) -> None:
+    def body(block: Block, cursors: Ref, states: Ref, *scratch: Any) -> None:
         slot, head = block.slots[block.row], block.head
-
-        def state(strip: jax.Array) -> jax.Array:
-            own = states.at[block.row, head]
-            return gather(own, *_elements(strip, V), MMA.layout).astype(F32)
-
-        def iterate(_: jax.Array, left: jax.Array) -> jax.Array:
-            """The direction of S S^T left."""
-
-            def add(strip: jax.Array, total: jax.Array) -> jax.Array:
-                values = state(strip)
-                store_column_sums(sums.at[0], values * MMA.rows(left, shape))
-                sync()
-                store(sums.at[2, 0], column_totals(sums.at[0]))
-                sync()
-                return total + jnp.sum(values * MMA.load_columns(sums.at[2, 0], shape), axis=1)
-
-            total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, MMA.per_row))
-            store(vector, total)
-            sync()
-            return unit_rows(vector, V)
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
-            left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, MMA.per_row))
-            held.round(state, left, sums, block.pool.at[slot, head], V)
+            round_head(states.at[block.row, head], block.pool.at[slot, head], *scratch)
             for field in range(cursors.shape[2]):
                 cursors[slot, head, field] = jnp.int32(0)
 
-    buffers = pool, slots, cursors, states, Head.scratch(pool), SUMS, floats(shape[0])
+    buffers = pool, slots, cursors, states, Head.scratch(pool), *rounding_scratch(V)
     heads = Heads(HV, HV, K, V)
     return launch_heads(
         body, *buffers, name="write_states", heads=heads, head_start=lambda *_: None
     )
+
+
+def widen_head(checkpoint: CompressedCheckpoint, history: History, target: Ref) -> None:
+    """Writes the state that `history` leads to. It follows `checkpoint.fetch`."""
+    checkpoint.advance(history, None, lambda state, *_: _write_strips(target, state), False)
+
+
+def rounding_scratch(V: int) -> tuple[Any, Any]:
+    return SUMS, floats(round_up(V, BAND))
+
+
+def round_head(source: Ref, target: Ref, held: Head, sums: Ref, vector: Ref) -> None:
+    """Compresses a plain state. The last two are `rounding_scratch`."""
+    (V, K), shape = source.shape, (vector.shape[0], STRIP)
+
+    def state(strip: jax.Array) -> jax.Array:
+        return gather(source, *_elements(strip, V), MMA.layout).astype(F32)
+
+    def iterate(_: jax.Array, left: jax.Array) -> jax.Array:
+        """The direction of S S^T left."""
+
+        def add(strip: jax.Array, total: jax.Array) -> jax.Array:
+            values = state(strip)
+            store_column_sums(sums.at[0], values * MMA.rows(left, shape))
+            sync()
+            store(sums.at[2, 0], column_totals(sums.at[0]))
+            sync()
+            return total + jnp.sum(values * MMA.load_columns(sums.at[2, 0], shape), axis=1)
+
+        total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, MMA.per_row))
+        store(vector, total)
+        sync()
+        return unit_rows(vector, V)
+
+    left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, MMA.per_row))
+    held.round(state, left, sums, target, V)
+
+
+def _write_strips(target: Ref, state: Strips) -> None:
+    V, K = target.shape
+
+    @pl.loop(0, K // STRIP)
+    def _strip(strip: jax.Array) -> None:
+        indices, inside = _elements(strip, V)
+        scatter(target, indices, state(strip), inside, MMA.layout)
 
 
 def _elements(strip: jax.Array, V: int) -> tuple[list[jax.Array], jax.Array]:

@@ -1,4 +1,4 @@
-"""Verify in the forms that engines need: into their own buffers, and on rings by request."""
+"""Verify in the forms that engines need: into their own buffers."""
 
 import numpy as np
 import oracle
@@ -22,9 +22,8 @@ from torch_helpers import capture, tensors, within  # noqa: E402
 from jaxgdn._ops.engines.verify import INTO_SLOTS  # noqa: E402
 from jaxgdn._ops.layer.api import FUSED  # noqa: E402
 from jaxgdn.torch import fused_sigmoid_gating_delta_rule_update  # noqa: E402
-from jaxgdn.torch._engines.sglang.rings import RequestRings  # noqa: E402
 from jaxgdn.torch._ops.bridges import run  # noqa: E402
-from pallas_kernels.spec import ConvAndNorm, Ring, Rule, Saves, Tokens  # noqa: E402
+from pallas_kernels.spec import ConvAndNorm, Ring, Rule, Tokens  # noqa: E402
 
 kinds = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 TREES = ints([-1, 0, 0, 1], [0, 0, 1, 2], [-1, 0, 0, 0])
@@ -192,97 +191,6 @@ def test_the_fused_step_without_its_norm(backend, replays):
     assert_close(conv_state, history)
 
 
-class Engine:
-    """Rounds of four drafts on rings by request, beside the true states."""
-
-    def __init__(self, model, backend, layers=2, slots=6, ring_length=6):
-        self.model, self.backend = model, backend
-        states = np.stack([model.pool(slots) for _ in range(layers)])
-        [self.pool], self.truths = tensors(backend, states), [*map(Oracle, states)]
-        kind = {"H": model.H, "kda": model.kda, "ring_length": ring_length, "backend": backend}
-        self.rings = RequestRings(self.pool, 3, **kind)
-        self.tolerance = 1e-5 if model.dtype == "float32" else 1e-2
-
-    def round(self, slots, requests, last, parents=None, saves=None):
-        cu = offsets(*[4] * len(slots))
-        rows = tensors(self.backend, slots, requests)
-        tree, lasts, packing = tensors(self.backend, parents, last, cu)
-        self.rings.claim(*rows)
-        for layer, truth in enumerate(self.truths):
-            tokens = self.model.tokens(cu[-1])
-            given = Tokens(*tensors(self.backend, *tokens))
-            out = self.rings.verify(layer, given, *rows, packing, tree, rule=Rule(), max_draft=4)
-            roots = None if parents is None else np.where(np.arange(4) == 0, -1, parents)
-            assert_close(out, truth.verify(tokens, slots, cu, roots), self.tolerance)
-            for slot, draft, target in zip(slots, *saves or [[-1] * len(slots)] * 2, strict=True):
-                if slot >= 0 and draft >= 0:
-                    truth.pool[target] = truth.drafts[slot][draft]
-            truth.commit(slots, last + 1)
-        self.rings.accept(*rows, lasts, tree, saves and Saves(*tensors(self.backend, *saves)))
-
-    def check(self, *slots, settle=True):
-        if settle:
-            self.rings.settle(*tensors(self.backend, ints(*slots)))
-        for pool, truth in zip(self.pool, self.truths, strict=True):
-            assert_close(pool[[*slots]], truth.pool[[*slots]], self.tolerance)
-
-
-@every_backend
-@pytest.mark.parametrize(("kda", "tree"), [(False, False), (True, True)], ids=["gdn", "kda-trees"])
-def test_a_round_is_saved_and_settled_in_all_layers(backend, kda, tree):
-    engine, parents = Engine(Model(kda=kda, HV=1), backend), TREES[:1] if tree else None
-    engine.round(ints(4), ints(2), ints(3), parents, saves=(ints(1), ints(0)))
-    engine.check(0, settle=False)
-    engine.check(4, 4, 1)
-
-
-@every_backend
-@pytest.mark.parametrize("tree", [False, True], ids=["chains", "trees"])
-def test_a_commit_of_a_draft_that_was_not_verified_gives_nan(backend, tree):
-    engine, parents = Engine(Model(HV=1), backend, layers=1), TREES[:2] if tree else None
-    accept, [wrong] = engine.rings.accept, tensors(backend, ints(4, -1))
-    engine.rings.accept = lambda slots, requests, _, *rest: accept(slots, requests, wrong, *rest)
-    engine.round(ints(4, 2), ints(2, 0), ints(3, -1), parents, (ints(1, -1), ints(0, 1)))
-    engine.rings.settle(*tensors(backend, ints(4)))
-    assert engine.pool[:, [0, 4]].isnan().all()
-    engine.check(1, 2, 3)
-
-
-@compiled_backends
-@kinds
-@pytest.mark.parametrize("tree", [False, True], ids=["chains", "trees"])
-def test_requests_come_and_go_with_records_pending(backend, kda, tree):
-    heads = {"H": 4, "HV": 4 if kda else 8}
-    model = qwen(kda=kda, dtype="float32", **heads) if backend == "mosaic" else Model(kda=kda)
-    engine, parents = Engine(model, backend), TREES if tree else None
-    for last in ([3, 2, 0], [0, 3, 1], [2, 0, 3], [1, 1, 1]):  # The rings fill up and fold.
-        engine.round(ints(1, 2, -1), ints(0, 2, 1), ints(*last), parents)
-    # Request 2 ends, and another takes its number. Request 0 ends, and its slot takes a prefix.
-    saves = ints(0, -1, 1), ints(1, 5, 0)
-    engine.round(ints(3, 4, -1), ints(1, 2, 0), ints(3, 0, 1), parents, saves)
-    engine.check(0, 1, 2, 5, settle=False)
-    engine.round(ints(5, 3, 4), ints(0, 1, 2), ints(1, 2, 3), parents)
-    engine.check(1, 3, 3, 0, 2, 4, 5, 3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "model", [qwen(H=16, HV=32, state="bfloat16"), qwen(H=3, HV=3, K=96, V=192, kda=True)], ids=str
-)
-def test_long_rings_and_other_heads(model):
-    engine = Engine(model.fresh(), "mosaic", layers=3, ring_length=16)
-    for _ in range(7):
-        engine.round(
-            ints(1, 2, 3), ints(0, 2, 1), ints(3, 2, 1), TREES, (ints(1, -1, 0), ints(0, 4, 5))
-        )
-    engine.check(*range(6))
-    tokens, states, slots, cu = model.tokens(40), model.pool(3), ints(2, 0), offsets(33, 7)
-    [pool], truth = tensors("mosaic", states), Oracle(states)
-    out = sglang_call(model, "mosaic", tokens, pool, slots, cu)
-    assert_close(out, truth.prefill(tokens, slots, cu), 1e-2)
-    assert_close(pool, truth.pool, 1e-2)
-
-
 @pytest.mark.gpu
 def test_a_graph_of_verify_follows_its_slots():
     model = qwen()
@@ -298,3 +206,15 @@ def test_a_graph_of_verify_follows_its_slots():
     truth = Oracle(states)
     assert_close(out, truth.verify(tokens, ints(-1, 3), cu), 1e-2)
     assert_close(pool[[3, 0]], np.stack(truth.drafts[3]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "model", [qwen(H=16, HV=32, state="bfloat16"), qwen(H=3, HV=3, K=96, V=192, kda=True)], ids=str
+)
+def test_long_sequences_and_other_heads(model):
+    tokens, states, slots, cu = model.tokens(40), model.pool(3), ints(2, 0), offsets(33, 7)
+    [pool], truth = tensors("mosaic", states), Oracle(states)
+    out = sglang_call(model, "mosaic", tokens, pool, slots, cu)
+    assert_close(out, truth.prefill(tokens, slots, cu), 1e-2)
+    assert_close(pool, truth.pool, 1e-2)

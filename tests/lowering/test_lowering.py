@@ -14,7 +14,7 @@ import jaxgdn
 from jaxgdn._core import from_jax
 from jaxgdn._ops.engines.conv import CONV_ROLL, CONV_SPECULATE
 from jaxgdn._ops.engines.gates import GDN_GATING
-from jaxgdn._ops.engines.requests import ACCEPT, SETTLE
+from jaxgdn._ops.engines.requests import ACCEPT, CLAIM, DECODE_REQUESTS, SAVE, SETTLE
 from jaxgdn._ops.engines.verify import INTO_SLOTS, RECORD
 from pallas_kernels.spec import Rule
 
@@ -93,7 +93,6 @@ def for_engines():
     split, tree = (*[normal(3, 1, 128)] * 2, normal(3, 2, 128), *gates), np.zeros((2, 3), np.int32)
     scratch = normal(2, 3, 2, 128, 128), *[normal(2, 3, 2, 128)] * 3, SLOTS
     raw = cache.deltas, cache.keys, cache.log_decays, normal(2, 2, 5), SLOTS
-    held = cache.pool, (cache.deltas, cache.keys, cache.log_decays, cache.cursors), (SLOTS, SLOTS)
     rule, writes = {"rule": Rule()}, {"update": True, "round_beta": True}
     x, weight, _, _ = conv_inputs(4)
     taps, chains = (weight, None, normal(2, 130, 4), SLOTS), x.reshape(2, 2, 130).swapaxes(1, 2)
@@ -108,9 +107,26 @@ def for_engines():
             1,
         ),
         "into-slots": (calling(INTO_SLOTS), ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
-        "accept": (calling(ACCEPT), (*held, SLOTS, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 2),
-        "settle": (calling(SETTLE), (*held, SLOTS, SLOTS), {}, 1),
+    } | by_request(model) | by_request(qwen(), "int8")
+
+
+def by_request(model, checkpoint_dtype=None):
+    options = {"num_key_heads": model.H, "kda": model.kda, "checkpoint_dtype": checkpoint_dtype}
+    cache = jax.eval_shape(lambda x: jaxgdn.ReplayCache.create(x, **options), model.pool(2))
+    ring = cache.deltas, cache.keys, cache.log_decays, cache.cursors
+    running = model.pool(2), cache.pool if checkpoint_dtype else None
+    held, tree = (running, ring, [np.zeros((1, 1, 2), np.int32)] * 2), np.zeros((2, 3), np.int32)
+    around = None, model.normal(model.width, 4), None, None, model.normal(3, model.width, 3)
+    step = model.tokens(2), around, cache.pool, ring, SLOTS, SLOTS, SLOTS
+    calls = {
+        "decode": (calling(DECODE_REQUESTS), step, {"rule": Rule(), "norm": None}, 1),
+        "claim": (calling(CLAIM), (*held, SLOTS, SLOTS), {}, 1),
+        "settle": (calling(SETTLE), (*held, SLOTS), {"keep": True}, 1),
+        "forget": (calling(SETTLE), (*held, SLOTS), {"keep": False}, 1),
+        "save": (calling(SAVE), (*held, SLOTS, SLOTS), {}, 1),
+        "accept": (calling(ACCEPT), (*held, SLOTS, SLOTS, tree, (SLOTS, SLOTS)), {}, 2),
     }
+    return {f"requests-{name}-{checkpoint_dtype or 'floats'}": x for name, x in calls.items()}
 
 
 CALLS = recurrent(qwen(state="bfloat16")) | recurrent(Model(HV=3, K=64, V=256, kda=True)) | others()

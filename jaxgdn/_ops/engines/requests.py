@@ -1,42 +1,71 @@
-"""Verify and commit on rings that go with an engine's running requests, for the SGLang plug-in.
+"""Decode, verify and commit on rings that go with an engine's running requests.
 
-A slot's true state is its checkpoint, followed by the records of the request that `RingOwners`
-pairs it with. `accept` and `settle` take the pool and the rings of all layers, one after another.
+A request follows at most one slot, as `RingOwners` says. The slot's true state is then a checkpoint
+and the request's records. The checkpoint is in the slot itself, or else kept in 8 bits by request.
+`decode` and `verify` work in one layer, and the others in all.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.engines import requests_reference as xla
+from jaxgdn._ops.layer.api import FUSED
 from jaxgdn._ops.recurrent import ring_reference as xla_ring
 from jaxgdn._ops.recurrent.verify import VERIFY
-from pallas_kernels.engines import request_rings as kernels
-from pallas_kernels.engines.spec import RequestRing, RingOwners
-from pallas_kernels.ring import verify as verify_kernel
+from pallas_kernels.decode import fused
+from pallas_kernels.engines import accept, keepers
+from pallas_kernels.engines.spec import RequestRing, RingOwners, Running
+from pallas_kernels.ring import verify
 from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.replay import replay_decode
 from pallas_kernels.spec import (
+    FLOATS,
+    INDICES,
     Array,
+    Checkpoints,
+    ConvAndNorm,
+    GatedNorm,
     Offsets,
     Operand,
     Parents,
     PerRow,
-    Pool,
     Ring,
     Rule,
     Saves,
     Slots,
     Tokens,
+    TokenSlots,
     Updated,
 )
 
-Pools = Annotated[Array, Operand("states HV V K", memory="vectors", role="states")]
+#: Unlike `Checkpoints`, it need not have as many slots as the conv's state.
+States = Annotated[Array, Operand("states HV V K", ("int8", *FLOATS), "vectors", role="states")]
+PerToken = Annotated[Array, Operand("tokens", INDICES)]
+
+
+def _decode(
+    tokens: Tokens,
+    around: ConvAndNorm,
+    pool: Updated[States],
+    ring: Updated[RequestRing],
+    slots: PerToken,
+    requests: PerToken,
+    conv_slots: TokenSlots,
+    *,
+    rule: Rule,
+    norm: GatedNorm | None,
+) -> tuple[Result]:
+    """`fused_decode`, after `claim`. A row has a place each in the pool, rings and conv's state."""
+    operands = tokens, around, pool, Ring(*ring), slots, None, None
+    return FUSED.contract(*operands, rule=rule, norm=norm)  # type: ignore[return-value]
 
 
 def _verify(
     tokens: Tokens,
-    pool: Updated[Pool],
+    pool: Updated[Checkpoints],
     ring: Updated[RequestRing],
     slots: Slots,
     cu_seqlens: Offsets,
@@ -46,17 +75,54 @@ def _verify(
     rule: Rule,
     max_draft: int,
 ) -> tuple[Result]:
-    """`verify`, in one layer. `settle` must have given the `requests` to these `slots`."""
+    """`verify`, after `claim`."""
     operands = tokens, pool, Ring(*ring), slots, cu_seqlens, parents
     return VERIFY.contract(*operands, rule=rule, max_draft=max_draft)  # type: ignore[return-value]
 
 
-def _accept(
-    pool: Updated[Pools],
+def _claim(
+    running: Updated[Running],
     ring: Updated[RequestRing],
     owners: Updated[RingOwners],
     slots: Slots,
     requests: PerRow,
+) -> tuple[Result]:
+    """Has the requests follow these slots. A slot that one of them leaves is settled.
+
+    Returns the requests, with -1 for padding.
+    """
+    _check_layers(running, ring, owners)
+    return (Result(slots.shape, "int32"),)
+
+
+def _settle(
+    running: Updated[Running],
+    ring: Updated[RequestRing],
+    owners: Updated[RingOwners],
+    slots: Slots,
+    *,
+    keep: bool,
+) -> tuple[()]:
+    """Parts the slots from their requests. With `keep`, each then holds its true state."""
+    return _check_layers(running, ring, owners)
+
+
+def _save(
+    running: Updated[Running],
+    ring: Updated[RequestRing],
+    owners: Updated[RingOwners],
+    slots: Slots,
+    save_slots: PerRow,
+) -> tuple[()]:
+    """Follows a plain copy from `slots` to `save_slots`, and makes the copies true states."""
+    return _check_layers(running, ring, owners)
+
+
+def _accept(
+    running: Updated[Running],
+    ring: Updated[RequestRing],
+    owners: Updated[RingOwners],
+    slots: Slots,
     last_drafts: PerRow,
     parents: Parents | None,
     saves: Saves | None,
@@ -67,65 +133,60 @@ def _accept(
     The true state after draft `save_at` on that path, unless it is -1, goes to `save_slots`.
     """
     contracts.saves(saves)
-    return _stacked(pool, ring, owners)
+    return _check_layers(running, ring, owners)
 
 
-def _settle(
-    pool: Updated[Pools],
-    ring: Updated[RequestRing],
-    owners: RingOwners,
-    slots: Slots,
-    requests: PerRow | None,
-) -> tuple[()]:
-    """Makes the checkpoints in `slots` true states. A slot may be named twice.
-
-    With `requests`, it instead empties those of their rings that do not follow these slots, into
-    the slots that they do follow.
-    """
-    return _stacked(pool, ring, owners)
-
-
-def _stacked(pool: Array, ring: RequestRing, owners: RingOwners) -> tuple[()]:
-    layers = pool.shape[0] // owners.request_of.size
-    for x, table in ((pool, owners.request_of), (ring.deltas, owners.slot_of)):
-        contracts.shape(x, (layers * table.size, *x.shape[1:]), f"{layers} layers")
+def _check_layers(running: Running, ring: RequestRing, owners: RingOwners) -> tuple[()]:
+    layers, copies, _ = owners.slot_of.shape
+    for x, table in ((running.pool, owners.request_of), (ring.deltas, owners.slot_of)):
+        contracts.shape(x, (layers * table.shape[2], *x.shape[1:]), f"{layers} layers")
+    message = f"the {copies} copies of `slot_of` must divide the value heads"
+    contracts.require(running.pool.shape[1] % copies == 0, message)
     return ()
 
 
-def _on_a_ring(function: Any) -> Any:
-    """`function`, which takes a `Ring`."""
-
-    def call(tokens: Tokens, pool: Array, ring: RequestRing, *rest: Any, **named: Any) -> Any:
-        return function(tokens, pool, Ring(*ring), *rest, **named)
-
-    return call
-
-
-def _obstacle(ring: RequestRing, **more: Any) -> str | None:
-    return ring_obstacle(ring=Ring(*ring), **more)
+def _decode_kernel(
+    tokens: Tokens, around: ConvAndNorm, pool: Array, ring: Ring, *rows: Array, **options: Any
+) -> tuple[Array, ...]:
+    slots, requests, conv_slots = rows
+    options |= {"around": around, "requests": requests, "conv_slots": conv_slots}
+    return replay_decode(tokens, pool, ring, slots, None, **options)
 
 
-def _verify_obstacle(ring: RequestRing, **more: Any) -> str | None:
-    return verify_kernel.obstacle(ring=Ring(*ring), **more)
+def _in_one_layer(
+    name: str, contract: Any, kernel: Any, obstacle: Callable[..., Any], reference: Any
+) -> Operation:
+    """The last three take a `Ring`."""
+
+    def on_a_ring(function: Any) -> Any:
+        def plain(x: Any) -> Any:
+            return Ring(*x) if isinstance(x, RequestRing) else x
+
+        return lambda *args, **named: function(
+            *map(plain, args), **{key: plain(x) for key, x in named.items()}
+        )
+
+    kernels = backends.mosaic(
+        on_a_ring(kernel), needs=backends.TENSOR_CORES, obstacle=on_a_ring(obstacle)
+    )
+    return Operation(name, contract, *kernels, backends.xla(on_a_ring(reference)))
 
 
-VERIFY_REQUESTS = Operation(
-    "verify_requests",
-    _verify,
-    *backends.mosaic(
-        _on_a_ring(verify_kernel.verify), needs=backends.TENSOR_CORES, obstacle=_verify_obstacle
-    ),
-    backends.xla(_on_a_ring(xla_ring.verify)),
+def _in_all_layers(contract: Any, kernel: Any, reference: Any) -> Operation:
+    def obstacle(running: Running, ring: RequestRing, **more: Any) -> str | None:
+        return ring_obstacle(running.compressed or running.pool, Ring(*ring), **more)
+
+    kernels = backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=obstacle)
+    return Operation(kernel.__name__, contract, *kernels, backends.xla(reference))
+
+
+DECODE_REQUESTS = _in_one_layer(
+    "decode_requests", _decode, _decode_kernel, fused.obstacle, xla.decode
 )
-ACCEPT = Operation(
-    "accept",
-    _accept,
-    *backends.mosaic(kernels.accept, needs=backends.TENSOR_CORES, obstacle=_obstacle),
-    backends.xla(xla.accept),
+VERIFY_REQUESTS = _in_one_layer(
+    "verify_requests", _verify, verify.verify, verify.obstacle, xla_ring.verify
 )
-SETTLE = Operation(
-    "settle",
-    _settle,
-    *backends.mosaic(kernels.settle, needs=backends.TENSOR_CORES, obstacle=_obstacle),
-    backends.xla(xla.settle),
-)
+CLAIM = _in_all_layers(_claim, keepers.claim, xla.claim)
+SETTLE = _in_all_layers(_settle, keepers.settle, xla.settle)
+SAVE = _in_all_layers(_save, keepers.save, xla.save)
+ACCEPT = _in_all_layers(_accept, accept.accept, xla.accept)

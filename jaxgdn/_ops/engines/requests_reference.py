@@ -1,81 +1,155 @@
-"""Rings that go with an engine's running requests, in all layers at once."""
+"""Rings that go with an engine's running requests. All but `decode` serve every layer at once."""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._ops.indexing import is_live, take, write
+from jaxgdn._ops.indexing import is_live, read, take, targets, write
+from jaxgdn._ops.layer.reference import fused_decode
 from jaxgdn._ops.recurrent import ring_reference as rings
-from pallas_kernels.engines.spec import RequestRing, RingOwners
-from pallas_kernels.spec import LENGTH, InPlace, Ring, Saves
+from jaxgdn._state.compressed import compress_rows
+from pallas_kernels.engines.spec import RequestRing, RingOwners, Running
+from pallas_kernels.spec import DRAFTS, LENGTH, ConvAndNorm, InPlace, Ring, Saves, Tokens
+
+
+def decode(
+    tokens: Tokens,
+    around: ConvAndNorm,
+    pool: InPlace,
+    ring: Ring,
+    slots: jax.Array,
+    requests: jax.Array,
+    conv_slots: jax.Array,
+    **options: Any,
+) -> tuple[jax.Array]:
+    live = is_live(slots, pool) & is_live(conv_slots, around.conv_state)
+    slots, conv_slots = (jnp.where(live, x, -1) for x in (slots, conv_slots))
+    options |= {"kernel": functools.partial(rings.replay_decode, requests=requests)}
+    return fused_decode(tokens, around, pool, ring, slots, None, None, conv_slots, **options)
+
+
+class Keeper(NamedTuple):
+    running: Running
+    ring: Ring
+    owners: RingOwners
+
+    @classmethod
+    def of(cls, running: Running, ring: RequestRing, owners: RingOwners) -> "Keeper":
+        return cls(running, Ring(*ring), owners)
+
+    def slot_of(self, requests: jax.Array) -> jax.Array:
+        return _entries(self.owners.slot_of, requests)
+
+    def request_of(self, slots: jax.Array) -> jax.Array:
+        return _entries(self.owners.request_of, slots)
+
+    def rings(self, requests: jax.Array) -> jax.Array:
+        return _in_layers(requests, self.owners.slot_of)
+
+    def states(self, slots: jax.Array) -> jax.Array:
+        return _in_layers(slots, self.owners.request_of)
+
+    def each_layer(self, x: jax.Array) -> jax.Array:
+        return jnp.tile(x, (self.owners.slot_of.shape[0], *[1] * (x.ndim - 1)))
+
+    def attach(self, requests: jax.Array, slots: jax.Array) -> None:
+        (pool, compressed), which = self.running, self.rings(requests)
+        self._pair(requests, slots, slots, requests)
+        rings.set_cursors(self.ring, which, dict.fromkeys((LENGTH, DRAFTS), 0 * which))
+        if compressed is not None:
+            write(compressed, which, compress_rows(read(pool, self.states(slots))))
+
+    def release(self, requests: jax.Array, keep: bool) -> None:
+        slots = self.slot_of(requests)
+        if keep:
+            self.store(requests, slots, 0 * slots)
+        self._pair(requests, slots, *[jnp.full_like(slots, -1)] * 2)
+
+    def save(self, slots: jax.Array, save_slots: jax.Array, later: jax.Array) -> None:
+        wanted = is_live(slots, _copy(self.owners.request_of)) & (save_slots != slots)
+        save_slots, requests = jnp.where(wanted, save_slots, -1), self.request_of(slots)
+        self.release(self.request_of(save_slots), keep=False)
+        self.store(requests, jnp.where(requests >= 0, save_slots, -1), later)
+
+    def store(self, requests: jax.Array, slots: jax.Array, later: jax.Array) -> None:
+        """`slots` get the requests' states, without their `later` records."""
+        (pool, compressed), which = self.running, self.rings(requests)
+        length = jnp.clip(rings.cursors_of(self.ring, which)[LENGTH], 0, self.ring.length)
+        count = jnp.maximum(length - self.each_layer(later), jnp.minimum(length, 1))
+        own = (pool, self.states(self.slot_of(requests)))
+        checkpoints = own if compressed is None else (compressed, which)
+        states = rings.current_state(*checkpoints, rings.pending(self.ring, which, count))
+        write(pool, self.states(slots), states)
+
+    def _pair(self, requests: jax.Array, slots: jax.Array, *entries: jax.Array) -> None:
+        for table, index, new in zip(self.owners, (requests, slots), entries, strict=True):
+            place = table.value.at[:, :, targets(_copy(table), index)]
+            table.value = place.set(new, mode="drop")
+
+
+def claim(
+    running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, requests: jax.Array
+) -> tuple[jax.Array]:
+    keeper = Keeper.of(running, ring, owners)
+    live = is_live(requests, _copy(owners.slot_of)) & is_live(slots, _copy(owners.request_of))
+    new = [jnp.where(live & (keeper.slot_of(requests) != slots), x, -1) for x in (requests, slots)]
+    keeper.release(jnp.concatenate([new[0], keeper.request_of(new[1])]), keep=True)
+    keeper.attach(*new)
+    return (jnp.where(live, requests, -1),)
+
+
+def settle(
+    running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, *, keep: bool
+) -> tuple[()]:
+    keeper = Keeper.of(running, ring, owners)
+    keeper.release(keeper.request_of(slots), keep)
+    return ()
+
+
+def save(
+    running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, save_slots: jax.Array
+) -> tuple[()]:
+    Keeper.of(running, ring, owners).save(slots, save_slots, 0 * slots)
+    return ()
 
 
 def accept(
-    pool: InPlace,
-    given: RequestRing,
+    running: Running,
+    ring: RequestRing,
     owners: RingOwners,
     slots: jax.Array,
-    requests: jax.Array,
     last_drafts: jax.Array,
     parents: jax.Array | None,
     saves: Saves | None,
 ) -> tuple[()]:
-    ring, (slot_of, request_of) = Ring(*given), owners
-    live, layers = is_live(slots, request_of) & is_live(requests, slot_of), _layers(pool, owners)
-    most = ring.length if parents is None else parents.shape[1]
+    keeper = Keeper.of(running, ring, owners)
+    most = keeper.ring.length if parents is None else parents.shape[1]
     drafts, lines = jnp.arange(most, dtype=jnp.int32), rings.ancestry(parents, len(slots), most)
     on_path = (lines & (drafts == last_drafts[:, None])[..., None]).any(axis=1)
     path = jnp.sort(jnp.where(on_path, drafts, most))
 
-    which = _in_layers(requests, live, slot_of, layers)
-    old, verified, _ = rings.cursors_of(ring, which)
-    sound = jnp.tile(last_drafts, layers) < verified
-    rings.keep_drafts(ring, which, jnp.tile(path, (layers, 1)))
-    rings.spoil(ring, jnp.where(sound, -1, which))
-    write(slot_of, requests, slots, live)
-    write(request_of, slots, requests, live)
+    which = keeper.rings(keeper.request_of(slots))
+    sound = keeper.each_layer(last_drafts) < rings.cursors_of(keeper.ring, which)[DRAFTS]
+    rings.keep_drafts(keeper.ring, which, keeper.each_layer(path))
+    rings.spoil(keeper.ring, jnp.where(sound, -1, which))
     if saves:
-        saving = live & (saves.save_at >= 0) & is_live(saves.save_slots, request_of)
-        kept = (on_path & (drafts <= saves.save_at[:, None])).sum(axis=1, dtype=jnp.int32)
-        count = jnp.minimum(old + jnp.tile(kept, layers), rings.cursors_of(ring, which)[LENGTH])
-        count = jnp.where(sound, count, 1)
-        sources, targets = (_in_layers(x, saving, request_of, layers) for x in (slots, saves[1]))
-        write(pool, targets, rings.current_state(pool, sources, rings.pending(ring, which, count)))
-        write(request_of, saves.save_slots, jnp.int32(-1), saving)
+        later = (on_path & (drafts > saves.save_at[:, None])).sum(axis=1, dtype=jnp.int32)
+        keeper.save(slots, jnp.where(saves.save_at >= 0, saves.save_slots, -1), later)
     return ()
 
 
-def settle(
-    pool: InPlace,
-    given: RequestRing,
-    owners: RingOwners,
-    slots: jax.Array,
-    requests: jax.Array | None,
-) -> tuple[()]:
-    ring, (slot_of, request_of), layers = Ring(*given), owners, _layers(pool, owners)
-    request = _entry(request_of, slots) if requests is None else requests
-    owner = _entry(slot_of, request)
-    follows = (_entry(request_of, owner) == request) & is_live(request, slot_of)
-    is_ours = follows & (owner == slots)
-    empties = (is_ours if requests is None else ~is_ours) & is_live(slots, request_of)
-
-    which = _in_layers(request, empties, slot_of, layers)
-    count = rings.cursors_of(ring, which)[LENGTH]
-    states = _in_layers(owner, empties & follows, request_of, layers)
-    records = rings.pending(ring, which, count)
-    write(pool, states, rings.current_state(pool, states, records), count > 0)
-    rings.set_cursors(ring, which, {LENGTH: 0 * count})
-    return ()
+def _copy(table: InPlace) -> jax.Array:
+    return table.value[0, 0]
 
 
-def _layers(pool: InPlace, owners: RingOwners) -> int:
-    return pool.shape[0] // owners.request_of.shape[0]
+def _entries(table: InPlace, index: jax.Array) -> jax.Array:
+    return jnp.where(is_live(index, _copy(table)), take(_copy(table), index), -1)
 
 
-def _entry(table: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.where(is_live(index, table), take(table, index), -1)
-
-
-def _in_layers(index: jax.Array, live: jax.Array, table: jax.Array, layers: int) -> jax.Array:
+def _in_layers(index: jax.Array, table: InPlace) -> jax.Array:
     """Where `index` into one layer's `table` is in each layer of a stacked array, or else -1."""
-    stacked = index + table.shape[0] * jnp.arange(layers, dtype=jnp.int32)[:, None]
-    return jnp.where(live & is_live(index, table), stacked, -1).ravel()
+    layers, _, size = table.shape
+    stacked = index + size * jnp.arange(layers, dtype=jnp.int32)[:, None]
+    return jnp.where(is_live(index, _copy(table)), stacked, -1).ravel()

@@ -22,13 +22,14 @@ def fused_decode(
     slots: jax.Array,
     force_flush: jax.Array | None,
     write_pos: jax.Array | None,
+    conv_slots: jax.Array | None = None,
     *,
     rule: Rule,
     norm: GatedNorm | None,
     kernel: Callable[..., tuple[jax.Array, ...]] | None = None,
 ) -> tuple[jax.Array]:
     """Nothing is rounded between the three stages. A `kernel` runs the recurrence, if given."""
-    live, moving = is_live(slots, pool), slots
+    live, moving = is_live(slots, pool), slots if conv_slots is None else conv_slots
     if ring and write_pos is not None:
         moving = jnp.where((write_pos >= 0) & (write_pos < ring.length), slots, -1)
     filtered = around.conv_weight, around.conv_bias, around.conv_state, moving

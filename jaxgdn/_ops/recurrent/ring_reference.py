@@ -72,6 +72,13 @@ def _fold(
     write(pool, slots, states, wanted)
 
 
+def _rings_of(pool: InPlace, ring: Ring, slots: jax.Array, requests: jax.Array | None) -> jax.Array:
+    """Each slot has its own ring, unless those go with `requests`."""
+    if requests is None:
+        return slots
+    return jnp.where(is_live(slots, pool), jnp.clip(requests, 0, ring.deltas.shape[0] - 1), -1)
+
+
 def replay_decode(
     tokens: Tokens,
     pool: InPlace,
@@ -82,22 +89,24 @@ def replay_decode(
     *,
     rule: Rule,
     out_dtype: str | None,
+    requests: jax.Array | None = None,
 ) -> tuple[jax.Array]:
     heads, live = Heads.of(tokens, pool), is_live(slots, pool)
+    which = _rings_of(pool, ring, slots, requests)
     filler = jnp.where(live, jnp.nan, 0)[:, None, None]
     if write_pos is None:
-        count = cursors_of(ring, slots)[LENGTH]
+        count = cursors_of(ring, which)[LENGTH]
     else:
         live &= (write_pos >= 0) & (write_pos < ring.length)
         count = jnp.where(live, write_pos, 0)
     flushes = (count >= ring.length - 1) | (force_flush is not None and force_flush != 0)
-    token, history = steps(without_padding(tokens, live), heads, rule), pending(ring, slots, count)
+    token, history = steps(without_padding(tokens, live), heads, rule), pending(ring, which, count)
     count = jnp.clip(count, 0, ring.length)
     state, out, delta = step(current_state(pool, slots, history), token)
     records = [record[:, None] for record in _records(heads, token, delta)]
-    _append(ring, slots, count[:, None], records, (live & ~flushes)[:, None])
+    _append(ring, which, count[:, None], records, (live & ~flushes)[:, None])
     if write_pos is None:
-        set_cursors(ring, slots, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
+        set_cursors(ring, which, {LENGTH: jnp.where(flushes, 0, count + 1), DRAFTS: 0 * count})
     _fold(pool, slots, history.then(jnp.exp(token.g), delta, token.k), state, live & flushes)
     return (where_rows(live, out, filler)[:, None].astype(out_dtype or tokens.qkv.dtype),)
 
@@ -141,9 +150,8 @@ def verify(
     max_draft: int,
 ) -> tuple[jax.Array]:
     given = Drafts.of(cu_seqlens, is_live(slots, pool), len(tokens.qkv), max_draft)
-    heads, which, place = Heads.of(tokens, pool), slots, jnp.arange(max_draft)
-    if requests is not None:
-        which = jnp.where(is_live(slots, pool), jnp.clip(requests, 0, ring.deltas.shape[0] - 1), -1)
+    heads, place = Heads.of(tokens, pool), jnp.arange(max_draft)
+    which = _rings_of(pool, ring, slots, requests)
     drafts, count = steps(tokens, heads, rule, given.places), cursors_of(ring, which)[LENGTH]
     drafts = drafts._replace(v=where_rows(~orphans(parents, given.present), drafts.v, jnp.nan))
     history, count = pending(ring, which, count), jnp.clip(count, 0, ring.length)

@@ -32,7 +32,7 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
     inputs, pools = given.copy(), [i for i, x, _ in plan.operands if x.first_axis == "slots"]
     sizes = {field.operand.axes.split()[0]: arg.shape[0] for _, field, arg in plan.operands}
     for i, field, arg in plan.operands:
-        if i not in pools and not given[i].is_floating_point():
+        if i not in pools and field.role != "states" and not given[i].is_floating_point():
             inputs[i] = dense_copy(given[i])
         if field.varies:
             inputs[i] = _padded(inputs[i], field, arg, sizes)
