@@ -4,9 +4,11 @@ No kernel runs, so no value is checked here.
 """
 
 import contextlib
+import functools
 import struct
 import threading
 import types
+from unittest import mock
 
 import mock_driver
 import pytest
@@ -237,8 +239,9 @@ def interrupted_warm_up(driver):
         lowered.append(threading.current_thread() is threading.main_thread())
         if len(lowered) == 2:
             raise KeyboardInterrupt
+        return types.SimpleNamespace(kernels=[])
 
-    rehearsal.compiled = lambda form, device: types.SimpleNamespace(lower=lower, get=list)
+    rehearsal.compiled = functools.cache(lambda form, device: mock.Mock(lower=lower))
     try:
         with contextlib.suppress(KeyboardInterrupt):
             api().warm_up(x["pool"], x["A_log"], x["dt_bias"], num_key_heads=H)

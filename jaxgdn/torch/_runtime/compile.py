@@ -47,7 +47,7 @@ class Compiled:
     """Threads that want the same form wait for one compile, and hold up no others."""
 
     def __init__(self, form: Form, device: int) -> None:
-        self._form, self._device, self._lock = form, device, threading.Lock()
+        self._form, self.device, self._lock = form, device, threading.Lock()
         self._lowered: Schedule | None = None
         self._loaded: list[plugin.Launcher] = []
 
@@ -58,10 +58,8 @@ class Compiled:
 
     def get(self) -> tuple[Schedule, list[plugin.Launcher]]:
         lowered = self.lower()
-        with self._lock, torch.cuda.device(self._device):
-            self._loaded = self._loaded or [
-                plugin.load(x, self._device) for x, _ in lowered.kernels
-            ]
+        with self._lock, torch.cuda.device(self.device):
+            self._loaded = self._loaded or [plugin.load(x, self.device) for x, _ in lowered.kernels]
             return lowered, self._loaded
 
 

@@ -3,9 +3,10 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from interop import plugin
 from jaxgdn._core import backends
 from jaxgdn.torch._runtime import direct, routes
-from jaxgdn.torch._runtime.compile import compiled
+from jaxgdn.torch._runtime.compile import Compiled, compiled
 from jaxgdn.torch._runtime.plan import Plan, Tensors
 from pallas_kernels.spec import CHUNK
 
@@ -62,30 +63,37 @@ def prompt_sizes(max_batch: int, max_tokens: int) -> Iterator[tuple[int, int]]:
 
 def compile_all(calls: Calls, progress: bool) -> int:
     """Returns how many forms there were."""
-    forms, count = {}, 0
-    for planned, tensors in calls:
-        family = planned.program.backend.family
-        if family.launches_mosaic and not plugin.obstacle():
-            forms[direct.sketch(planned)[0]] = planned.device.index or 0
-        elif family is backends.TRITON:  # It compiles when first called, here on padding alone.
-            given = [
-                torch.empty_strided(
-                    x.shape, x.stride(), dtype=x.dtype, device=planned.device
-                ).fill_(-1)
-                if x is not None and x.is_meta
-                else x
-                for x in tensors
-            ]
-            routes.route(planned)(given, [])
-            count += 1
+    forms: Iterable[Compiled] = _forms(calls)
+    if progress:  # Without a bar, the first forms compile while the others are still being found.
+        forms = tqdm(list(forms), "jaxgdn: compiling", unit="form")
     # Lowering needs the GIL, so it stays on this thread, where Ctrl-C can stop it.
     threads, jobs = concurrent.futures.ThreadPoolExecutor(os.cpu_count()), []
     try:
-        for pair in tqdm(forms.items(), "jaxgdn: compiling", unit="form", disable=not progress):
-            compiled(*pair).lower()
-            jobs.append(threads.submit(compiled(*pair).get))
-        for job in jobs:
+        for form in forms:
+            kernels = form.lower().kernels
+            jobs.append([threads.submit(plugin.load, x, form.device) for x, _ in kernels])
+        for job in itertools.chain(*jobs):
             job.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-    return count + len(forms)
+    on_triton = [call for call in calls if call[0].program.backend.family is backends.TRITON]
+    for planned, tensors in on_triton:  # It compiles when first called, here on padding alone.
+        given = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=planned.device).fill_(-1)
+            if x is not None and x.is_meta
+            else x
+            for x in tensors
+        ]
+        routes.route(planned)(given, [])
+    return len(jobs) + len(on_triton)
+
+
+def _forms(calls: Calls) -> Iterator[Compiled]:
+    """Those of the Mosaic kernels, each once."""
+    seen = set()
+    for planned, _ in calls:
+        if planned.program.backend.family.launches_mosaic and not plugin.obstacle():
+            form = compiled(direct.sketch(planned)[0], planned.device.index or 0)
+            if form not in seen:
+                seen.add(form)
+                yield form
