@@ -214,6 +214,38 @@ def test_duplicate_live_slots_hang_no_ring_kernel(backend):
     )
 
 
+UNMAPPED = """
+import ctypes, sys, torch
+from jaxgdn._ops.layer.api import Steps, step
+from jaxgdn.torch._ops.functions import TORCH, ReplayCache
+from pallas_kernels.spec import ConvAndNorm, Rule, Tokens
+new = lambda *shape: torch.randn(shape, device="cuda").bfloat16()
+tokens = Tokens(new(4, 512), new(4, 2), new(4, 2), new(2), new(2))
+start, size = ctypes.c_uint64(), 2**30
+reserve, zero = ctypes.CDLL("libcuda.so.1").cuMemAddressReserve, ctypes.c_uint64(0)
+assert not reserve(ctypes.byref(start), ctypes.c_size_t(size), zero, zero, zero)
+def unmapped(x):
+    memory = torch._C._construct_storage_from_data_pointer(start.value, x.device, size)
+    return x.new_empty(0).set_(memory, 0, x.shape)
+cache = ReplayCache.create(new(4, 2, 128, 128).float(), num_key_heads=1)
+cache = ReplayCache(*map(unmapped, (cache.pool, cache.deltas, cache.keys, cache.log_decays)), None)
+around = ConvAndNorm(None, new(512, 4), None, None, unmapped(new(4, 512, 3)))
+slots = torch.arange(4, device="cuda").int()
+rows, options = Steps(slots, None, torch.full_like(slots, -1)), {"rule": Rule(), "norm": None}
+for _ in range(100):
+    assert step(TORCH, tokens, around, cache, rows, **options, backend=sys.argv[1])[0].isnan().all()
+"""
+
+
+@backends("mosaic")
+def test_prefetching_a_slot_that_has_no_memory_is_harmless(backend):
+    """vLLM leaves part of its pool unmapped, and a kernel prefetches by an index that may be stale.
+
+    A row with a bad cursor is prefetched like any other, and then never read.
+    """
+    subprocess.run([sys.executable, "-c", UNMAPPED, here(backend)], timeout=150, check=True)
+
+
 COLD_CAPTURE = """
 import sys, torch, jaxgdn.torch as gdn
 from jax._src import xla_bridge
