@@ -13,7 +13,8 @@ INSTALL_PLUGIN = release=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__vers
 	jax-cuda13-plugin==$$release jax-cuda13-pjrt==$$release nvidia-cuda-nvcc nvidia-nvvm
 
 # The plug-ins are tested against the engines' released wheels, without their dependencies.
-ENGINES := $(addprefix $(VENV)/engines/,sglang-0.5.19 sglang-1.0.1 vllm-0.35.0 shared)
+RELEASES := $(addprefix sglang-,0.5.19 0.5.20 0.5.21 0.5.22 0.5.23 1.0.1) vllm-0.35.0 vllm-0.36.0
+ENGINES := $(addprefix $(VENV)/engines/,$(RELEASES) shared)
 
 # Without bytecode, every test process would compile JAX and torch from source again.
 unexport PYTHONDONTWRITEBYTECODE

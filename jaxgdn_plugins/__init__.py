@@ -11,7 +11,7 @@ import os
 import sys
 from typing import NamedTuple
 
-SWITCH = "JAXGDN_PLUGIN"
+SWITCH, STATES = "JAXGDN_PLUGIN", "JAXGDN_STATES"
 
 # An engine configures its own loggers, and would drop or filter these lines.
 log = logging.getLogger("jaxgdn")
@@ -34,37 +34,39 @@ class Engine(NamedTuple):
         except importlib.metadata.PackageNotFoundError:
             return None
 
-    def obstacle(self) -> str | None:
-        if (release := self.installed()) in self.releases:
-            return None
-        known = f"the plug-in knows only {self.name} {' and '.join(self.releases)}"
-        return f"{known}, and this is {release or 'a copy that is not installed'}"
+    def is_tested(self) -> bool:
+        """On any other release, the plug-in takes over only what agrees with the engine's own."""
+        return self.installed() in self.releases
 
 
 SGLANG = Engine(
     "SGLang",
-    ("0.5.19", "1.0.1"),
-    "conv, prefill, decode, replay decode, verify with its commit, and the gated norm",
+    ("0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"),
+    "conv, prefill, replay decode, verify with its commit, and the gated norm",
 )
 VLLM = Engine(
-    "vLLM", ("0.35.0",), "conv, prefill, decode, replay decode, verify, and the gated norm"
+    "vLLM", ("0.35.0", "0.36.0"), "conv, prefill, decode, replay decode, verify, and the gated norm"
 )
 
 
 def is_on() -> bool:
     """Whether the user asked for the plug-ins."""
-    value = os.environ.get(SWITCH, "")
-    if value not in ("", "0", "1"):
-        warn_once(f"NOTHING IS HOOKED, because {SWITCH} must be 1 or 0, not {value!r}")
-    return value == "1"
-
-
-def should_hook(engine: Engine) -> bool:
-    if not is_on():
+    switch, states = (os.environ.get(name, "") for name in (SWITCH, STATES))
+    if switch not in ("", "0", "1"):
+        warn_once(f"NOTHING IS HOOKED, because {SWITCH} must be 1 or 0, not {switch!r}")
+    elif switch == "1" and states not in ("", "int8"):
+        warn_once(f"NOTHING IS HOOKED, because {STATES} must be int8 or unset, not {states!r}")
         return False
-    if obstacle := engine.obstacle():
-        nothing_hooked(engine, obstacle)
-    return not obstacle
+    return switch == "1"
+
+
+def wants_int8() -> bool:
+    return os.environ.get(STATES) == "int8"
+
+
+def refuse_int8(reason: str) -> None:
+    if wants_int8():
+        warn_once(f"{STATES}=int8 is refused, and the states stay floats, because {reason}")
 
 
 def nothing_hooked(engine: Engine, reason: str) -> None:

@@ -6,11 +6,12 @@ The hooks import jaxgdn only once a scheduler turns out to have GDN or KDA layer
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from jaxgdn_plugins import SGLANG, nothing_hooked, should_hook
+from jaxgdn_plugins import SGLANG, is_on, nothing_hooked
 
 Hook = Callable[..., Any]
 
@@ -20,33 +21,58 @@ _BACKENDS = (
     f"{_ATTENTION}.linear.gdn_backend.GDNAttnBackend",
     f"{_ATTENTION}.linear.kda_backend.KDAAttnBackend",
 )
+_CONFIGURATOR = f"{_POOLS}.kv_cache_configurator.KVCacheConfigurator"
+_BUDGET = f"{_CONFIGURATOR}._handle_max_mamba_cache"
+#: The pool's methods, each with the names of the slots that it reads and that it writes.
+_ACCESSES = {
+    "copy_from": ("src_indices", "dst_indices"),
+    "clear_slots": (None, "indices"),
+    "get_cpu_copy": ("indices", None),
+    "load_cpu_copy": (None, "indices"),
+}
 #: Filled with ours, by name, when a backend is taken over.
 stand_ins: dict[str, Hook] = {}
 
 
 def register() -> None:
-    if not should_hook(SGLANG):
+    if not is_on():
         return
     try:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        hooks = _hooks()
-        for target in hooks:  # SGLang would skip one that is missing, and they need one another.
-            owner, _, name = target.rpartition(".")
-            getattr(pkgutil.resolve_name(owner), name)
+        # SGLang would skip a hook whose target is missing, and they need one another.
+        hooks = _layer_hooks() | (_other_hooks() if SGLANG.is_tested() else {})
+        if missing := [target for target in hooks if not _exists(target)]:
+            return nothing_hooked(SGLANG, f"it has no {missing[0]}")
+        if _exists(_BUDGET):
+            hooks[_BUDGET] = functools.partial(_configure, "budget")
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, HookType.AROUND)
     except Exception as error:
         nothing_hooked(SGLANG, f"of {error!r}")
 
 
-def is_old() -> bool:
-    return SGLANG.installed() == "0.5.19"
+def _exists(target: str) -> bool:
+    try:
+        return pkgutil.resolve_name(target) is not None
+    except (AttributeError, ImportError):
+        return False
 
 
-def _hooks() -> dict[str, Hook]:
-    linear = f"{_OPS}.attention.{'fla' if is_old() else 'linear'}"
-    recurrent = f"{linear}.fused_sigmoid_gating_recurrent"
+def _layer_hooks() -> dict[str, Hook]:
+    hooks: dict[str, Hook] = {f"{_ATTENTION}.attention_registry.attn_backend_wrapper": _report}
+    for backend in _BACKENDS:
+        hooks[f"{backend}.__init__"] = _attach
+        hooks[f"{backend}.forward_decode"] = _decode
+        hooks[f"{backend}.forward_extend"] = _extend
+    return hooks
+
+
+def _other_hooks() -> dict[str, Hook]:
+    """SGLang's pool, and its functions. No comparison at start-up covers these."""
+    moved = _exists(f"{_OPS}.attention.linear.fused_gdn_gating")
+    linear = f"{_OPS}.attention.{'linear' if moved else 'fla'}"
+    recurrent, pool = f"{linear}.fused_sigmoid_gating_recurrent", f"{_POOLS}.memory_pool.MambaPool"
     functions = {
         f"{_OPS}.mamba.causal_conv1d_triton.causal_conv1d_fn": "conv_prefill",
         f"{_OPS}.mamba.causal_conv1d_triton.causal_conv1d_update": "conv_update",
@@ -56,20 +82,12 @@ def _hooks() -> dict[str, Hook]:
         f"{_OPS}.attention.fla.layernorm_gated.rms_norm_gated": "norm",
         f"{_OPS}.attention.fla.fused_norm_gate.rms_norm_gated": "fused_norm",
         f"{_OPS}.mamba.mamba_state_scatter_triton.scatter_mamba_states_after_mtp_verify": "commit",
+        f"{pool}.__init__": "allocate",
     }
     hooks: dict[str, Hook] = {at: functools.partial(_function, x) for at, x in functions.items()}
-    for backend in _BACKENDS:
-        hooks[f"{backend}.__init__"] = _attach
-        hooks[f"{backend}.forward_decode"] = _decode
-        hooks[f"{backend}.forward_extend"] = _extend
-    configurator = f"{_POOLS}.kv_cache_configurator.KVCacheConfigurator"
-    pool = f"{_POOLS}.memory_pool.MambaPool"
-    hooks[f"{configurator}._handle_max_mamba_cache"] = functools.partial(_configure, "budget")
-    hooks[f"{configurator}._build_hybrid_req_pool"] = functools.partial(_configure, "build")
-    hooks[f"{pool}.__init__"] = functools.partial(_function, "allocate")
-    for method in ("copy_from", "clear_slots", "get_cpu_copy", "load_cpu_copy"):
-        hooks[f"{pool}.{method}"] = _access
-    hooks[f"{_ATTENTION}.attention_registry.attn_backend_wrapper"] = _report
+    hooks[f"{_CONFIGURATOR}._build_hybrid_req_pool"] = functools.partial(_configure, "build")
+    for method, (read, written) in _ACCESSES.items():
+        hooks[f"{pool}.{method}"] = functools.partial(_access, read, written)
     return hooks
 
 
@@ -93,7 +111,13 @@ def _attach(original: Hook, backend: Any, model_runner: Any, *args: Any, **kwarg
     original(backend, model_runner, *args, **kwargs)
     layers = linear_layers(getattr(model_runner, "model", None))
     module = layers and _ours("backend")
-    backend.jaxgdn = module.Backend(backend, model_runner, layers) if module else None
+    backend.jaxgdn = None  # Until ours is ready, a call reaches SGLang's own kernels.
+    try:
+        backend.jaxgdn = module.Backend(backend, model_runner, layers) if module else None
+    except Exception as error:
+        if SGLANG.is_tested():  # Its pool may already depend on us.
+            raise
+        nothing_hooked(SGLANG, f"this release is not tested, and of {error!r}")
 
 
 def _decode(original: Hook, backend: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,28 +139,28 @@ def _function(name: str, original: Hook, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _configure(name: str, original: Hook, configurator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    speculates = not configurator.spec_algorithm.is_none()
-    if module := speculates and linear_layers(configurator.model) and _ours("pool"):
+    if module := linear_layers(getattr(configurator, "model", None)) and _ours("pool"):
         return getattr(module, name)(original, configurator, *args, **kwargs)
     return original(configurator, *args, **kwargs)
 
 
-def _access(original: Hook, pool: Any, *args: Any, **kwargs: Any) -> Any:
-    """Each of these methods takes the slots that it reads or writes as tensors."""
+def _access(read: Any, written: Any, original: Hook, pool: Any, *args: Any, **kwargs: Any) -> Any:
     if records := getattr(pool, "jaxgdn_records", None):
-        records.settle(*[x for x in (*args, *kwargs.values()) if hasattr(x, "data_ptr")])
+        given = inspect.signature(original).bind(pool, *args, **kwargs).arguments
+        records.before_access(given.get(read), given.get(written))
     return original(pool, *args, **kwargs)
 
 
 def _report(original: Hook, runner: Any, *args: Any, **kwargs: Any) -> Any:
     backend = original(runner, *args, **kwargs)
-    attached = getattr(getattr(backend, "linear_attn_backend", None), "jaxgdn", None)
-    if attached or runner.is_draft_worker:
+    linear = getattr(backend, "linear_attn_backend", None)
+    if getattr(linear, "jaxgdn", None) or runner.is_draft_worker:
         return backend
     if hasattr(getattr(runner.req_to_token_pool, "mamba_pool", None), "jaxgdn_records"):
         raise RuntimeError(
-            "jaxgdn replaced SGLang's snapshots, but this model has a backend that jaxgdn does "
+            "jaxgdn took over SGLang's pool, but this model has a backend that jaxgdn does "
             "not know. Start the server without JAXGDN_PLUGIN."
         )
-    nothing_hooked(SGLANG, "this model has no layer that runs on its GDN or KDA backend")
+    if not linear_layers(getattr(runner, "model", None)) or not hasattr(linear, "jaxgdn"):
+        nothing_hooked(SGLANG, "this model has no layer that runs on its GDN or KDA backend")
     return backend

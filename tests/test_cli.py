@@ -46,10 +46,10 @@ def test_info_says_what_the_plug_ins_would_take_over(capsys, monkeypatch):
     monkeypatch.setenv("JAXGDN_PLUGIN", "1")
     monkeypatch.setattr(info, "device_of", lambda: Device("A100", (8, 0)))
     monkeypatch.setattr(info.plugin, "obstacle", lambda: None)
-    switch, sglang, vllm = lines({"SGLang": "0.5.19", "vLLM": "0.36.0"})
+    switch, sglang, vllm = lines({"SGLang": "0.5.19", "vLLM": "0.99.0"})
     assert switch == "The plug-ins are on."
     assert sglang.startswith("SGLang 0.5.19 would hand over") and "verify with its commit" in sglang
-    assert vllm.endswith("knows only vLLM 0.35.0, and this is 0.36.0.")
+    assert vllm.startswith("vLLM 0.99.0 is not a tested release") and "if they agree" in vllm
 
 
 def test_check_covers_every_kernel_and_passes(capsys):

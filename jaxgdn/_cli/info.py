@@ -56,6 +56,9 @@ def _plug_in(engine: Engine, device: Device) -> str:
     if not (release := engine.installed()):
         return f"{engine.name} is not installed."
     kernels = MOSAIC.hardware_obstacle(device) or MOSAIC.software_obstacle() or plugin.obstacle()
-    if obstacle := engine.obstacle() or kernels:
-        return f"{engine.name} {release} would keep its own kernels, because {obstacle}."
+    if kernels:
+        return f"{engine.name} {release} would keep its own kernels, because {kernels}."
+    if not engine.is_tested():
+        handed = "its prefill and plain decode, if they agree with its own at start-up"
+        return f"{engine.name} {release} is not a tested release. It would hand over {handed}."
     return f"{engine.name} {release} would hand over its GDN and KDA layers' {engine.takes_over}."

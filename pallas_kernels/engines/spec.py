@@ -38,7 +38,9 @@ class Running(NamedTuple):
 
     pool: Annotated[Array, Operand("states HV V K", memory="vectors", role="states")]
     #: If given, each request keeps its checkpoint here in 8 bits, and not in its slot.
-    compressed: Annotated[Array, Operand("requests HV V K", ("int8",), "vectors", role="states")] | None
+    compressed: (
+        Annotated[Array, Operand("requests HV V K", ("int8",), "vectors", role="states")] | None
+    )
 
 
 class Scratch(NamedTuple):

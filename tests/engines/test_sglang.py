@@ -6,7 +6,7 @@ import functools
 import engines
 import pytest
 from engines import NEW_SGLANG, OLD_SGLANG
-from sglang_scenarios import MODELS, ON_GPU, SCENARIOS, mismatches, scenarios_of
+from sglang_scenarios import MODELS, ON_GPU, SCENARIOS, mismatches, reference, scenarios_of
 
 pytest.importorskip("torch")
 pytest.importorskip("triton")
@@ -14,9 +14,15 @@ pytest.importorskip("triton")
 #: A life takes many seconds on the CPU, so there the releases and models share out the flags,
 #: and some get only the shortest life. A GPU runs them all in full.
 ON_THE_CPU = {
-    OLD_SGLANG: {"gdn-replay": "serve", "kda-tree": "serve", "gdn-rings": "greet"},
+    OLD_SGLANG: {"gdn-replay": "converse", "kda-tree": "serve", "gdn-rings": "greet"},
+    "sglang-0.5.20": {"kda-decode": "greet"},
+    "sglang-0.5.21": {"gdn-chain": "greet"},
+    "sglang-0.5.22": {"kda-graphs": "greet"},
+    "sglang-0.5.23": {"gdn-int8-tree": "greet"},
     NEW_SGLANG: {
         "gdn-chain": "serve",
+        "gdn-int8": "serve",
+        "kda-replay": "converse",
         "gdn-scoring": "score",
         "kda-graphs": "serve",
         "kda-rings": "greet",
@@ -37,15 +43,16 @@ def process():
 
 
 def off_and_on(process, release, flags):
-    both = process(release), process(release, JAXGDN_PLUGIN="1")
-    return [sglang("sglang_life.live", **flags) for sglang in both]
+    off = process(release)("sglang_life.live", **reference(flags))
+    return off, process(release, JAXGDN_PLUGIN="1")("sglang_life.live", **flags)
 
 
 def lives():
     for release in engines.SGLANG:
         for name in scenarios_of(release):
             marks = () if name in ON_THE_CPU[release] and not ON_GPU else pytest.mark.gpu
-            yield pytest.param(release, name, marks=marks)
+            if release in (OLD_SGLANG, NEW_SGLANG) or name in ON_THE_CPU[release]:
+                yield pytest.param(release, name, marks=marks)
 
 
 @pytest.mark.parametrize(("release", "name"), list(lives()))
@@ -61,7 +68,11 @@ def test_a_life_is_the_same_on_our_kernels(process, release, name):
     assert on.operations
     assert on.late_compiles == 0 or flags.get("scoring")  # Its forms compile when first met.
 
-    if flags.get("drafts") and not flags.get("page_major"):
+    assert ("8-bit states" in on.log[0]) == ("int8" in name)
+    if not (flags.get("drafts") or flags.get("scoring")):
+        assert "decode_requests" in on.operations
+        assert ("fused_decode" in on.operations) == ("int8" not in name and "replay" not in name)
+    if not flags.get("page_major"):
         assert on.snapshot_bytes == 0
         assert 0.95 * on.budget < on.held < 1.001 * on.budget
     if flags.get("tree"):
@@ -69,7 +80,7 @@ def test_a_life_is_the_same_on_our_kernels(process, release, name):
         assert on.held < off.held or not ON_GPU  # The CPU's states are no larger than rings.
 
 
-@pytest.mark.parametrize("release", engines.SGLANG)
+@pytest.mark.parametrize("release", [OLD_SGLANG, NEW_SGLANG])
 def test_a_head_size_that_we_do_not_serve_goes_to_sglang_with_one_warning(process, release):
     flags = MODELS["gdn"] | {"size": 32, "script": "greet", "cpu_backend": "interpret"}
     off, on = off_and_on(process, release, flags)
@@ -79,9 +90,24 @@ def test_a_head_size_that_we_do_not_serve_goes_to_sglang_with_one_warning(proces
     assert warning.startswith("WARNING") and "stays on SGLang's own kernels" in warning
 
 
-@pytest.mark.parametrize("release", engines.SGLANG)
-def test_an_unknown_release_is_left_alone_with_one_warning(process, release):
-    report = process(release)("sglang_watch.load_as", "9.9.9")
-    assert not (report.hooks or report.imported_jax)
-    (warning,) = report.log
-    assert "NOTHING IS HOOKED" in warning and "9.9.9" in warning
+@pytest.mark.parametrize(
+    ("model", "fault", "operations"),
+    [
+        ("kda", None, {"prefill", "fused_decode"}),
+        ("gdn", "extend", {"fused_decode"}),
+        ("gdn", "packed_decode", {"prefill"}),
+    ],
+)
+def test_an_unknown_release_hands_over_only_what_agrees(process, model, fault, operations):
+    flags = MODELS[model] | {"script": "greet", "states": "int8"}
+    with engines.Process(NEW_SGLANG, JAXGDN_PLUGIN="1") as sglang:
+        sglang("sglang_watch.pretend", "9.9.9", fault)
+        on = sglang("sglang_life.live", **flags)
+    assert on.operations - {"conv_prefill"} == operations
+    assert not any("MambaPool" in hook for hook in on.hooks)
+    *declined, taken, refused = on.log
+    assert "There is no replay, because" in taken and "9.9.9" in taken
+    assert "JAXGDN_STATES=int8 is refused" in refused
+    assert ["from ours" in line for line in declined] == [True] * bool(fault)
+    if not fault:
+        assert not mismatches(on, process(NEW_SGLANG)("sglang_life.live", **flags))

@@ -1,10 +1,13 @@
 """vLLM's own layers, with the plug-in and without. See tests/support/vllm_life.py."""
 
 import concurrent.futures
+import contextlib
+import functools
 import re
 
 import engines
 import pytest
+from engines import NEW_VLLM, OLD_VLLM
 from helpers import here
 
 torch = pytest.importorskip("torch")
@@ -18,17 +21,30 @@ KIMI, KIMI_SHARD = ({"model": "kimi", "value_heads": 32 // n, "shards": n} for n
 
 
 @pytest.fixture(scope="module")
-def on():
-    with engines.Process(engines.VLLM, JAXGDN_PLUGIN="1") as process:
-        process.at_first = process("vllm_cases.started")
-        process.other_models = process("vllm_cases.build_other_models")
-        yield process
+def processes():
+    """For a release, a process with the plug-in and one without."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def both(release):
+            on = stack.enter_context(engines.Process(release, JAXGDN_PLUGIN="1"))
+            off = stack.enter_context(engines.Process(release))
+            on.at_first = on("vllm_cases.started")
+            on.other_models = on("vllm_cases.build_other_models")
+            on.batch_invariant = on("vllm_cases.build_batch_invariant")
+            return on, off
+
+        yield both
 
 
-@pytest.fixture(scope="module")
-def off():
-    with engines.Process(engines.VLLM) as process:
-        yield process
+@pytest.fixture
+def on(processes):
+    return processes(NEW_VLLM)[0]
+
+
+@pytest.fixture
+def off(processes):
+    return processes(NEW_VLLM)[1]
 
 
 def worst_row(got, want, floor=0):
@@ -69,17 +85,19 @@ def compare_lives(on, off, backend, setup):
 
 
 @pytest.mark.parametrize(
-    "setup",
+    ("release", "setup"),
     [
-        pytest.param({"model": "qwen3.5", "drafts": 3, "shards": 2}, id="gdn-drafts"),
-        pytest.param({"model": "qwen3-next", "ring": 2, "layers": 2}, id="gdn-replay"),
-        pytest.param(KIMI | {"value_heads": 1, "drafts": 2, "conv_layout": "DS"}, id="kda-drafts"),
+        (NEW_VLLM, {"model": "qwen3.5", "drafts": 3, "shards": 2}),
+        (NEW_VLLM, {"model": "qwen4", "ring": 2, "layers": 2}),
+        (NEW_VLLM, KIMI | {"value_heads": 1, "drafts": 2, "conv_layout": "DS"}),
+        (OLD_VLLM, {"model": "qwen3-next", "ring": 2, "layers": 2}),
     ],
+    ids=["gdn-drafts", "qwen4-replay", "kda-drafts", "old-replay"],
 )
-def test_a_life_on_the_references(on, off, setup):
+def test_a_life_on_the_references(processes, release, setup):
     if torch.cuda.is_available():
         pytest.skip("the kernels themselves are tested here, under CUDA graphs")
-    compare_lives(on, off, "xla", TINY | setup)
+    compare_lives(*processes(release), "xla", TINY | setup)
 
 
 @pytest.mark.gpu
@@ -91,7 +109,7 @@ def test_a_life_on_the_references(on, off, setup):
         pytest.param(
             QWEN_SHARD | {"model": "qwen3-next", "drafts": 2, "conv_layout": "DS"}, id="next-drafts"
         ),
-        pytest.param(QWEN | {"model": "qwen3-next", "ring": 8}, id="next-replay"),
+        pytest.param(QWEN | {"model": "qwen4", "ring": 8}, id="qwen4-replay"),
         pytest.param(
             {"model": "olmo", "key_heads": 3, "value_heads": 3, "K": 96, "V": 192}, id="olmo"
         ),
@@ -117,8 +135,44 @@ def test_it_says_when_nothing_is_hooked(on):
     assert all(unchanged)
     assert plain.startswith("NOTHING IS HOOKED") and "no GDN or KDA layer" in plain
     assert novel.startswith("NOTHING IS HOOKED") and "does not know the layer Novel" in novel
-    [line] = on("vllm_cases.register_in", "0.36.0")
-    assert line.startswith("NOTHING IS HOOKED") and "this is 0.36.0" in line
+    hooked, [line] = on.batch_invariant
+    assert not hooked and line.startswith("NOTHING IS HOOKED") and "VLLM_BATCH_INVARIANT" in line
+
+
+def test_replay_is_the_default_where_the_cache_allows_it(processes):
+    (on, off), call = processes(NEW_VLLM), "vllm_cases.chooses_replay"
+    assert on(call) == (True, []) and off(call) == (False, [])
+    assert on(call, text="no GDN model's") == (False, [])
+    for process, setting, reason in (
+        (on, {"argv": ["--no-use-replayssm"]}, "--no-use-replayssm"),
+        (on, {"environ": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT"),
+        (on, {"speculative_config": "some"}, "it speculates"),
+        (on, {"kv_transfer_config": "some"}, "KV connector"),
+        (processes(OLD_VLLM)[0], {}, "16 bits"),
+    ):
+        replays, [line] = process(call, **setting)
+        assert not replays and reason in line
+
+
+def test_drafts_on_its_own_rings_stay_with_vllm(on):
+    setup = TINY | {"ring": 4, "drafts": 2, "backend": None if torch.cuda.is_available() else "xla"}
+    *declined, taken = on("vllm_cases.warm_up", **setup | {"K": 64, "V": 64})
+    assert ["rings of its own" in line for line in declined] == [True, True]
+    assert taken.endswith(": conv, prefill, norm")
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "kinds"),
+    [("kimi", False, "prefill, decode"), ("qwen3-next", True, "prefill")],
+)
+def test_an_unknown_release_hands_over_only_what_agrees(model, fault, kinds):
+    setup = TINY | {"model": model, "value_heads": 1, "backend": "xla"}
+    with engines.Process(NEW_VLLM, JAXGDN_PLUGIN="1", JAXGDN_STATES="int8") as process:
+        process("vllm_cases.pretend", "9.9.9", fault)
+        refused, *declined, taken = process("vllm_cases.warm_up", **setup)
+    assert "JAXGDN_STATES=int8 is refused" in refused
+    assert ["decode stays" in x and "from ours" in x for x in declined] == [True] * fault
+    assert taken.removesuffix(", norm").endswith(f": conv, {kinds}")
 
 
 def test_what_our_kernels_do_not_serve_stays_with_vllm(on, off):

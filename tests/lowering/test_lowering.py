@@ -97,17 +97,26 @@ def for_engines():
     x, weight, _, _ = conv_inputs(4)
     taps, chains = (weight, None, normal(2, 130, 4), SLOTS), x.reshape(2, 2, 130).swapaxes(1, 2)
     silu, links = {"activation": "silu"}, (tree[:, :2],) * 2
-    return {
-        "roll": (calling(CONV_ROLL), (x, *taps, CU, SLOTS), silu | {"max_draft": 2}, 1),
-        "speculate": (calling(CONV_SPECULATE), (chains, *taps, None, None, links), silu, 1),
-        "record": (
-            calling(RECORD),
-            (split, cache.pool, SLOTS, CU, tree, scratch, raw),
-            rule | writes,
-            1,
-        ),
-        "into-slots": (calling(INTO_SLOTS), ((qkv, *gates), cache.pool, tree, CU, SLOTS), rule, 1),
-    } | by_request(model) | by_request(qwen(), "int8")
+    return (
+        {
+            "roll": (calling(CONV_ROLL), (x, *taps, CU, SLOTS), silu | {"max_draft": 2}, 1),
+            "speculate": (calling(CONV_SPECULATE), (chains, *taps, None, None, links), silu, 1),
+            "record": (
+                calling(RECORD),
+                (split, cache.pool, SLOTS, CU, tree, scratch, raw),
+                rule | writes,
+                1,
+            ),
+            "into-slots": (
+                calling(INTO_SLOTS),
+                ((qkv, *gates), cache.pool, tree, CU, SLOTS),
+                rule,
+                1,
+            ),
+        }
+        | by_request(model)
+        | by_request(qwen(), "int8")
+    )
 
 
 def by_request(model, checkpoint_dtype=None):

@@ -23,8 +23,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 HOME = Path(os.environ.get("JAXGDN_TEST_ENGINES", ROOT / ".venv/engines"))
-SGLANG = OLD_SGLANG, NEW_SGLANG = "sglang-0.5.19", "sglang-1.0.1"
-VLLM = "vllm-0.35.0"
+SGLANG = [*(f"sglang-0.5.{n}" for n in range(19, 24)), "sglang-1.0.1"]
+OLD_SGLANG, NEW_SGLANG = SGLANG[0], SGLANG[-1]
+VLLM = OLD_VLLM, NEW_VLLM = "vllm-0.35.0", "vllm-0.36.0"
 UNWANTED = []
 
 

@@ -21,7 +21,8 @@ import triton_cpu
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-IS_OLD = importlib.metadata.version("sglang") == "0.5.19"
+RELEASE = tuple(map(int, importlib.metadata.version("sglang").split(".")))
+IS_OLD = RELEASE < (1,)
 #: SGLang saves a state for its prefix cache whenever a request's length is a multiple of this.
 TRACK_INTERVAL = 64
 
@@ -36,12 +37,15 @@ class Launch:
     layers: int = 2
     shards: int = 1
     lower_bound: float | None = None
+    #: Of GDN's norm. Qwen4 has a sigmoid.
+    gate: str = "swish"
     state_dtype: str = "float32"
     requests: int = 4
     slots: int = 20
     drafts: int = 0
     tree: bool = False
     replay: bool = False
+    extra_buffer: bool = True
     replay_spec: bool = False
     page_major: bool = False
     scoring: bool = False
@@ -51,7 +55,7 @@ class Launch:
     @property
     def tracks(self):
         """SGLang refuses the prefix cache's extra slots under these flags."""
-        return not (self.replay or self.scoring)
+        return self.extra_buffer and not (self.replay or self.scoring)
 
     def flags(self):
         speculation = {
@@ -231,6 +235,7 @@ def configurator(runner):
         start_layer=0,
         end_layer=runner.model_config.hf_config.num_hidden_layers,
         draft_owns_its_depth=False,
+        is_hybrid_swa_mtp_draft=False,
     )
     alone = {"pp_size": 1, "attn_dp_size": 1}
     known = vars(runner) | alone | {"ps": SimpleNamespace(**alone), "layer_info": layers}

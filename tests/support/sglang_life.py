@@ -7,7 +7,7 @@ that it is run under, and says how to run it by hand.
 import itertools
 
 import torch
-from sglang_engine import IS_OLD, TRACK_INTERVAL, Launch
+from sglang_engine import RELEASE, TRACK_INTERVAL, Launch
 from sglang_server import CHAIN, Server, ints
 from sglang_watch import held_bytes, watch
 
@@ -22,8 +22,8 @@ class Life:
         self.server, self.launch, self.pool = server, server.launch, server.pool
         self.seen, self.rounds = {}, itertools.count()
         # Here SGLang itself has pending records, and its readers see only a checkpoint.
-        circular = self.launch.replay_spec and not (IS_OLD or self.launch.kda)
-        self.readable = not (self.launch.replay or circular)
+        circular = self.launch.replay_spec and RELEASE > (0, 5, 19) and not self.launch.kda
+        self.readable = not circular
 
     def note(self, what, x):
         self.seen[f"{len(self.seen)}: {what}"] = x.float().cpu().numpy().copy()
@@ -71,6 +71,7 @@ class Life:
             self.server.capture_prefill(192)
         self.server.prefill({self.server.admit(row=4, slot=13): 2})  # SGLang's warm-up request.
         torch.manual_seed(1)
+        self.pool.clear_slots(ints(range(self.launch.slots + 1)))
         for states in (self.pool.mamba_cache.conv[0], self.pool.mamba_cache.temporal):
             states.copy_(torch.randn(states.shape))
 
@@ -84,7 +85,7 @@ class Life:
 
         # a crosses a length at which the prefix cache takes its state, and fills a ring of 16.
         for batch in itertools.cycle([(a, b, c), (c, a), (a,), (b, a)]):
-            if a.length > 125 + (17 if self.launch.drafts or self.launch.replay else 3):
+            if a.length > 125 + 17:
                 break
             self.step(*batch)
         self.running("after some steps", c)
@@ -113,6 +114,19 @@ class Life:
         for request in (e, f):
             self.running("at the end", request)
 
+    def converse(self):
+        """A finished request's own slot is cached with records pending, and a next turn hits it."""
+        server = self.server
+        first = [server.admit(row, slot) for row, slot in ((3, 5), (1, 9), (2, 1))]
+        self.prefill("first turns", dict.fromkeys(first, 3))
+        for _ in range(2):
+            self.step(*first)
+        a = server.admit(row=4, slot=6, prefix=(5, first[0].length))
+        b = server.admit(row=1, slot=7)  # It takes over the ring of the request in slot 9.
+        self.prefill("second turn", {a: 1, b: 2})
+        self.step(a, b, first[2])
+        self.slot("cached", 9)
+
     def score(self):
         a, b = self.server.admit(row=3, slot=5), self.server.admit(row=1, slot=9)
         self.outputs("scoring", self.server.score({a: [66, 70, 71, 80], b: [0, 4, 9]}))
@@ -125,11 +139,12 @@ class Life:
         self.prefill("prompts", {a: 5, b: 1})
         self.step(b, a)
         self.step(a)
+        self.step(a, b, self.server.admit(row=2, slot=1))
         self.running("at the end", a)
 
 
-def live(script="serve", cpu_backend="xla", **flags):
-    with watch(cpu_backend) as report, Server.of(Launch(**flags)) as server:
+def live(script="serve", cpu_backend="xla", states="", **flags):
+    with watch(cpu_backend, states) as report, Server.of(Launch(**flags)) as server:
         life, cache = Life(server), server.pool.mamba_cache
         life.start()
         report.started()

@@ -5,7 +5,7 @@ argument has the shape, dtype and strides that it has in a server.
 """
 
 import torch
-from sglang_engine import DEVICE, IS_OLD, srt
+from sglang_engine import DEVICE, RELEASE, srt
 from torch import nn
 
 
@@ -36,12 +36,17 @@ class Layer(nn.Module):
         ]
 
     def forward(self, batch, projections, packed=False):
-        """Returns the recurrence's output and the norm's, each [T, HV, V]."""
+        """Returns the recurrence's output and the norm's, each [T, HV, V].
+
+        A backend that gets the projections whole may apply the norm, so then both are the norm's.
+        """
         inputs, gate = self.split(batch.forward_mode, *projections, packed=packed)
         out = self.attn(batch, **inputs)
         out, gate = out if gate is None else (out, gate)
         assert out.shape == (1, len(projections[0]), self.HV, self.size), out.shape
-        return out[0].clone(), self.normalize(batch.forward_mode, out, gate).view(out.shape[1:])
+        plain = out[0].clone()
+        normed = self.normalize(batch.forward_mode, out, gate).view(out.shape[1:])
+        return normed if packed or batch.forward_mode.is_target_verify() else plain, normed
 
 
 class Gdn(Layer):
@@ -54,12 +59,15 @@ class Gdn(Layer):
             "A_log": parameter(torch.rand(self.HV) * 2 - 4),
             "dt_bias": parameter(torch.randn(self.HV) / 2, torch.bfloat16),
         }
-        norm = RMSNorm(launch.size, eps=1e-6, device=DEVICE)
+        norm = RMSNorm(launch.size, eps=1e-6, device=DEVICE, activation=launch.gate)
         super().__init__(layer_id, launch, norm, torch.bfloat16, decays)
         self.widths = self.C + self.HV * self.size, 2 * self.HV
 
     def split(self, mode, qkvz, ba, *, packed):
         """The arguments of the attention, and the norm's gate unless the attention returns it."""
+        if mode.is_target_verify() and RELEASE >= (0, 5, 22):
+            backend = srt("model_executor.forward_context.get_attn_backend")().linear_attn_backend
+            packed = getattr(backend, "supports_packed_verify", False)
         if packed:
             return {"mixed_qkv": (qkvz, ba), "a": ba, "b": ba}, None
         parts = [*qkvz.split([self.C, self.HV * self.size], 1), *ba.chunk(2, 1)]
@@ -72,7 +80,7 @@ class Gdn(Layer):
 
     @staticmethod
     def passes_views(mode):
-        return not (IS_OLD or mode.is_decode() or mode.is_target_verify())
+        return not (RELEASE < (0, 5, 20) or mode.is_decode() or mode.is_target_verify())
 
 
 class Kda(Layer):
@@ -92,9 +100,9 @@ class Kda(Layer):
     def split(self, mode, fused, a, gate, *, packed):
         qkv, b, _ = fused.split([self.C, self.H, 2 * self.size], 1)
         prompt = not (mode.is_decode() or mode.is_target_verify())
-        if prompt or (IS_OLD and mode.is_target_verify()):
+        if prompt or (RELEASE < (0, 5, 20) and mode.is_target_verify()):
             a = a.unflatten(1, (self.H, self.size))[None]
-        if prompt and IS_OLD:
+        if prompt and RELEASE < (0, 5, 22):
             b = b.float().sigmoid()
         return {"mixed_qkv": qkv, "a": a, "b": b[None]}, gate.unflatten(1, (self.H, self.size))
 

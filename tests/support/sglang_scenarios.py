@@ -23,7 +23,9 @@ MODELS = {
 MODELS = {name: sizes | {"kda": name == "kda", "shards": 2} for name, sizes in MODELS.items()}
 FLAGS = {
     "decode": {},
-    "replay": {"replay": True},
+    "replay": {"replay": True, "script": "converse"},
+    "int8": {"states": "int8", "gate": "sigmoid"},
+    "int8-tree": {"states": "int8", "drafts": 4, "tree": True},
     "chain": {"drafts": 4},
     "tree": {"drafts": 4, "tree": True},
     "rings": {"drafts": 4, "replay_spec": True},
@@ -38,13 +40,23 @@ SCENARIOS = {
     f"{model}-{name}": MODELS[model] | flags for model in MODELS for name, flags in FLAGS.items()
 }
 del SCENARIOS["kda-scoring"], SCENARIOS["gdn-bounded"]
+FIRST_RELEASES = {"scoring": "0.5.20", "kda-graphs": "0.5.22", "gdn-graphs": "1.0.1"}
 #: Of a head's output or state, relative to its norm. Both runs round to bfloat16 in many places.
 TOLERANCE = 0.04
 
 
 def scenarios_of(release):
-    newer = ("graphs", "scoring") if release == engines.OLD_SGLANG else ()
+    newer = tuple(name for name, first in FIRST_RELEASES.items() if release < f"sglang-{first}")
     return [name for name in SCENARIOS if not name.endswith(newer)]
+
+
+def reference(flags):
+    """The flags for SGLang alone, without two faults of its own.
+
+    Under its rings its next turns are wrong, and 0.5.22's prefill graphs skip Kimi's sigmoid.
+    """
+    flags = flags | {"prefill_graphs": False}
+    return flags | ({"replay": False, "extra_buffer": False} if flags.get("replay") else {})
 
 
 def errors(on, off):
@@ -87,7 +99,7 @@ def main():
         for name in args.names or scenarios_of(args.release):
             try:
                 start, flags = time.monotonic(), SCENARIOS[name]
-                off = engine("sglang_life.live", **flags)
+                off = engine("sglang_life.live", **reference(flags))
                 print(f"{name}: {time.monotonic() - start:.1f} s off", flush=True)
                 show(name, None if args.off else plugged("sglang_life.live", **flags), off)
             except RuntimeError as error:

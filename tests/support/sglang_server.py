@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import sglang_model
 import torch
 from sglang_engine import DEVICE, IS_OLD, ON_GPU, TRACK_INTERVAL, launched, srt
+from sglang_watch import OPERATIONS
 
 CHAIN = (-1, 0, 1, 2)
 
@@ -67,10 +68,12 @@ class Graph:
         self.metadata, self.replay = prepare(batch), forward
         if ON_GPU:
             forward()
+            OPERATIONS.clear()
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):  # SGLang's mode, which a JAX client would break.
                 forward()
-            self.replay = graph.replay
+            captured = set(OPERATIONS)
+            self.replay = lambda: (graph.replay(), OPERATIONS.update(captured))
 
     def run(self, inputs):
         """Rows after those of `inputs` keep what an earlier batch left there."""
@@ -201,7 +204,8 @@ class Server:
         batch = self.prompt_batch({Request(0, 0): tokens})
         batch.global_num_token_non_padded_cpu = tokens
         prepare = self.backend.init_forward_metadata_for_breakable_cuda_graph_capture
-        self.graphs["prefill"] = Graph(self, batch, prepare, scope=in_a_prefill_graph)
+        scope = contextlib.nullcontext if IS_OLD else in_a_prefill_graph
+        self.graphs["prefill"] = Graph(self, batch, prepare, scope=scope)
 
     def prefill(self, counts, track_at=None, mixed=False):
         batch = self.prompt_batch(counts, track_at, mixed)

@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 from types import SimpleNamespace
-from unittest import mock
 
 import sglang_engine
 import torch
@@ -19,6 +18,7 @@ class Report(SimpleNamespace):
     def started(self):
         """Nothing before this counts as serving, and nothing after it may compile."""
         self.compiled_at_start = compiled_forms()
+        OPERATIONS.clear()
 
     def result(self):
         return SimpleNamespace(
@@ -78,7 +78,7 @@ def listen():
     for kind in (InterpretedFunction, JITFunction):
         spy(kind, "run", lambda kernel: ENGINE_KERNELS.add(kernel.fn.__name__))
     if os.environ.get("JAXGDN_PLUGIN") == "1":
-        from jaxgdn.torch._engines.sglang import warm_up
+        from jaxgdn.torch._engines.sglang import pool, warm_up
         from jaxgdn.torch._runtime import bridge, rehearsal
 
         def note(call):
@@ -86,14 +86,16 @@ def listen():
                 OPERATIONS.add(call.operation.name)
 
         spy(bridge.Bridge, "_run", note)
+        pool.FEW_HEADS = 16 if sglang_engine.ON_GPU else 4  # Two rows of the scenarios' models.
         if not sglang_engine.ON_GPU:  # There is nothing to compile, and rehearsing takes seconds.
             warm_up.TOKENS = 256
 
 
 @contextlib.contextmanager
-def watch(cpu_backend="xla"):
+def watch(cpu_backend="xla", states=""):
     """A server has one model, so the plug-in first forgets the last one."""
     listen()
+    os.environ["JAXGDN_STATES"] = states
     for notes in (LINES, ENGINE_KERNELS, OPERATIONS):
         notes.clear()
     if os.environ.get("JAXGDN_PLUGIN") == "1":
@@ -108,14 +110,18 @@ def watch(cpu_backend="xla"):
     yield Report()
 
 
-def load_as(release):
-    """Has SGLang load its plug-ins again, switched on, as if it were another release."""
-    with (
-        watch() as report,
-        mock.patch.dict(os.environ, JAXGDN_PLUGIN="1"),
-        mock.patch("importlib.metadata.version", return_value=release),
-        mock.patch("sglang.srt.plugins._plugins_loaded", False),
-    ):
-        report.started()
-        sglang_engine.srt("plugins.load_plugins")()
-        return report.result()
+def pretend(release, fault=None):
+    """Before anything else, makes this another release. `fault` names a method to get wrong."""
+    import jaxgdn_plugins
+
+    jaxgdn_plugins.Engine.installed = lambda self: release
+    listen()
+    if fault:
+        kernels = sglang_engine.srt("layers.attention.linear.gdn_backend.GDNKernelDispatcher")
+        original = getattr(kernels, fault)
+
+        def with_another_decay(self, *args, **kwargs):
+            name = "g" if "g" in kwargs else "A_log"
+            return original(self, *args, **kwargs | {name: kwargs[name] - 3})
+
+        setattr(kernels, fault, with_another_decay)

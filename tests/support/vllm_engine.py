@@ -5,6 +5,7 @@ Without a GPU, vLLM is told that the CPU is an H100, and its kernels run in Trit
 
 import functools
 import importlib
+import importlib.metadata
 import inspect
 import os
 import sys
@@ -16,6 +17,7 @@ import triton_cpu
 
 ON_GPU = torch.cuda.device_count() > 0
 DEVICE = torch.device("cuda", torch.cuda.device_count() - 1) if ON_GPU else torch.device("cpu")
+RELEASE = f"vllm-{importlib.metadata.version('vllm')}"
 #: They take long to import, or need packages that are not here.
 UNNEEDED = (
     "v1.request",
@@ -44,7 +46,7 @@ def start():
         sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("_C_stable_libtorch")
     for model in ("kimi_k3", "qwen3_5"):  # Their kernels are wanted, without the whole models.
         package = sys.modules[f"vllm.models.{model}"] = types.ModuleType(f"vllm.models.{model}")
-        package.__path__ = [str(engines.HOME / engines.VLLM / "vllm/models" / model)]
+        package.__path__ = [str(engines.HOME / RELEASE / "vllm/models" / model)]
     if not ON_GPU:
         pretend_to_be_an_h100()
 

@@ -21,8 +21,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.worker import workspace
-from vllm.v1.worker.replayssm_utils import initialize_replayssm_ring_trackers
+from vllm.v1.worker import replayssm_utils, workspace
 
 DEVICE, ON_GPU = vllm_engine.DEVICE, vllm_engine.ON_GPU
 #: Tokens in a block of the prefix cache.
@@ -31,7 +30,7 @@ BLOCK = 64
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    #: "qwen3.5", "qwen3-next", "olmo" or "kimi".
+    #: "qwen3.5", "qwen3-next", "qwen4", "olmo" or "kimi".
     model: str = "qwen3.5"
     #: On each of `shards` ranks, of which this is the last.
     key_heads: int = 1
@@ -72,6 +71,7 @@ def configure(setup):
         hidden_size=setup.hidden,
         hidden_act="silu",
         rms_norm_eps=1e-6,
+        output_gate_type="sigmoid" if setup.model == "qwen4" else "silu",
         linear_num_key_heads=H,
         linear_num_value_heads=HV,
         linear_key_head_dim=setup.K,
@@ -119,6 +119,8 @@ def build(setup, config, prefix):
         return module.OlmoHybridGatedDeltaNetAttention(*arguments)
     if setup.model == "qwen3-next":
         return module.QwenGatedDeltaNetAttention(*arguments, gqa_interleaved_layout=True)
+    if setup.model == "qwen4":
+        return module.QwenGatedDeltaNetAttention(*arguments, gqa_interleaved_layout=False)
     from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 
     def norm(*, out, out_proj, **arguments):
@@ -126,6 +128,15 @@ def build(setup, config, prefix):
         return out
 
     return module.QwenGatedDeltaNetAttention(*arguments, fused_gdn_gated_rms_norm=norm)
+
+
+def checkpoints(rows):
+    """From 0.36 on, the scheduler says where a prompt saves its last whole block."""
+    ends = {i: (row.done + row.count - 1) // BLOCK for i, row in enumerate(rows) if row.prefilling}
+    offsets = {i: end * BLOCK - rows[i].done for i, end in ends.items()}
+    return {
+        i: (x, rows[i].blocks[ends[i] - 1]) for i, x in offsets.items() if x > 0 and x % BLOCK == 0
+    }
 
 
 class Unprojected(torch.nn.Module):
@@ -171,7 +182,7 @@ class Model:
         self.bind(self.setup.slots)
         for layer in self.layers.values():
             for pool in layer.kv_cache:
-                pool.normal_(generator=self.random)
+                pool.normal_(generator=self.random) if pool.is_floating_point() else pool.zero_()
         with set_current_vllm_config(self.config):
             self.builder = GDNAttentionMetadataBuilder(spec, [*self.layers], self.config, DEVICE)
 
@@ -179,7 +190,8 @@ class Model:
         for layer, pages in zip(self.layers.values(), self.pages, strict=True):
             layer.bind_kv_cache(pages[:slots])
         groups = SimpleNamespace(kv_cache_groups=[SimpleNamespace(layer_names=[*self.layers])])
-        initialize_replayssm_ring_trackers(groups, self.layers)
+        old = getattr(replayssm_utils, "initialize_replayssm_ring_trackers", None)
+        (old or replayssm_utils.assign_replayssm_decode_planners)(groups, self.layers)
 
     def metadata(self, rows, padded=0):
         """Rows of padding have no tokens, and name the null slot."""
@@ -207,6 +219,8 @@ class Model:
             slot_mapping=None,
             is_prefilling=column(row.prefilling for row in rows).bool(),
         )
+        if hasattr(common, "mamba_prefill_checkpoints"):
+            common.mamba_prefill_checkpoints = checkpoints(rows)
         accepted = column(row.accepted or 1 for row in rows).to(DEVICE)
         drafted = column(row.count - 1 if row.accepted else -1 for row in rows)
         return self.builder.build(0, common, accepted, drafted)

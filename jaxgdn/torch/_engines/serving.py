@@ -13,6 +13,9 @@ from jaxgdn.torch._runtime.plan import BOUNDARY
 from jaxgdn.torch._runtime.rehearsal import blank
 from jaxgdn_plugins import Engine, warn_once
 
+#: Of a tensor's norm. Kernels that do the same work in bfloat16 differ by less than 1%.
+TOLERANCE = 0.03
+
 
 @functools.cache
 def backend() -> backends.BackendName:
@@ -48,6 +51,18 @@ def obstacle(
             rehearsal.compile_all(planned, progress=False)
     except Exception as error:  # Whatever the cause, the engine's own kernels can still serve.
         return str(error) or repr(error)
+    return None
+
+
+def disagreement(run: Callable[[bool], list[Tensor]]) -> str | None:
+    """Why `run(True)`, on our kernels, is not `run(False)`, on the engine's. Both round a lot."""
+    try:
+        for ours, theirs in zip(run(True), run(False), strict=True):
+            error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
+            if ours.shape != theirs.shape or not error < TOLERANCE:
+                return f"on this untested release its results are {error:.0%} from ours"
+    except Exception as error:
+        return f"on this untested release the comparison with ours ended in {error!r}"
     return None
 
 

@@ -5,7 +5,14 @@ from typing import Any
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.conv.api import CONV_COMMIT, CONV_DECODE, CONV_PREFILL, CONV_VERIFY
-from jaxgdn._ops.engines.requests import ACCEPT, CLAIM, DECODE_REQUESTS, SAVE, SETTLE, VERIFY_REQUESTS
+from jaxgdn._ops.engines.requests import (
+    ACCEPT,
+    CLAIM,
+    DECODE_REQUESTS,
+    SAVE,
+    SETTLE,
+    VERIFY_REQUESTS,
+)
 from jaxgdn._ops.engines.verify import INTO_SLOTS
 from jaxgdn._ops.layer.api import FUSED
 from jaxgdn._ops.moe.api import GATING, PERMUTE, PREPARE, ROUTE, UNPERMUTE

@@ -26,7 +26,7 @@ def prompts(backend: Any, batch: Any) -> Prompts:
 
 
 def _captured_prompts(tables: Any, conv_length: int) -> Prompts:
-    """From the buffers that 1.0.1 refills before it replays a prefill graph."""
+    """From the buffers that SGLang refills before it replays a prefill graph."""
     cu_seqlens, saves = tables.cu_seqlens.to(torch.int32, copy=True), Saves(None, None)
     if tables.track:
         positions = tables.track_conv_start + conv_length - cu_seqlens[:-1]
@@ -43,14 +43,14 @@ def _saves(positions: Tensor, slots: Tensor, wanted: Tensor) -> Saves:
 
 
 def drafts(backend: Any, batch: Any, tokens: int, records: Records) -> Drafts:
-    """It also leaves in `records` what the commit needs, since a graph's replay runs no Python."""
+    """It also claims the rings. The parents stay in `records`, where the commit finds them."""
     metadata, count = backend.forward_metadata, batch.spec_info.draft_token_num
     slots, cu_seqlens = metadata.mamba_cache_indices, metadata.query_start_loc
     # Rows past the number of requests can only be padding.
-    rows = min(tokens // count, slots.shape[0], cu_seqlens.shape[0] - 1, records.requests.shape[0])
-    requests = records.requests[:rows]
+    rows = min(tokens // count, slots.shape[0], cu_seqlens.shape[0] - 1, records.requests)
+    slots = slots[:rows].int()
+    requests = records.rings.claim(slots, batch.req_pool_indices[:rows])
     tree: tuple[Any, Any, Any] = None, None, None
-    requests.copy_(batch.req_pool_indices[:rows])
     if metadata.retrieve_next_token is not None and records.parents is not None:
         links = (
             metadata.retrieve_next_token[:rows].int(),
@@ -58,4 +58,4 @@ def drafts(backend: Any, batch: Any, tokens: int, records: Records) -> Drafts:
         )
         tree = *links, records.parents[:rows]
     scratch_rows = backend.verify_intermediate_state_indices[:rows].int()
-    return Drafts(slots[:rows].int(), requests, cu_seqlens[: rows + 1], scratch_rows, count, tree)
+    return Drafts(slots, requests, cu_seqlens[: rows + 1], scratch_rows, count, tree)

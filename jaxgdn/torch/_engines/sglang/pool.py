@@ -1,8 +1,8 @@
-"""Takes over speculation in SGLang's pool: rings by request in place of a state for each draft.
+"""Takes over SGLang's pool: a ring for each running request, which also replaces the snapshots.
 
-A running request's slot then holds only a checkpoint. The hooks settle a slot before SGLang's
-pool methods or a prefill touch it. Where other code has access to the pool's memory, SGLang keeps
-its own buffers and its own commit.
+A running request's slot then lags behind it. The hooks settle a slot before SGLang's pool methods
+or a prefill read it. Where other code has access to the pool's memory, every slot keeps a true
+state, and SGLang keeps its own buffers and its commit.
 """
 
 import dataclasses
@@ -14,15 +14,19 @@ from typing import Any
 import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.configs import hybrid_arch
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 from torch import Tensor
 
 from jaxgdn.torch._engines import serving
 from jaxgdn.torch._engines.sglang.rings import RequestRings
+from jaxgdn_plugins import SGLANG, refuse_int8, wants_int8
 from jaxgdn_plugins.sglang import Hook, stand_ins
-from pallas_kernels.spec import Rule, Saves, Tokens
+from pallas_kernels.spec import ConvAndNorm, Rule, Saves, Tokens
 
 GIB = 2**30
+#: Up to this many heads in a batch, plain decode is faster than replay.
+FEW_HEADS = 64
 #: The flags under which code that we cannot hook reads, writes or moves the states, or a round
 #: of verify and commit is not one batch on one stream. Each has its harmless values.
 CONFLICTS = {
@@ -34,7 +38,6 @@ CONFLICTS = {
             "enable_flexkv",
             "enable_hierarchical_cache",
             "enable_int8_mamba_checkpoint",
-            "enable_linear_replayssm",
             "enable_lmcache",
             "enable_nvidia_megakernel",
             "enable_page_major_kv_layout",
@@ -51,33 +54,48 @@ CONFLICTS = {
 
 
 class Records:
-    """The rings, and what the last verify left for its commit."""
+    """The rings, and the parents of the drafts that await a commit."""
 
-    def __init__(self, pool: Tensor, params: Any, requests: int, tree: bool) -> None:
-        self.drafts = context.max_speculative_num_draft_tokens()
-        heads = {"H": params.shape.num_k_heads_per_tp, "kda": params.is_kda}
-        length = 16 if self.drafts <= 8 else 32
+    def __init__(self, pool: Tensor, params: Any, requests: int, tree: bool, **more: Any) -> None:
+        self.drafts = context.max_speculative_num_draft_tokens() or 0
         self.rings = RequestRings(
-            pool, requests, **heads, ring_length=length, backend=serving.backend()
+            pool,
+            requests,
+            H=params.shape.num_k_heads_per_tp,
+            kda=params.is_kda,
+            ring_length=16 if self.drafts <= 8 else 32,
+            backend=serving.backend(),
+            compressed=wants_int8() and not _mixes(),
+            **more,
         )
-        self.requests = pool.new_zeros(requests, dtype=torch.int32)
-        self.parents = self.requests.new_zeros(requests, self.drafts) if tree else None
+        self.requests, self._device, self._heads = requests, pool.device, pool.shape[2]
+        self.parents = pool.new_zeros(requests, self.drafts, dtype=torch.int32) if tree else None
 
-    def settle(self, *slots: Tensor | None) -> None:
-        for x in slots:
-            if x is not None:
-                self.rings.settle(x.to(self.requests.device, torch.int32).flatten())
+    def replays(self, rows: int) -> bool:
+        """An 8-bit state would be rounded again each time that the batch grew back."""
+        return not self.drafts and (self.rings.compressed or rows * self._heads > FEW_HEADS)
+
+    def before_access(self, read: Tensor | None, written: Tensor | None) -> None:
+        for slots, prepare in ((read, self.rings.settle), (written, self.rings.forget)):
+            if slots is not None:
+                prepare(slots.to(self._device, torch.int32).flatten())
 
     def commit(self, slots: Tensor, last_drafts: Tensor, saves: Saves | None) -> None:
-        rows = min(last_drafts.shape[0], self.requests.shape[0])
+        rows = min(last_drafts.shape[0], self.requests)
         slots, last_drafts, *saved = (x[:rows].int() for x in (slots, last_drafts, *(saves or ())))
         parents = None if self.parents is None else self.parents[:rows]
-        operands = slots, self.requests[:rows], last_drafts, parents
-        self.rings.accept(*operands, saves and Saves(*saved))
+        self.rings.accept(slots, last_drafts, parents, saves and Saves(*saved))
+
+
+def _mixes() -> bool:
+    """Whether decoding requests also pass through prefill, which works on floats."""
+    return bool(context.get_schedule().enable_mixed_chunk)
 
 
 def obstacle(configurator: Any) -> str | None:
-    """Why SGLang's own buffers must stay."""
+    """Why SGLang's pool must stay as it is."""
+    if not SGLANG.is_tested():
+        return f"the plug-in has not been tested with SGLang {SGLANG.installed()}"
     config = configurator.model_config
     kda_config = getattr(hybrid_arch, "hybrid_kda_config", hybrid_arch.kimi_linear_config)
     if not (hybrid_arch.hybrid_gdn_config(config) or kda_config(config)):
@@ -100,19 +118,23 @@ def _flag(name: str) -> list[Any]:
     return [getattr(x, name, None) for x in (context.get_server_args(), *sections)]
 
 
-def _blank_records(params: Any, requests: int) -> Records:
-    pool = serving.blank(1, 1, *params.shape.temporal, dtype=params.dtype.temporal)
+def _blank_records(params: Any, requests: int, slots: int = 1) -> Records:
+    pool = serving.blank(1, slots, *params.shape.temporal, dtype=params.dtype.temporal)
     return Records(pool, params, requests, tree=False)
 
 
 def _rehearse(configurator: Any) -> None:
     params = configurator.mambaish_config.mamba2_cache_params
     records, (HV, _, K) = _blank_records(params, 1), params.shape.temporal
-    gate, channels = (HV, K) if params.is_kda else (HV,), max(params.shape.conv[0])
-    shapes = (1, channels), (1, *gate), (1, HV), (HV,), gate
-    tokens = Tokens(*(serving.blank(*x, dtype=configurator.model_dtype) for x in shapes))
-    rows = serving.blank(1), serving.blank(1), serving.blank(2), None
-    records.rings.verify(0, tokens, *rows, rule=Rule(), max_draft=records.drafts)
+    gate, (taps, channels) = (HV, K) if params.is_kda else (HV,), sorted(params.shape.conv[0])
+    blank, row = functools.partial(serving.blank, dtype=configurator.model_dtype), serving.blank(1)
+    tokens = Tokens(*(blank(*x) for x in ((1, channels), (1, *gate), (1, HV), (HV,), gate)))
+    if records.drafts:
+        rows = row, row, serving.blank(2), None
+        records.rings.verify(0, tokens, *rows, rule=Rule(), max_draft=records.drafts)
+    else:
+        around = ConvAndNorm(None, blank(channels, taps + 1), None, None, blank(1, channels, taps))
+        records.rings.decode(0, tokens, around, row, row, rule=Rule(), norm=None)
 
 
 class _WithoutSpeculation:
@@ -129,6 +151,9 @@ class _WithoutSpeculation:
 
 def budget(original: Hook, configurator: Any, total_rest_memory: float) -> float:
     """The GiB that are left for the KV cache."""
+    if context.get_exec().mamba.enable_linear_replayssm:
+        # Its rings would give the prefix cache a conv window that is ahead of its state.
+        context.get_context().override("jaxgdn", enable_linear_replayssm=False)
     if obstacle(configurator):
         return original(configurator, total_rest_memory)
     with context.get_exec().mamba.override(enable_linear_replayssm_spec=False):
@@ -136,8 +161,9 @@ def budget(original: Hook, configurator: Any, total_rest_memory: float) -> float
     schedule, params = context.get_schedule(), configurator.mambaish_config.mamba2_cache_params
     replicas = getattr(configurator, "ps", configurator).attn_dp_size
     fitting = schedule.max_mamba_cache_size // configurator._calculate_mamba_ratio()
-    requests = max(min(schedule.max_running_requests // replicas, fitting), 1) + 1
-    records = _blank_records(params, requests)
+    wanted = (schedule.max_running_requests or fitting * replicas) // replicas
+    requests = max(min(wanted, fitting), 1) + 1
+    records = _blank_records(params, requests, schedule.max_mamba_cache_size + 1)
     windows = sum(map(math.prod, params.shape.conv)) * params.dtype.conv.itemsize * records.drafts
     return left - len(params.layers) * (records.rings.nbytes + requests * windows) / GIB
 
@@ -147,6 +173,8 @@ def build(original: Hook, configurator: Any, **sizes: Any) -> Any:
         requests = original(configurator, **sizes)
         requests.mamba_pool.jaxgdn_obstacle = reason
         return requests
+    if _mixes():
+        refuse_int8("--enable-mixed-chunk would round them again at every step")
     stand_ins.update(allocate=_allocate, commit=_commit)
     try:
         return original(configurator, **sizes)
@@ -155,16 +183,25 @@ def build(original: Hook, configurator: Any, **sizes: Any) -> Any:
 
 
 def _allocate(original: Hook, pool: Any, **options: Any) -> None:
-    """SGLang allocates its buffers for one request. Ours replace them, with its conv windows."""
-    requests = options["spec_state_size"] + 1
+    """SGLang allocates its drafts' buffers for one request, and ours replace them."""
+    requests, tree = options["spec_state_size"] + 1, (options["speculative_eagle_topk"] or 1) > 1
     forms = {"enable_linear_replayssm_spec", "enable_linear_lossless_verify"} & set(options)
     original(pool, **options | dict.fromkeys(forms, False) | {"spec_state_size": 0})
-    cache, tree = pool.mamba_cache, (options["speculative_eagle_topk"] or 1) > 1
-    pool.jaxgdn_records = records = Records(cache.temporal, options["cache_params"], requests, tree)
+    # The memory saver releases this region while the server sleeps.
+    region = functools.partial(pool.memory_saver_adapter.region, GPU_MEMORY_TYPE_KV_CACHE)
+    cache, params = pool.mamba_cache, options["cache_params"]
+    pool.jaxgdn_records = records = Records(cache.temporal, params, requests, tree, region=region)
+    held = [cache.temporal, *cache.conv]
+    if records.drafts:
+        with region():
+            held += _replace_snapshots(pool, records)
+    pool.mem_usage = (sum(x.nbytes for x in held) + records.rings.nbytes) / GIB
 
-    stored = [
-        x.new_zeros(len(x), requests, *x.shape[2:]) for x in pool._intermediate_conv_window_phys
-    ]
+
+def _replace_snapshots(pool: Any, records: Records) -> list[Tensor]:
+    """The drafts' conv windows stay, for every request. Returns the tensors that hold those."""
+    cache, old = pool.mamba_cache, pool._intermediate_conv_window_phys
+    stored = [x.new_zeros(len(x), records.requests, *x.shape[2:]) for x in old]
     windows = [
         x.as_strided((*x.shape[:2], *view.shape[2:]), (*x.stride()[:2], *view.stride()[2:]))
         for x, view in zip(stored, cache.intermediate_conv_window, strict=True)
@@ -175,8 +212,7 @@ def _allocate(original: Hook, pool: Any, **options: Any) -> None:
         cache, intermediate_ssm=no_snapshots, intermediate_conv_window=windows
     )
     pool._intermediate_conv_window_phys = stored
-    held = sum(x.nbytes for x in (cache.temporal, *cache.conv, *stored))
-    pool.mem_usage = (held + records.rings.nbytes) / GIB
+    return stored
 
 
 def _commit(

@@ -10,8 +10,8 @@ from jaxgdn._ops.layer.api import Steps
 from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._compat.conv import activation_of, causal_conv1d_update
 from jaxgdn.torch._engines import serving
+from jaxgdn.torch._engines.sglang.norms import Norm
 from jaxgdn.torch._engines.sglang.rings import RequestRings
-from jaxgdn.torch._ops.cache import ReplayCache
 from jaxgdn.torch._ops.functions import TORCH
 from pallas_kernels.spec import ConvAndNorm, Rule, Tokens
 
@@ -35,6 +35,22 @@ class Step(NamedTuple):
     qkv: Tensor
     a: Tensor
     b: Tensor
+    #: The gate [tokens, HV, V] if SGLang gave it, and the norm if that is ours to apply.
+    z: Any = None
+    norm: Norm | None = None
+
+    @classmethod
+    def of_projections(cls, layer: Any, cache: Any, qkvz: Tensor, ba: Tensor, norm: Any) -> "Step":
+        """From Qwen3.5's two projections, which are not yet cut up."""
+        qkv, z = qkvz.split_with_sizes([qkvz.shape[1] - layer.v_dim, layer.v_dim], 1)
+        b, a = ba.chunk(2, 1)
+        return cls(layer, cache, False, qkv, a, b, z.unflatten(1, (-1, layer.head_v_dim)), norm)
+
+    def with_gate(self, out: Tensor) -> Any:
+        """What SGLang expects back. It has the gate if that came with the projections."""
+        if self.z is None:
+            return out
+        return out, self.norm.spent(self.z) if self.norm else self.z
 
     @property
     def conv_state(self) -> Tensor:
@@ -58,22 +74,18 @@ class Step(NamedTuple):
 
     @property
     def around(self) -> ConvAndNorm:
-        """SGLang's model applies the norm."""
-        return ConvAndNorm(None, self.layer.conv_weights, self.layer.bias, None, self.conv_state)
+        z, weight = (self.z, self.norm.module.weight) if self.norm else (None, None)
+        return ConvAndNorm(z, self.layer.conv_weights, self.layer.bias, weight, self.conv_state)
 
-    def decode(self, steps: Steps, deterministic: bool) -> Tensor:
+    def decode(self, slots: Tensor, deterministic: bool) -> Tensor:
         """Returns [1, rows, HV, V], as do the other methods."""
-        cache, rule, state = self.cache, self.rule, self.cache.temporal
-        if self.activation not in ("silu", "swish"):
-            raise ValueError(f"the fused launch needs a SiLU conv, not {self.activation!r}")
-        if steps.write_pos is None or rule.lower_bound is not None:  # SGLang's rule for its rings.
-            steps = Steps(steps.slots)
-        else:
-            state = ReplayCache(
-                state, cache.replayssm_d, cache.replayssm_k, cache.replayssm_g, None
-            )
-        operands = self.tokens(self.qkv), self.around, state, steps
+        operands = self._decode_operands(), self.around, self.cache.temporal, Steps(slots)
         return composites.step(TORCH, *operands, **self._options(deterministic))[0].transpose(0, 1)
+
+    def replay(self, slots: Tensor, requests: Tensor, rings: RequestRings, place: int) -> Tensor:
+        operands = self._decode_operands(), self.around, slots, requests
+        norm = self.norm and self.norm.kind
+        return rings.decode(place, *operands, rule=self.rule, norm=norm).transpose(0, 1)
 
     def prefill(self, prompts: Prompts, deterministic: bool) -> Tensor:
         operands = self.tokens(self.qkv), self.around, self.cache.temporal, prompts
@@ -81,9 +93,14 @@ class Step(NamedTuple):
         options["conv_activation"] = activation_of(self.activation)
         return composites.prefill(TORCH, *operands, **options)[0][None]
 
+    def _decode_operands(self) -> Tokens:
+        if self.activation not in ("silu", "swish"):
+            raise ValueError(f"the fused launch needs a SiLU conv, not {self.activation!r}")
+        return self.tokens(self.qkv)
+
     def _options(self, deterministic: bool) -> dict[str, Any]:
-        backend = serving.backend()
-        return {"rule": self.rule, "norm": None, "backend": backend, "deterministic": deterministic}
+        norm, backend = self.norm and self.norm.kind, serving.backend()
+        return {"rule": self.rule, "norm": norm, "backend": backend, "deterministic": deterministic}
 
     def verify(self, drafts: Drafts, rings: RequestRings, place: int) -> Tensor:
         """The conv's windows stay SGLang's, and its commit copies them."""
@@ -106,4 +123,9 @@ class Step(NamedTuple):
         ).mT.flatten(0, 1)
         tokens = self.tokens(torch.nn.functional.pad(qkv, (0, 0, 0, spare)) if spare else qkv)
         rows = drafts.slots, drafts.requests, drafts.cu_seqlens, parents
-        return rings.verify(place, tokens, *rows, rule=self.rule, max_draft=drafts.each)[None]
+        out = rings.verify(place, tokens, *rows, rule=self.rule, max_draft=drafts.each)
+        if norm := self.norm:
+            out = composites.normed(
+                TORCH, out, self.z, norm.module.weight, norm.kind, serving.backend()
+            )
+        return out[None]

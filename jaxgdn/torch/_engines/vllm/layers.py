@@ -4,10 +4,13 @@ All of it runs inside vLLM's own custom ops, or outside its compiler. So torch.c
 same graph with the plug-in as without, and either may use the other's compile cache.
 """
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
@@ -17,7 +20,7 @@ from vllm.model_executor.layers.mamba.ops.ssu_dispatch import plan_replayssm_dec
 from vllm.platforms import current_platform
 
 from jaxgdn.torch._engines import serving
-from jaxgdn.torch._engines.vllm import batch, core, warm_up
+from jaxgdn.torch._engines.vllm import batch, core, trial, warm_up
 from jaxgdn_plugins import VLLM, say_once
 from pallas_kernels.spec import GatedNorm, Ring, Rule, Tokens
 
@@ -42,6 +45,7 @@ class Hooked(Base):
         #: The kinds of batch that our kernels serve on these pools, with the norm and without.
         self._served: dict[bool, frozenset[str]] = {}
         self._reserved: tuple[Tensor, ...] = ()
+        self._vllm_config = vllm_config
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         """vLLM captures its graphs on all the slots that it has reserved, and then binds those that
@@ -59,34 +63,51 @@ class Hooked(Base):
         bound = getattr(self, "kv_cache", ())
         return (self._reserved or bound) if len(bound) else ()
 
-    def _serve(self, tokens: Tokens, gate: core.Gate | None, out: Tensor, rule: Rule) -> bool:
+    def _serve(
+        self, tokens: Tokens, gate: core.Gate | None, out: Tensor, rule: Rule, entry: trial.Entry
+    ) -> bool:
         """Runs the batch, unless vLLM has to. The first call on new pools compiles our kernels."""
         if not (pools := self._pools()):  # The profiling run.
             return False
-        conv_state, pool, *ring = pools
+        conv_state, pool, *ring = pools[:5]  # A sixth holds vLLM's own cursors.
         conv = self.conv1d.weight.squeeze(1), rule
         states = conv_state if is_conv_state_dim_first() else conv_state.mT, pool
         call = core.Call(
             tokens, gate, out, *conv, *states, Ring._make([*ring, None]) if ring else None
         )
         if (served := self._served.get(bool(gate))) is None:
-            served = self._served[bool(gate)] = self._warm_up(call)
+            served = self._served[bool(gate)] = self._warm_up(call, entry)
         every = get_forward_context().attn_metadata
         metadata = every.get(self.prefix) if isinstance(every, dict) else None
         if metadata is None or not batch.kinds(metadata) <= served:
             return False
-        if ring and self._plans_replayssm_decode:
+        if ring and self._plans_replayssm_decode and call.max_drafts == 1:
             self._move_cursors(metadata)
         core.run(call, batch.shared(metadata, self.prefix))
         return True
 
-    def _warm_up(self, call: core.Call) -> frozenset[str]:
+    def _warm_up(self, call: core.Call, entry: trial.Entry) -> frozenset[str]:
         name = type(self).__name__
-        if kinds := warm_up.served(name, call, self._limits):
+        if kinds := warm_up.served(name, call, self._limits, self._kinds(call, entry)):
             parts = ["conv", *(warm_up.label(kind, call) for kind in kinds)]
             parts += ["norm"] * bool(call.gate or self._norms_apart)
             say_once(f"took over vLLM's {name}: {', '.join(parts)}")
         return frozenset(kinds)
+
+    def _kinds(self, call: core.Call, entry: trial.Entry) -> dict[str, Callable[[], str | None]]:
+        """Each kind of batch that vLLM may send, with a way to learn why it must stay with vLLM."""
+        kinds = ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
+
+        def obstacle(kind: str) -> str | None:
+            if call.ring and call.max_drafts > 1 and kind != "prefill":
+                return "it speculates on rings of its own"
+            if VLLM.is_tested():
+                return None
+            if call.ring or kind == "verify":
+                return f"the plug-in has not been tested with vLLM {VLLM.installed()}"
+            return trial.disagreement(self, bool(call.gate), entry, kind)
+
+        return {kind: functools.partial(obstacle, kind) for kind in kinds}
 
     def _move_cursors(self, m: Any) -> None:
         """The first layer of a cache group does this for all, with vLLM's own bookkeeping."""
@@ -105,7 +126,7 @@ class Hooked(Base):
 
 
 class Qwen(Hooked):
-    """Qwen3-Next, Qwen3.5, and Olmo's subclass."""
+    """Qwen3-Next to Qwen4, and Olmo's subclass."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -117,7 +138,8 @@ class Qwen(Hooked):
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         if not self._has_run:
             self._reach_the_norm(core_attn_out)
-        if not self._serve_qwen(mixed_qkv, b, a, None, core_attn_out):
+        entry = trial.Entry(self._forward_core, (mixed_qkv, b, a, core_attn_out), (0, 0, 0, 0))
+        if not self._serve_qwen(mixed_qkv, b, a, None, core_attn_out, entry):
             super()._forward_core(mixed_qkv, b, a, core_attn_out)
 
     def _forward_core_fused_norm_packed(
@@ -127,21 +149,23 @@ class Qwen(Hooked):
         qkv, z = mixed_qkvz.split_with_sizes([mixed_qkvz.shape[1] - HV * V, HV * V], 1)
         gate = core.Gate(z.view(-1, HV, V), norm.weight, GatedNorm(norm.eps, norm.activation))
         b, a = self.split_ba(ba)
-        if not self._serve_qwen(qkv, b, a, gate, core_attn_out):
+        arguments = mixed_qkvz, ba, core_attn_out
+        entry = trial.Entry(self._forward_core_fused_norm_packed, arguments, (0, 0, 0))
+        if not self._serve_qwen(qkv, b, a, gate, core_attn_out, entry):
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
 
     def _serve_qwen(
-        self, qkv: Tensor, b: Tensor, a: Tensor, gate: core.Gate | None, out: Tensor
+        self, qkv: Tensor, b: Tensor, a: Tensor, gate: core.Gate | None, out: Tensor, entry: Any
     ) -> bool:
         tokens, rule = Tokens(qkv, a, b, self.A_log, self.dt_bias), Rule(beta_scale=self.beta_scale)
-        return self.activation in ("silu", "swish") and self._serve(tokens, gate, out, rule)
+        return self.activation in ("silu", "swish") and self._serve(tokens, gate, out, rule, entry)
 
     def _reach_the_norm(self, out: Tensor) -> None:
         """Reroutes the later calls of a model that is not compiled. One that is has been traced by
         now, and keeps the norm that Inductor made. So does a norm that also quantises.
         """
         self._has_run = True
-        if get_input_quant_key(self.out_proj) is not None:
+        if not VLLM.is_tested() or get_input_quant_key(self.out_proj) is not None:
             return
         if not self.gqa_interleaved_layout:
             # This is vLLM's route for drafts, whose op takes the projections whole.
@@ -170,7 +194,11 @@ class Kimi(Hooked):
         norm, dt_bias = self.o_norm, self.dt_bias.view(-1, self.head_dim)
         tokens = Tokens(mixed_qkv, g1[0], beta[0], self.A_log, dt_bias)
         gate = core.Gate(g2, norm.weight, GatedNorm(norm.eps, norm.activation))
-        if not self._serve(tokens, gate, core_attn_out[0], Rule(lower_bound=self.gate_lower_bound)):
+        entry = trial.Entry(
+            self._forward, (mixed_qkv, g1, g2, beta, core_attn_out), (0, 1, 0, 1, 1)
+        )
+        rule = Rule(lower_bound=self.gate_lower_bound)
+        if not self._serve(tokens, gate, core_attn_out[0], rule, entry):
             super()._forward(mixed_qkv, g1, g2, beta, core_attn_out)
 
 
@@ -188,6 +216,8 @@ def take_over(cls: type) -> str | None:
         return None
     if name not in HOOKS:
         return f"the plug-in does not know the layer {name}"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "of VLLM_BATCH_INVARIANT: our prefill's last bits depend on where a prompt is cut"
     if name in op_registry_oot:
         return f"another plug-in has replaced {name}"
     if not (current_platform.is_cuda() and current_platform.has_device_capability(80)):

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,14 +29,17 @@ class Limits(NamedTuple):
 _known: dict[Hashable, list[str]] = {}
 
 
-def served(name: str, call: core.Call, limits: Limits) -> list[str]:
-    """The kinds of batch that our kernels serve for calls like this one. They are compiled now."""
+def served(
+    name: str, call: core.Call, limits: Limits, kinds: Mapping[str, Callable[[], str | None]]
+) -> list[str]:
+    """Those `kinds` of batch that our kernels serve for calls like this one, and that have no
+    obstacle of their own. They are compiled now.
+    """
     gate, states = call.gate or (None, None, None), (call.conv_state, call.pool, *(call.ring or ()))
     layout = serving.layout(*call.tokens, *gate[:2], call.out, call.conv_weight, *states)
     key = name, layout, gate[2], call.rule, len(call.pool), call.pool.device, limits
     if key not in _known:
-        kinds = ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
-        _known[key] = [kind for kind in kinds if _warm_up(name, kind, call, limits)]
+        _known[key] = [kind for kind in kinds if _warm_up(name, kind, call, limits, kinds[kind])]
     return _known[key]
 
 
@@ -44,12 +47,15 @@ def label(kind: str, call: core.Call) -> str:
     return "replay decode" if kind == "decode" and call.ring else kind
 
 
-def _warm_up(name: str, kind: str, call: core.Call, limits: Limits) -> bool:
+def _warm_up(name: str, kind: str, call: core.Call, limits: Limits, obstacle: Any) -> bool:
     def calls() -> None:
         for tokens, batch in _batches(kind, call, limits):
             core.run(call.with_rows(functools.partial(serving.like, rows=tokens)), batch)
 
-    return serving.warm_up(VLLM, f"{name}'s {label(kind, call)}", call.pool.device, calls)
+    what = f"{name}'s {label(kind, call)}"
+    if reason := obstacle():
+        serving.decline(VLLM, what, reason)
+    return not reason and serving.warm_up(VLLM, what, call.pool.device, calls)
 
 
 def _batches(kind: str, call: core.Call, limits: Limits) -> Iterator[tuple[int, Batch]]:
