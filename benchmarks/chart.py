@@ -30,7 +30,11 @@ BARS = [
 
 def bars() -> list[tuple[str, float, str]]:
     """Each one's title, its speed-up, and its caption."""
-    found = []
+    found = [
+        (f"A live server: {name}", ratio, f"{ratio:.2f}x SGLang")
+        for name, rates in measured.live()
+        for ratio in [rates["on"] / rates["off"]]
+    ]
     for title, suite, variant, name in BARS:
         case = measured.kernels(suite, [variant])[f"{variant}, {name}".removeprefix("-, ")]
         peer = measured.strongest(case)
@@ -42,7 +46,7 @@ def bars() -> list[tuple[str, float, str]]:
 
 def draw() -> Figure:
     titles, ratios, captions = zip(*bars(), strict=True)
-    figure, axes = plt.subplots(figsize=(9, 5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 6.5), layout="constrained")
     colors = ["#2b6cb0" if x >= 1 else "#c05621" for x in ratios]
     drawn = axes.barh(titles, [x - 1 for x in ratios], left=1, height=0.7, color=colors)
     axes.bar_label(drawn, captions, padding=4, fontsize=9)
@@ -52,7 +56,7 @@ def draw() -> Figure:
     axes.set(xlim=(min(*ratios, 0.7) / 1.6, max(*ratios, 2) * 1.6), ylim=(len(titles) - 0.4, -0.6))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    device = measured.gpu(*{suite for _, suite, *_ in BARS})
+    device = measured.gpu("live_speed", *{suite for _, suite, *_ in BARS})
     figure.suptitle(f"jaxgdn against the fastest peer in each case ({device})")
     return figure
 

@@ -32,6 +32,16 @@ def gpu(*parts: str) -> str:
     return " and ".join(sorted(names))
 
 
+def live() -> list[tuple[str, dict[str, int]]]:
+    """Each case of a live server, with its tokens a second on each side."""
+    cases: dict[tuple[str, int], dict[str, int]] = {}
+    for row in load("live_speed")["rows"]:
+        for batch, rate in row["rates"].items():
+            cases.setdefault((row["case"], int(batch)), {})[row["side"]] = rate
+    names = {"decode": "Decode", "mtp": "MTP drafts"}
+    return [(f"{names[case]}, batch {batch}", x) for (case, batch), x in sorted(cases.items())]
+
+
 def label(row: Row) -> str:
     size = f"{row['batch']:,}" + (f" x {row['length']:,}" if row["length"] > 1 else "")
     state = "" if row["suite"] in ("prefill", "conv", "moe") else row["state"]

@@ -22,24 +22,13 @@ import numpy as np
 import transformers
 
 import jaxgdn
+from benchmarks.sizes import QWEN_4B
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import loading
 from scheduler import Server
 
-QWEN_4B = {
-    "vocab_size": 248320,
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "tie_word_embeddings": True,
-}
 #: For a dry run.
 TINY = QWEN_4B | {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64}
 TINY |= {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}

@@ -4,6 +4,7 @@ It uses the tests' harness, so the flags, pools and choice of kernels are SGLang
 and 32 value heads, and KDA 32 heads. A figure is microseconds a layer, in a CUDA graph of so many
 layers that no state stays in the L2 cache. Verify has 4 drafts, and includes the commit of 3.
 SGLang's default GDN prefill needs FlashInfer to be importable, and the results name the kernel.
+`benchmarks.live` times decode.
 """
 
 import contextlib
@@ -20,8 +21,6 @@ from jaxgdn._bench import timing
 
 MODELS = {"GDN": {"heads": (16, 32)}, "KDA": {"kda": True, "heads": (32, 32)}}
 STEPS = {
-    "decode": {},
-    "replay decode": {"replay": True},
     "verify, chain": {"drafts": 4},
     "verify, tree": {"drafts": 4, "tree": True},
     "verify, ReplaySSM-spec": {"drafts": 4, "replay_spec": True},
@@ -31,8 +30,8 @@ SERVERS = {(1, 8): 36, (64,): 12, (256,): 3}
 #: Sequences, their tokens, and whether a state is tracked. The shortest is for the host's time.
 PROMPTS = (1, 8192, False), (8, 1024, False), (64, 130, False), (1, 64, False), (1, 8192, True)
 TREE = -1, 0, 0, 2
-#: Both are whole cycles of a ring of 16.
-DECODES, ROUNDS = 16, 20
+#: These are whole cycles of a ring of 16.
+ROUNDS = 20
 
 Work = Callable[[], object]
 
@@ -76,16 +75,13 @@ class Bench:
                 parents = TREE if server.launch.tree else CHAIN
                 accepted = path_to(3 if server.launch.tree else 2, parents)
                 for size in sizes:
-                    drafts = server.launch.drafts
-                    batch = server.step_batch(server.requests[:size], drafts and [parents] * size)
-                    work = attention(server, batch, 1 if drafts else DECODES)
-                    calls = len(server.model) * (1 if drafts else DECODES)
-                    if drafts:
-                        work = both(work, server.committer(batch, [accepted] * size))
-                    self.on_device(f"{name}, batch {size}", work, calls, ROUNDS if drafts else 1)
-                    if size == 1 and name in ("decode", "verify, chain"):
+                    batch = server.step_batch(server.requests[:size], [parents] * size)
+                    commit = server.committer(batch, [accepted] * size)
+                    work, calls = both(attention(server, batch), commit), len(server.model)
+                    self.on_device(f"{name}, batch {size}", work, calls, ROUNDS)
+                    if size == 1 and name == "verify, chain":
                         self.on_host(name, work, calls)
-                if drafts and max(sizes) == 256:
+                if max(sizes) == 256:
                     cache = server.pool.mamba_cache
                     extra = held_bytes(server.pool) - cache.temporal.nbytes - cache.conv[0].nbytes
                     self.note(f"KiB a request, {name}", extra / 1024 / 257 / len(server.model))
@@ -121,24 +117,12 @@ def both(first: Work, second: Work) -> Work:
     return lambda: (first(), second())
 
 
-def attention(server: Any, batch: Any, repeats: int = 1) -> Work:
-    """The layers' calls alone. Each repeat has its own metadata, so that cursors advance."""
-    mode, backend = batch.forward_mode, server.backend.linear_attn_backend
-    inputs = [
-        layer.split(mode, *layer.project(len(batch.input_ids), "cuda"), packed=mode.is_decode())[0]
-        for layer in server.model
-    ]
-    metadata = []
-    for _ in range(repeats):
-        server.backend.init_forward_metadata(batch)
-        metadata.append(backend.forward_metadata)
-
-    def work() -> None:
-        for backend.forward_metadata in metadata:
-            for layer, x in zip(server.model, inputs, strict=True):
-                layer.attn(batch, **x)
-
-    return work
+def attention(server: Any, batch: Any) -> Work:
+    """The layers' calls alone."""
+    tokens, mode = len(batch.input_ids), batch.forward_mode
+    inputs = [x.split(mode, *x.project(tokens, "cuda"), packed=False)[0] for x in server.model]
+    server.backend.init_forward_metadata(batch)
+    return lambda: [layer.attn(batch, **x) for layer, x in zip(server.model, inputs, strict=True)]
 
 
 def norm(server: Any, mode: Any, tokens: int) -> Work:
@@ -161,4 +145,4 @@ def measure(model: str, part: str, turn: timing.Turn) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parts = dict.fromkeys(MODELS, ("norm", "prefill", *STEPS))
-    plugins.report(measure, plugins.engines.SGLANG, parts)
+    plugins.report(measure, [plugins.engines.NEW_SGLANG], parts)

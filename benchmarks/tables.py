@@ -53,10 +53,39 @@ def error(value: float) -> str:
 
 @table
 def headline() -> str:
-    cases = [x for x in load("serve")["cases"] if x["backend"] == "mosaic"]
-    best = max((x for x in cases if "checkpoint_dtype" not in x), key=lambda x: x["batch"])
-    rate = f"**{best['decode']:,.0f} tokens a second** at batch {best['batch']}"
-    return f"On one {gpu('serve')}, a whole model of Qwen3.5-4B's sizes decodes {rate}, from JAX.\n"
+    x = dict(measured.live())["Decode, batch 256"]
+    floats, int8 = (f"**{x[side] / x['off']:.2f} times**" for side in ("on", "int8"))
+    return (
+        f"With one variable set, a live SGLang server decodes {floats} as fast, or {int8} with\n"
+        f"8-bit states. That is at batch 256, for Qwen3.5-4B's sizes, on one {gpu('live_speed')}.\n"
+    )
+
+
+@table
+def live_speed() -> str:
+    def beside(off: float, ours: float) -> list[str]:
+        return [f"{ours:,}", speed_up(ours / off)]
+
+    lines = [
+        [name, f"{x['off']:,}", *beside(x["off"], x["on"]), *beside(x["off"], x["int8"])]
+        for name, x in measured.live()
+    ]
+    starts = {(x["case"], x["side"]): x["start_seconds"] for x in load("live_speed")["rows"]}
+    off, on = (f"{starts['decode', side]:.0f}" for side in ("off", "on"))
+    lines.append(["Seconds to start", off, on, "", "", ""])
+    header = ["Tokens a second", "SGLang", "With the plug-in", "Ratio", "With `int8`", "Ratio"]
+    return markdown(gpu("live_speed"), header, lines)
+
+
+@table
+def live_check() -> str:
+    rows = load("live_check")["rows"]
+    lines = [
+        ["Mean", *(f"{x['mean']:.3f}" for x in rows)],
+        ["Mean of second turns", *(f"{x['means']['second turn']:.3f}" for x in rows)],
+        ["Largest", *(f"{x['max']:.2f}" for x in rows)],
+    ]
+    return markdown(gpu("live_check"), ["Error", *(f"`{x['case']}`" for x in rows)], lines)
 
 
 @table

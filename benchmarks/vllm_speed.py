@@ -101,4 +101,4 @@ def measure(model: str, kind: str, turn: timing.Turn) -> dict[str, Any]:
 if __name__ == "__main__":
     # vLLM has no replay decode for KDA.
     parts = {"GDN": list(CASES), "KDA": [x for x in CASES if x != "replay decode"]}
-    plugins.report(measure, [plugins.engines.VLLM], parts)
+    plugins.report(measure, [plugins.engines.NEW_VLLM], parts)

@@ -1,0 +1,107 @@
+"""Tokens a second of real servers with Qwen3.5-4B's sizes, as an HTTP client sees them.
+
+A rate is that of the 256 steps by which a long answer exceeds a short one, after prompts of 128
+tokens, so it leaves the prefill out. The servers of a group take turns. The drafter has
+random weights, so SGLang is told to accept three of its four tokens.
+"""
+
+import collections
+import concurrent.futures
+import importlib.metadata
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.live import models
+from benchmarks.live.server import CHAINS, Server, Setup, parser, serving, tokens
+
+PROMPT, SHORT, STEPS = 128, 8, 256
+#: Each batch size is timed this often, and the fastest run counts.
+REPEATS = {1: 6, 32: 3, 256: 2}
+
+
+def _room(*batches: int) -> str:
+    """With a prefix cache, 256 requests would need more than 60 GB of states."""
+    most = max(batches)
+    flags = f"--max-running-requests {most} --max-mamba-cache-size {most} --disable-radix-cache"
+    flags += f" --max-total-tokens {most * (PROMPT + SHORT + STEPS + 24) + 2048}"
+    flags += " --sleep-on-idle"  # Or a server that waits for its turn would keep a core busy.
+    return (
+        f"{flags} --cuda-graph-bs-prefill 128 --cuda-graph-bs-decode {' '.join(map(str, batches))}"
+    )
+
+
+BATCHES = {"decode": (1, 32, 256), "mtp": (1, 32)}
+SETUPS = {
+    "decode": Setup("4b", "", _room(*BATCHES["decode"])),
+    "mtp": Setup(
+        "4b", "", f"{_room(*BATCHES['mtp'])} {CHAINS}", (("SGLANG_SIMULATE_ACC_LEN", "3"),)
+    ),
+}
+#: Those of a group fit on an 80 GB GPU together.
+GROUPS = [("mtp-off", "mtp-on", "decode-int8"), ("decode-off", "decode-on", "mtp-int8")]
+_SEEDS = itertools.count()
+
+
+def seconds(server: Server, batch: int, count: int) -> float:
+    prompts, start = [tokens(next(_SEEDS), PROMPT) for _ in range(batch)], time.perf_counter()
+    server.generate(prompts, count)
+    return time.perf_counter() - start
+
+
+def rates(servers: list[Server], batch: int) -> dict[str, int]:
+    """The servers take turns, so that a slow spell of the host falls on all of them."""
+    runs = collections.defaultdict(list)
+    for count in (SHORT, *(SHORT, SHORT + STEPS) * REPEATS[batch]):
+        for server in servers:
+            runs[server.name, count].append(seconds(server, batch, count))
+    extra = {x.name: min(runs[x.name, SHORT + STEPS]) - min(runs[x.name, SHORT]) for x in servers}
+    return {name: round(batch * STEPS / time) for name, time in extra.items()}
+
+
+def profile(server: Server, batch: int, folder: Path) -> None:
+    """Of a whole answer, its prefill included."""
+    trace = {"profile_id": f"{server.name}-{batch}", "with_stack": False, "record_shapes": False}
+    server.post("/start_profile", output_dir=str(folder), activities=["CPU", "GPU"], **trace)
+    seconds(server, batch, 24)
+    server.post("/stop_profile")
+
+
+def measure(names: tuple[str, ...], options: Any) -> list[dict[str, Any]]:
+    parts = {name: name.split("-") for name in names}
+    setups = {name: SETUPS[case]._replace(side=side) for name, (case, side) in parts.items()}
+    rows = {name: {"case": case, "side": side} for name, (case, side) in parts.items()}
+    with concurrent.futures.ThreadPoolExecutor() as threads, serving(setups, options) as servers:
+        starts = dict(zip(names, threads.map(Server.wait, servers), strict=True))
+        takers = {
+            batch: [x for x in servers if batch in BATCHES[parts[x.name][0]]] for batch in REPEATS
+        }
+        found = {batch: rates(takers[batch], batch) for batch in REPEATS}
+        for name, row in rows.items():
+            row["start_seconds"] = starts[name]
+            row["rates"] = {batch: x[name] for batch, x in found.items() if name in x}
+            print(json.dumps(row), file=sys.stderr, flush=True)
+        for batch in [*REPEATS] * options.profile:
+            for server in takers[batch]:
+                profile(server, batch, options.folder)
+    return list(rows.values())
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--profile", action="store_true", help="also store torch's traces")
+    options = arguments.parse_args()
+    models.write(options.folder, ["4b"])
+    rows = [row for group in GROUPS for row in measure(group, options)]
+    header = {"device": torch.cuda.get_device_name(), "flags": options.flags}
+    header["sglang"] = importlib.metadata.version("sglang")
+    print(json.dumps(header | {"rows": rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
