@@ -1,6 +1,6 @@
 """Saved prefixes and `beta_scale` from torch. On the GPU the saves run inside CUDA graphs."""
 
-import types
+from unittest import mock
 
 import jax
 import mock_driver
@@ -182,7 +182,7 @@ def forms_after_warm_up(driver, kda, K, V, sglang):
     from jaxgdn.torch._runtime import direct, rehearsal
 
     warmed, used = set(), set()
-    nothing = types.SimpleNamespace(lower=list, get=list)
+    nothing = mock.Mock(**{"lower.return_value.kernels": []})
     rehearsal.compiled = lambda form, device: warmed.add(form) or nothing
 
     def route(plan):
