@@ -38,6 +38,12 @@ class Engine(NamedTuple):
         """On any other release, the plug-in takes over only what agrees with the engine's own."""
         return self.installed() in self.releases
 
+    def obstacle(self) -> str | None:
+        """Why the plug-in leaves alone what it cannot compare with the engine's own."""
+        if self.is_tested():
+            return None
+        return f"the plug-in has not been tested with {self.name} {self.installed()}"
+
 
 SGLANG = Engine(
     "SGLang",

@@ -6,7 +6,6 @@ An error is that of a token's log-probability. The exit status is 1 if a server 
 import collections
 import concurrent.futures
 import functools
-import importlib.metadata
 import json
 import random
 import sys
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.live import models
-from benchmarks.live.server import CHAINS, TREES, Server, Setup, parser, serving, tokens
+from benchmarks.live.server import CHAINS, TREES, Server, Setup, parser, report, serving, tokens
 
 #: Requests then queue, are retracted, and take over each other's slots.
 CRAMPED = (
@@ -165,9 +164,7 @@ def main() -> int:
                 rows.append(row | verdict(done.result(), judges(server.setup.model)))
             print(json.dumps(rows[-1]), file=sys.stderr, flush=True)
     rows.sort(key=lambda row: list(CASES).index(row["case"]))
-    header = {"device": torch.cuda.get_device_name(), "flags": options.flags}
-    header["sglang"] = importlib.metadata.version("sglang")
-    print(json.dumps(header | {"rows": rows}, indent=1))
+    report(rows, options)
     return int(not all(row["passed"] for row in rows))
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import os
 import random
@@ -17,6 +18,8 @@ import urllib.request
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 #: The variables of each way to start a server.
 SIDES = {
@@ -44,6 +47,12 @@ def parser(description: str) -> argparse.ArgumentParser:
     result.add_argument("--flags", default="", help="more flags for every server")
     result.add_argument("--patience", type=float, default=900, help="seconds for any one wait")
     return result
+
+
+def report(rows: list[dict[str, Any]], options: argparse.Namespace) -> None:
+    header = {"device": torch.cuda.get_device_name(), "flags": options.flags}
+    header["sglang"] = importlib.metadata.version("sglang")
+    print(json.dumps(header | {"rows": rows}, indent=1))
 
 
 def tokens(seed: object, count: int) -> list[int]:

@@ -7,7 +7,6 @@ random weights, so SGLang is told to accept three of its four tokens.
 
 import collections
 import concurrent.futures
-import importlib.metadata
 import itertools
 import json
 import sys
@@ -15,10 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks.live import models
-from benchmarks.live.server import CHAINS, Server, Setup, parser, serving, tokens
+from benchmarks.live.server import CHAINS, Server, Setup, parser, report, serving, tokens
 
 PROMPT, SHORT, STEPS = 128, 8, 256
 #: Each batch size is timed this often, and the fastest run counts.
@@ -98,9 +95,7 @@ def main() -> None:
     options = arguments.parse_args()
     models.write(options.folder, ["4b"])
     rows = [row for group in GROUPS for row in measure(group, options)]
-    header = {"device": torch.cuda.get_device_name(), "flags": options.flags}
-    header["sglang"] = importlib.metadata.version("sglang")
-    print(json.dumps(header | {"rows": rows}, indent=1))
+    report(rows, options)
 
 
 if __name__ == "__main__":

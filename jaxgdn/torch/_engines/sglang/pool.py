@@ -94,8 +94,8 @@ def _mixes() -> bool:
 
 def obstacle(configurator: Any) -> str | None:
     """Why SGLang's pool must stay as it is."""
-    if not SGLANG.is_tested():
-        return f"the plug-in has not been tested with SGLang {SGLANG.installed()}"
+    if reason := SGLANG.obstacle():
+        return reason
     config = configurator.model_config
     kda_config = getattr(hybrid_arch, "hybrid_kda_config", hybrid_arch.kimi_linear_config)
     if not (hybrid_arch.hybrid_gdn_config(config) or kda_config(config)):

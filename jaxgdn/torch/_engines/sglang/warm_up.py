@@ -66,6 +66,8 @@ class WarmUp:
             sizes = list(prompt_sizes(self.owner.backend.req_to_token_pool.size, most))
             rehearse = functools.partial(self._prefill, inputs, sizes)
             self._prefills[key] = self._compile("prefill", *self._waiting, rehearse)
+            if self._prefills[key]:
+                self._waiting = []
         return self._prefills[key]
 
     def report(self) -> None:
@@ -80,8 +82,7 @@ class WarmUp:
             "8-bit states": records and records.rings.compressed,
         }
         line = ", ".join(name for name, taken in parts.items() if taken)
-        untested = f"the plug-in has not been tested with SGLang {SGLANG.installed()}"
-        reason = "its pool is of another kind" if self.owner.tested else untested
+        reason = SGLANG.obstacle() or "its pool is of another kind"
         reason = getattr(self.owner.pool, "jaxgdn_obstacle", reason)
         if line and not records:
             speculates = hasattr(cache, "intermediate_ssm")

@@ -101,10 +101,8 @@ class Hooked(Base):
         def obstacle(kind: str) -> str | None:
             if call.ring and call.max_drafts > 1 and kind != "prefill":
                 return "it speculates on rings of its own"
-            if VLLM.is_tested():
-                return None
-            if call.ring or kind == "verify":
-                return f"the plug-in has not been tested with vLLM {VLLM.installed()}"
+            if VLLM.is_tested() or call.ring or kind == "verify":
+                return VLLM.obstacle()
             return trial.disagreement(self, bool(call.gate), entry, kind)
 
         return {kind: functools.partial(obstacle, kind) for kind in kinds}
