@@ -56,8 +56,9 @@ def headline() -> str:
     x = dict(measured.live())["Decode, batch 256"]
     floats, int8 = (f"**{x[side] / x['off']:.2f} times**" for side in ("on", "int8"))
     return (
-        f"With one variable set, a live SGLang server decodes {floats} as fast, or {int8} with\n"
-        f"8-bit states. That is at batch 256, for Qwen3.5-4B's sizes, on one {gpu('live_speed')}.\n"
+        f"With one variable set, a live SGLang server decodes {floats} as fast as with its\n"
+        f"default kernels, or {int8} with 8-bit states. That is at batch 256, for Qwen3.5-4B's\n"
+        f"sizes, on one {gpu('live_speed')}.\n"
     )
 
 
