@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import value_of
 from jaxgdn._models import mixed
 from jaxgdn._models.families import family_named
-from jaxgdn._models.order import Order, flattened, unflattened
+from jaxgdn._models.order import Order, mark_for, read_order
 from jaxgdn._models.state import LayerState
 from jaxgdn._models.weights import read_layer
 from jaxgdn._ops.dispatcher import Dispatcher
@@ -34,6 +34,7 @@ from pallas_kernels.spec import ConvAndNorm, GatedNorm, Heads, Rule, Saves, Toke
 Projection = jax.Array | tuple[jax.Array, jax.Array]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """The parameters, as a pytree. Projections are [inputs, outputs].
@@ -71,13 +72,14 @@ class Layer:
             contracts.rule(Rule(lower_bound=bound))
             object.__setattr__(self, "lower_bound", bound)
         check_norm(GatedNorm(self.eps, self.activation))
+        object.__setattr__(self, "_mark", mark_for(self.A_log, self._mark))
         if not self._mark and (shape := getattr(self.A_log, "shape", ())):
             object.__setattr__(self, "_mark", Order(1, shape[-1]))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A stored pickle may pair the mark with the conv's weight."""
         mark = fields["_mark"]
-        vars(self).update(fields, _mark=unflattened(mark[0]) if type(mark) is tuple else mark)
+        vars(self).update(fields, _mark=read_order(mark[0]) if type(mark) is tuple else mark)
         self.__post_init__()
 
     @classmethod
@@ -89,9 +91,7 @@ class Layer:
         Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`. FP8
         weights are widened, by default to the model's dtype.
         """
-        fields = read_layer(folder, index, dtype)
-        fields |= jax.tree.map(jnp.asarray, {name: fields[name] for name in WEIGHTS})
-        return cls(**fields)
+        return jax.tree.map(jnp.asarray, cls(**read_layer(folder, index, dtype)))
 
     @classmethod
     def random(
@@ -349,30 +349,10 @@ class Layer:
         return project(out.reshape(len(out), len(self.out_proj)), self.out_proj, backend=backend)[0]
 
 
-WEIGHTS = [field.name for field in dataclasses.fields(Layer) if not field.metadata]
 #: The options that came after the first release, with their defaults.
 _ADDED = {"beta_scale": 1.0, "activation": "silu", "lower_bound": None}
-
-
-def _flatten(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
-    mark = flattened(layer._mark, layer.A_log)
-    static = layer.key_size, layer.eps, mark, *(getattr(layer, name) for name in _ADDED)
-    return [getattr(layer, name) for name in WEIGHTS], static
-
-
-def _flatten_with_keys(layer: Layer) -> tuple[list[Any], tuple[Any, ...]]:
-    weights, static = _flatten(layer)
-    return list(zip(map(jax.tree_util.GetAttrKey, WEIGHTS), weights, strict=True)), static
-
-
-def _unflatten(static: Any, weights: Iterable[Any]) -> Layer:
-    key_size, eps, mark, *added = static
-    return Layer(*weights, key_size, eps, *added, _mark=unflattened(mark))  # type: ignore[misc, call-arg]
-
-
-jax.tree_util.register_pytree_with_keys(Layer, _flatten_with_keys, _unflatten, _flatten)
-_STATIC = "key_size", "eps", "order", *_ADDED
-Format(Layer, "jaxgdn.Layer", _STATIC, _unflatten, _ADDED, {"order": unflattened}).register()
+_STATIC = "key_size", "eps", *_ADDED, "order"
+Format(Layer, "jaxgdn.Layer", _STATIC, _ADDED, {"order": read_order}).register()
 
 
 def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:

@@ -1,5 +1,6 @@
 """The mark by which a layer and its state know the order of their channels."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,7 @@ class Order(NamedTuple):
         )
 
 
+@dataclasses.dataclass(frozen=True)
 class AnyOrder:
     """The mark of a tree of partition specs, which fits arrays in any order.
 
@@ -41,21 +43,17 @@ class AnyOrder:
     def __eq__(self, other: object) -> bool:
         return True
 
-    def __hash__(self) -> int:
-        return 0
 
-    def __repr__(self) -> str:
-        return "AnyOrder()"
-
-
-def flattened(mark: Order | None, leaf: Any) -> Any:
-    """The static data for the `mark` of a tree that has this `leaf`."""
+def mark_for(leaf: Any, given: Any) -> Any:
+    """The mark of a tree that has this `leaf`, and was made with the `given` one."""
+    mark = None if isinstance(given, AnyOrder) else given
     is_spec = isinstance(leaf, jax.sharding.PartitionSpec | jax.sharding.Sharding)
-    return AnyOrder() if is_spec or not (mark or hasattr(leaf, "shape")) else mark
+    is_array = hasattr(leaf, "shape") or isinstance(leaf, list)
+    return AnyOrder() if is_spec or not (mark or is_array) else mark
 
 
-def unflattened(static: Any) -> Order | None:
-    """The reverse. A stored order whose `shards` is None is the original one."""
-    if static is None or isinstance(static, AnyOrder):
+def read_order(stored: Any) -> Order | None:
+    """A stored order whose `shards` is None is the original one."""
+    if stored is None or isinstance(stored, AnyOrder):
         return None
-    return Order(static[0] or 1, static[1])
+    return Order(stored[0] or 1, stored[1])

@@ -1,14 +1,13 @@
 """What a layer remembers of its sequences."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgdn._core import contracts, from_jax, meshes
-from jaxgdn._models.order import AnyOrder, Order, flattened, unflattened
+from jaxgdn._models.order import AnyOrder, Order, mark_for, read_order
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.recurrent.reading import checked_slots, read_states, rows_of
 from jaxgdn._ops.recurrent.slots import COPY, PUT, RESET
@@ -16,6 +15,7 @@ from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.serialization import Format
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerState:
     """What a layer remembers of each slot's sequence. A pytree; donate it under jit.
@@ -31,7 +31,10 @@ class LayerState:
     conv_drafts: jax.Array | None = None
     _: dataclasses.KW_ONLY
     #: The order of the conv's channels, unless it is the original one.
-    _mark: Order | None = dataclasses.field(default=None, repr=False)
+    _mark: Order | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_mark", mark_for(self.conv, self._mark))
 
     def reset(self, slots: jax.Array) -> "LayerState":
         """Empties `slots` for new sequences."""
@@ -119,24 +122,6 @@ def _refuse_order(wrong: Any) -> Any:
     return wrong
 
 
-_CHILDREN = "conv", "recurrent", "conv_drafts"
-
-
-def _flatten(state: LayerState) -> tuple[list[Any], tuple[Any, ...]]:
-    children = [(jax.tree_util.GetAttrKey(name), getattr(state, name)) for name in _CHILDREN]
-    return children, (flattened(state._mark, state.conv),)
-
-
-def _unflatten(static: Any, children: Iterable[Any]) -> LayerState:
-    return LayerState(*children, _mark=unflattened(*static))
-
-
-jax.tree_util.register_pytree_with_keys(LayerState, _flatten, _unflatten)
 Format(
-    LayerState,
-    "jaxgdn.LayerState",
-    ("order",),
-    _unflatten,
-    {"order": AnyOrder()},
-    {"order": unflattened},
+    LayerState, "jaxgdn.LayerState", ("order",), {"order": AnyOrder()}, {"order": read_order}
 ).register()

@@ -23,16 +23,15 @@ except Exception:  # It is optional, and one that does not fit this JAX can fail
 class Format:
     """That of the pytree node `kind`.
 
-    `static` names the entries of its static data. For Flax, a node with any also needs `build`,
-    the function that unflattens it. `added` has the defaults of the entries that came after the
-    first release. They are stored only where they differ, and a node that was stored with no static
-    data takes that of Flax's target. `readers` turn some entries from JSON into their own types.
+    `static` names the entries of its static data, in their order. `added` has the defaults of the
+    entries that came after the first release. They are stored only where they differ, and a node
+    that was stored with no static data takes that of Flax's target. `readers` turn some entries
+    from JSON into their own types. For Flax, the node must be a registered dataclass.
     """
 
     kind: type
     name: str
     static: tuple[str, ...] = ()
-    build: Callable[[Any, Any], Any] | None = None
     added: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
 
@@ -77,9 +76,9 @@ class Format:
         found = {key: flax.from_state_dict(x, saved[key], key) for key, x in children.items()}
         for key, child in found.items():
             require(not isinstance(child, dict), f"{wrong}, whose `{key}` is an array")
-        if self.build:
-            return self.build(self._load(saved["static"]) if given else values, found.values())
-        return self.kind(**found)
+        names = [x.name for x in dataclasses.fields(target) if x.name not in children]
+        values = self._load(saved["static"]) if given else values
+        return self.kind(**found, **dict(zip(names, values, strict=True)))
 
 
 def _flatten(node: Any) -> tuple[dict[str, Any], Any]:
