@@ -8,7 +8,7 @@ import jax
 from jaxgdn._core import backends, debug, meshes, shards, transforms
 from jaxgdn._core.backends import XLA, BackendName
 from jaxgdn._core.contracts import Arg
-from jaxgdn._core.operands import as_array, as_int32, into_refs, value_of
+from jaxgdn._core.operands import as_array, as_int32, newest, value_of
 from jaxgdn._core.operation import Operation, Program
 from pallas_kernels.spec import Device
 
@@ -29,12 +29,12 @@ def run(
     if program.backend.family.interprets:
         # Its callbacks call JAX, and would deadlock with the caller's next dispatch.
         jax.effects_barrier()
-    newest = list(map(_newest, arrays, new))
-    noted = debug.report(operation.notes, signature, newest, program.options)
+    arrays = list(map(newest, arrays, new))
+    noted = debug.report(operation.notes, signature, arrays, program.options)
     if noted is not None:  # It must come before any later check.
-        _, tied = jax.lax.optimization_barrier((noted, list(map(value_of, newest))))
-        newest = list(map(_newest, newest, into_refs(newest, tied)))
-    after, _ = signature.arguments([*newest, *program.options])
+        _, tied = jax.lax.optimization_barrier((noted, list(map(value_of, arrays))))
+        arrays = list(map(newest, arrays, tied))
+    after, _ = signature.arguments([*arrays, *program.options])
     return *outputs, *(after[i] for i in signature.updated)
 
 
@@ -52,7 +52,7 @@ def stage(program: Program, traced: bool, auto: bool, given: list[Any]) -> tuple
             functools.partial(stage, program, traced, auto),
         )
         outputs, new = meshes.on_mesh(mesh, fields, program.result_types, shard, values)
-        return outputs, into_refs(given, new)
+        return outputs, list(map(_into_ref, given, new))
     arrays, axes = shards.enter(values)
     if traced and program.backend.family is not XLA:
         kernel = jax.make_jaxpr(program.apply, return_shape=True)(arrays)
@@ -63,7 +63,7 @@ def stage(program: Program, traced: bool, auto: bool, given: list[Any]) -> tuple
         if traced and auto and operation.has_kernels and not program.device.capability:
             results = transforms.for_want_of_a_gpu(operation.name, results)
     outputs, new = shards.leave(results, axes)
-    return outputs, into_refs(given, new)
+    return outputs, list(map(_into_ref, given, new))
 
 
 def validate(
@@ -108,5 +108,7 @@ def _program(
     return operation.resolve(backend, device, deterministic, args, options)
 
 
-def _newest(old: Any, new: Any) -> Any:
-    return old if new is None else new
+def _into_ref(old: Any, new: Any) -> Any:
+    """`new`, or None once a ref has taken it. A jitted function cannot return a ref."""
+    held = newest(old, new)
+    return None if isinstance(held, jax.Ref) else new

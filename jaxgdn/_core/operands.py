@@ -1,6 +1,5 @@
 """The forms that a JAX caller's operands may take: lists, any integer type, and refs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,9 +32,11 @@ def value_of(x: Any) -> Any:
     return x[...] if isinstance(x, jax.Ref) else x
 
 
-def into_refs(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-    """The `new` values, of which a ref among the `old` takes its own, and leaves None."""
-    for x, value in zip(old, new, strict=True):
-        if isinstance(x, jax.Ref) and value is not None:
-            x[...] = value
-    return [None if isinstance(x, jax.Ref) else value for x, value in zip(old, new, strict=True)]
+def newest(old: Any, new: Any) -> Any:
+    """What holds the `new` value of `old`. A ref takes it itself, and None changes nothing."""
+    if new is None:
+        return old
+    if not isinstance(old, jax.Ref):
+        return new
+    old[...] = new
+    return old

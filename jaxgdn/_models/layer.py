@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
-from jaxgdn._core.operands import value_of
+from jaxgdn._core.operands import newest, value_of
 from jaxgdn._models import mixed
 from jaxgdn._models.families import family_named
 from jaxgdn._models.order import Order, mark_for, read_order
@@ -213,7 +213,7 @@ class Layer:
         out, new = self._between_projections(
             self._project(x, backend), _values(state), prompts, run
         )
-        return self._project_out(out, backend), _update(state, new)
+        return self._project_out(out, backend), jax.tree.map(newest, state, new)
 
     def decode(
         self,
@@ -264,7 +264,7 @@ class Layer:
             inputs = tuple(y[:count] for y in inputs)
             first, new = self._between_projections(inputs, new, Steps(decode_slots), run)
             out = jax.lax.dynamic_update_slice_in_dim(out, first[:, 0], 0, axis=0)
-        return self._project_out(out, backend), _update(state, new)
+        return self._project_out(out, backend), jax.tree.map(newest, state, new)
 
     def verify(
         self,
@@ -290,7 +290,7 @@ class Layer:
         out = composites.normed(JAX, out, z, self.norm_weight, norm, backend)
         out = self._project_out(out, backend)
         new = dataclasses.replace(old, recurrent=recurrent, conv_drafts=drafts)
-        return out, _update(state, new)
+        return out, jax.tree.map(newest, state, new)
 
     def commit(
         self,
@@ -308,7 +308,8 @@ class Layer:
         # Told nothing of their order, XLA would copy the cursors for the conv to read.
         conv_state, cursors = jax.lax.optimization_barrier((conv_state, recurrent.cursors))
         recurrent = run.commit(dataclasses.replace(recurrent, cursors=cursors), slots, accepted)
-        return _update(state, dataclasses.replace(old, conv=conv_state, recurrent=recurrent))
+        new = dataclasses.replace(old, conv=conv_state, recurrent=recurrent)
+        return jax.tree.map(newest, state, new)
 
     def _own(self, state: LayerState) -> LayerState:
         """`state`, once the channels of both are known to be in the order that this runs in."""
@@ -363,18 +364,8 @@ def checked_heads(H: int, HV: int, K: int, V: int) -> Heads:
 
 
 def _values(state: LayerState) -> LayerState:
-    """A state without refs. Those change only in `_update`, once every operation has agreed."""
+    """A state without refs. Those change only at the end, once every operation has agreed."""
     return jax.tree.map(value_of, state)
-
-
-def _update(state: LayerState, new: LayerState) -> LayerState:
-    def update(old: Any, value: jax.Array) -> Any:
-        if not isinstance(old, jax.Ref):
-            return value
-        old[...] = value
-        return old
-
-    return jax.tree.map(update, state, new)
 
 
 def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, BackendName]:
