@@ -121,7 +121,6 @@ class Keywords(NamedTuple):
         return {
             "rule": Rule(scale, l2norm, None, 2.0 if self.allow_neg_eigval else 1.0),
             "chunk_states": self.return_intermediate_states,
-            "inplace_update": True,
         }
 
 

@@ -60,14 +60,15 @@ class Signature:
             i for i, p in enumerate(self.parameters) if any(x.updated for x in p.fields)
         ]
         self.result_count = len(typing.get_args(contract.__annotations__["return"]))
+        self._defaults = contract.__kwdefaults__ or {}
         self._widths = [len(p.fields) if p.bundle else 0 for p in self.parameters]
 
     def flatten(self, operands: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-        """A value for each of `fields`."""
+        """A value for each of `fields`. An option that is left out has the contract's default."""
         flat: list[Any] = []
         values = [*operands]
         for name in self.options:
-            values.append(options[name])
+            values.append(options[name] if name in options else self._defaults[name])
         assert len(values) == len(self._widths)
         for value, width in zip(values, self._widths):  # noqa: B905 (a keyword slows every call)
             if not width:

@@ -59,8 +59,8 @@ def _prefill(
     saves: Saves | None,
     *,
     activation: str | None,
-    inverted: bool,
-    split: int | None,
+    inverted: bool = False,
+    split: int | None = None,
 ) -> tuple[Result]:
     """The last two are for SGLang, whose `inverted` flags mark the rows that have a history.
 
@@ -180,9 +180,7 @@ def conv_prefill(
 ) -> tuple[Array, Array]:
     """`conv_decode` for sequences packed as for `prefill`, and with windows saved as there."""
     operands = x, weight, bias, conv_state, slots, cu_seqlens, fresh, Saves(save_at, save_slots)
-    return front.run(
-        CONV_PREFILL, *operands, activation=activation, inverted=False, split=None, backend=backend
-    )
+    return front.run(CONV_PREFILL, *operands, activation=activation, backend=backend)
 
 
 def conv_verify(

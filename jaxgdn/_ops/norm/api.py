@@ -33,9 +33,9 @@ def _contract(
     bias: Weights | None,
     *,
     norm: GatedNorm,
-    centered: bool,
-    gate_first: bool,
-    keep_zeros: bool,
+    centered: bool = False,
+    gate_first: bool = False,
+    keep_zeros: bool = False,
 ) -> tuple[Result]:
     """With `keep_zeros`, the zeros of padding stay, whatever their gates hold."""
     check_norm(norm)
@@ -77,13 +77,5 @@ def gated_rms_norm(
     contracts.shape(front.describe("weight", weight), x.shape[-1:])
     shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
     operands = *(front.whole(y).reshape(shape) for y in (x, z)), weight[None], None
-    [out] = front.run(
-        NORM,
-        *operands,
-        norm=norm,
-        centered=False,
-        gate_first=False,
-        keep_zeros=False,
-        backend=backend,
-    )
+    [out] = front.run(NORM, *operands, norm=norm, backend=backend)
     return out.reshape(x.shape)

@@ -17,7 +17,12 @@ from pallas_kernels.triton import launch as triton
 
 
 def contract(
-    tokens: Tokens, pool: Updated[Pool], slots: TokenSlots, *, rule: Rule, out_dtype: str | None
+    tokens: Tokens,
+    pool: Updated[Pool],
+    slots: TokenSlots,
+    *,
+    rule: Rule,
+    out_dtype: str | None = None,
 ) -> tuple[Result]:
     heads = contracts.packed_heads(tokens.qkv, pool)
     contracts.rule(rule)
@@ -87,12 +92,5 @@ def decode(
     """
     tokens, rule = Tokens(qkv, a, b, A_log, dt_bias), Rule(scale, l2norm, lower_bound, beta_scale)
     return front.run(
-        DECODE,
-        tokens,
-        pool,
-        slots,
-        rule=rule,
-        out_dtype=None,
-        backend=backend,
-        deterministic=deterministic,
+        DECODE, tokens, pool, slots, rule=rule, backend=backend, deterministic=deterministic
     )

@@ -71,7 +71,7 @@ def _ready(
     *,
     rule: Rule,
     chunk_states: bool,
-    inplace_update: bool,
+    inplace_update: bool = True,
 ) -> tuple[Result, Result | None]:
     contracts.rule(rule)
     contracts.saves(saves)

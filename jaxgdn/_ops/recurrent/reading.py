@@ -32,7 +32,7 @@ def read_states(
     if not ring or not len(slots):
         return states
     rows = jnp.arange(len(slots))
-    return from_jax.run(FLUSH, states, ring, rows, drop_drafts=False, backend=backend)[0]
+    return from_jax.run(FLUSH, states, ring, rows, backend=backend)[0]
 
 
 def checked_slots(recurrent: Any, conv: Any, slots: Any) -> jax.Array:

@@ -37,7 +37,7 @@ def contract(
     write_pos: WritePos | None,
     *,
     rule: Rule,
-    out_dtype: str | None,
+    out_dtype: str | None = None,
 ) -> tuple[Result]:
     results = decode.contract(tokens, pool, slots, rule=rule, out_dtype=out_dtype)
     check_ring(ring, Heads.of(tokens, pool).H)
@@ -96,13 +96,13 @@ def replay_decode(
     )
     rule = Rule(scale, l2norm, lower_bound, beta_scale)
     out, pool, ring = front.run(
-        REPLAY, *operands, rule=rule, out_dtype=None, backend=backend, deterministic=deterministic
+        REPLAY, *operands, rule=rule, backend=backend, deterministic=deterministic
     )
     return out, front.join(cache, pool, ring)
 
 
 def _flush(
-    pool: Updated[Checkpoints], ring: Updated[Ring], slots: Slots, *, drop_drafts: bool
+    pool: Updated[Checkpoints], ring: Updated[Ring], slots: Slots, *, drop_drafts: bool = False
 ) -> tuple[()]:
     check_ring(ring)
     return ()
@@ -130,11 +130,6 @@ def flush(
     Afterwards `cache.pool[slots]` is their true state. Drafts can still be committed.
     """
     new = front.run(
-        FLUSH,
-        *parts(cache, front.Cache),
-        slots,
-        drop_drafts=False,
-        backend=backend,
-        deterministic=deterministic,
+        FLUSH, *parts(cache, front.Cache), slots, backend=backend, deterministic=deterministic
     )
     return front.join(cache, *new)
