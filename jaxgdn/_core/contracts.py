@@ -232,14 +232,8 @@ def head_groups(H: int, HV: int, source: str) -> None:
 def rule(given: Rule) -> None:
     message = f"`lower_bound` bounds a log decay, so it is <= 0; got {given.lower_bound}"
     require((given.lower_bound or 0) <= 0, message)
-    beta_scale(given.beta_scale)
-
-
-def beta_scale(value: Any) -> float:
-    value = number("beta_scale", value)
     needs = "`beta_scale` must be above 0 and at most 2, past which the state diverges"
-    require(0 < value <= 2, f"{needs}; got {value}")
-    return value
+    require(0 < given.beta_scale <= 2, f"{needs}; got {given.beta_scale}")
 
 
 def saves(given: Saves | None) -> None:

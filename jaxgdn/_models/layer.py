@@ -66,11 +66,10 @@ class Layer:
     _mark: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "beta_scale", contracts.beta_scale(self.beta_scale))
-        if self.lower_bound is not None:
-            bound = contracts.number("lower_bound", self.lower_bound)
-            contracts.rule(Rule(lower_bound=bound))
-            object.__setattr__(self, "lower_bound", bound)
+        object.__setattr__(self, "beta_scale", contracts.number("beta_scale", self.beta_scale))
+        if (bound := self.lower_bound) is not None:
+            object.__setattr__(self, "lower_bound", contracts.number("lower_bound", bound))
+        contracts.rule(Rule(**self._rule))
         check_norm(GatedNorm(self.eps, self.activation))
         object.__setattr__(self, "_mark", mark_for(self.A_log, self._mark))
         if not self._mark and (shape := getattr(self.A_log, "shape", ())):
