@@ -32,10 +32,6 @@ def convolve(
     return jax.nn.silu(y) if activation else y
 
 
-def _extend(history: jax.Array, value: jax.Array) -> jax.Array:
-    return jnp.concatenate([history.astype(F32), value.astype(F32)[..., None]], axis=-1)
-
-
 def read_history(state: InPlace, slots: jax.Array, weight: jax.Array) -> jax.Array:
     return read_live(state, slots)[..., : weight.shape[1] - 1]
 
@@ -56,7 +52,8 @@ def decode(
     activation: str | None,
 ) -> tuple[jax.Array]:
     live = is_live(slots, state)
-    windows = _extend(read_history(state, slots, weight), where_rows(live, x))
+    inputs = read_history(state, slots, weight), where_rows(live, x)[..., None]
+    windows = jnp.concatenate(inputs, axis=-1, dtype=F32)
     write_columns(state, slots, windows[..., 1:])
     out = convolve(windows, weight, bias, activation)
     return (where_rows(live, out).astype(x.dtype),)
