@@ -21,7 +21,15 @@ from jaxlib.mlir.dialects import arith, gpu, memref, nvvm
 
 from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, one_thread, run_ptx, size_of, sync
+from pallas_kernels.mosaic.intrinsics import (
+    SCALAR,
+    Index,
+    one_thread,
+    ptx_function,
+    run_ptx,
+    size_of,
+    sync,
+)
 from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms, widest_swizzle
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.thread_copies import Run
@@ -125,20 +133,14 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
     if not has("TMA"):
         _by_threads(source, [(0, smem.at[: source.shape[0]])], barrier, limit=size)
         return
-
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), SCALAR, _REF, _REF))
-    def copy(_: Any, rows: ir.Value, size: Any, target: ir.Value, words: ir.Value) -> None:
-        ptx = """{
-            .reg .pred some;
-            mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2;
-            setp.ne.u32 some, $2, 0;
-            @some cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];
-        }"""  # noqa: E501
-        operands = [_pointer(target), _pointer(rows), size.registers.item(), _pointer(words)]
-        with one_thread():
-            run_ptx(ptx, operands, "r,l,r,r")
-
-    copy(source, size, smem, barrier)
+    ptx = """{
+        .reg .pred some;
+        mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2;
+        setp.ne.u32 some, $2, 0;
+        @some cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];
+    }"""  # noqa: E501
+    types = _REF, ref_type(writes=False), SCALAR, _REF
+    ptx_function(ptx, "r,l,r,r", *types, among=mgpu.ThreadSubset.BLOCK)(smem, source, size, barrier)
 
 
 def copy_bytes_in(source: Ref, pieces: Pieces, barrier: Ref) -> None:
@@ -224,13 +226,9 @@ def _by_threads(
 
 
 def _in_one_thread(ptx: str, array: Ref, smem: Sequence[Ref], writes: bool) -> None:
-    @plgpu.inline_mgpu(arg_types=[ref_type(writes=writes), *[_REF] * len(smem)])
-    def run(_: Any, *memrefs: ir.Value) -> None:
-        pointers = [*map(_pointer, memrefs)]
-        with one_thread():
-            run_ptx(f"{{ {ptx} }}", pointers, "l," + "r," * len(smem) + "~{memory}")
-
-    run(array, *smem)
+    constraints = "l," + "r," * len(smem) + "~{memory}"
+    types = ref_type(writes=writes), *[_REF] * len(smem)
+    ptx_function(f"{{ {ptx} }}", constraints, *types, among=mgpu.ThreadSubset.BLOCK)(array, *smem)
 
 
 def _window(ref: Ref, corner: Sequence[Index], smem: Ref) -> Ref:

@@ -4,7 +4,7 @@ The bytes travel as they lie, swizzled or not. A block may wait only for blocks 
 Those have started before it, so none waits for ever however few SMs are free.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic import thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
@@ -21,6 +20,7 @@ from pallas_kernels.mosaic.intrinsics import (
     SCALAR,
     await_inputs,
     one_thread,
+    ptx_function,
     run_ptx,
     scatter,
     size_of,
@@ -57,20 +57,12 @@ def take_ticket(block: jax.Array, counter: Ref, smem: Ref) -> jax.Array:
     """
     if interpreting():  # It runs the blocks one after another.
         return block
-    types, result = [ref_type(writes=True)] * 2, plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
-
-    @plgpu.inline_mgpu(arg_types=types, return_type=result)
-    def run(_: Any, *memrefs: ir.Value) -> Any:
-        ptx = """{
-            .reg .b32 t; .reg .pred first; mov.b32 t, %tid.x; setp.eq.u32 first, t, 0;
-            @first atom.relaxed.gpu.global.add.u32 t, [$1], 1; @first st.shared.b32 [$2], t;
-            bar.sync 0; ld.shared.b32 t, [$2]; redux.sync.max.s32 $0, t, -1; bar.sync 0;
-        }"""
-        i32, pointers = ir.IntegerType.get_signless(32), [*map(mgpu.utils.memref_ptr, memrefs)]
-        ticket = llvm.inline_asm(i32, pointers, ptx, "=r,l,r,~{memory}", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(ticket, (), is_signed=True)
-
-    return run(counter, smem)
+    ptx = """{
+        .reg .b32 t; .reg .pred first; mov.b32 t, %tid.x; setp.eq.u32 first, t, 0;
+        @first atom.relaxed.gpu.global.add.u32 t, [$1], 1; @first st.shared.b32 [$2], t;
+        bar.sync 0; ld.shared.b32 t, [$2]; redux.sync.max.s32 $0, t, -1; bar.sync 0;
+    }"""
+    return ptx_function(ptx, "=r,l,r,~{memory}", *[ref_type(writes=True)] * 2)(counter, smem)
 
 
 def send(pairs: Pairs) -> None:
@@ -115,24 +107,16 @@ def await_flags(flags: Ref, first: jax.Array, stride: int, count: jax.Array) -> 
     if interpreting():
         pl.when(flags[first] != 1)(lambda: jax.debug.callback(_never_sent))
         return jnp.int32(1)
-    types = ref_type(writes=False), SCALAR, SCALAR
-
-    @plgpu.inline_mgpu(arg_types=types, return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
-    def run(_: Any, memref: ir.Value, *scalars: Any) -> Any:
-        ptx = f"""{{
-            .reg .b32 t; .reg .b64 flag; .reg .pred p;
-            mov.b32 t, %laneid; min.s32 t, t, $3; mad.lo.s32 t, t, {stride}, $2;
-            mad.wide.s32 flag, t, 4, $1;
-            again: ld.acquire.gpu.b32 t, [flag]; setp.eq.u32 p, t, 0; vote.sync.ballot.b32 t, p, -1;
-            brev.b32 t, t; clz.b32 t, t; setp.eq.u32 p, t, 0; @p bra again;
-            bar.warp.sync -1; mov.b32 $0, t;
-        }}"""
-        operands = [mgpu.utils.memref_ptr(memref), *(x.registers.item() for x in scalars)]
-        i32 = scalars[0].mlir_dtype
-        up = llvm.inline_asm(i32, operands, ptx, "=r,l,r,r,~{memory}", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(up, (), is_signed=True)
-
-    return run(flags, first, count - 1)
+    ptx = f"""{{
+        .reg .b32 t; .reg .b64 flag; .reg .pred p;
+        mov.b32 t, %laneid; min.s32 t, t, $3; mad.lo.s32 t, t, {stride}, $2;
+        mad.wide.s32 flag, t, 4, $1;
+        again: ld.acquire.gpu.b32 t, [flag]; setp.eq.u32 p, t, 0; vote.sync.ballot.b32 t, p, -1;
+        brev.b32 t, t; clz.b32 t, t; setp.eq.u32 p, t, 0; @p bra again;
+        bar.warp.sync -1; mov.b32 $0, t;
+    }}"""
+    look = ptx_function(ptx, "=r,l,r,r,~{memory}", ref_type(writes=False), SCALAR, SCALAR)
+    return look(flags, first, count - 1)
 
 
 def receive(pairs: Pairs, barrier: Ref) -> None:
@@ -161,16 +145,18 @@ def _operands(pairs: Pairs) -> list[tuple[int, int, int]]:
     return [(2 * i, 2 * i + 1, size_of(smem)) for i, (_, smem) in enumerate(pairs)]
 
 
-def _inline(code: Callable[..., None], pairs: Pairs, barriers: list[Ref]) -> None:
-    """`code` gets the references of each pair, and then the barrier if they are received."""
+def _arguments(pairs: Pairs, barriers: list[Ref]) -> tuple[list[Ref], list[Any]]:
+    """The references of each pair and then the barrier, if they are received. Also their types."""
     outer, plain = ref_type(writes=not barriers), ref_type(writes=True)
     types = [kind for _, x in pairs for kind in (outer, plain if x.dtype == F32 else TILE_TYPE)]
-    run = plgpu.inline_mgpu(arg_types=types + [plain] * len(barriers))(lambda _, *refs: code(*refs))
-    run(*(ref for pair in pairs for ref in pair), *barriers)
+    return [ref for pair in pairs for ref in pair] + barriers, types + [plain] * len(barriers)
 
 
 def _by_threads(pairs: Pairs, barriers: list[Ref]) -> None:
-    def copy(*memrefs: ir.Value) -> None:
+    refs, types = _arguments(pairs, barriers)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def copy(_: Any, *memrefs: ir.Value) -> None:
         for memory, smem, size in _operands(pairs):
             run = thread_copies.Run(memrefs[memory], memrefs[smem], size)
             if barriers:
@@ -179,15 +165,10 @@ def _by_threads(pairs: Pairs, barriers: list[Ref]) -> None:
             else:
                 thread_copies.send(run)
 
-    _inline(copy, pairs, barriers)
+    copy(*refs)
 
 
 def _in_one_thread(ptx: str, pairs: Pairs, barriers: list[Ref]) -> None:
     constraints = "l,r," * len(pairs) + "r," * len(barriers) + "~{memory}"
-
-    def run(*memrefs: ir.Value) -> None:
-        pointers = [mgpu.utils.memref_ptr(x) for x in memrefs]
-        with one_thread(mgpu.ThreadSubset.WARPGROUP):
-            run_ptx(f"{{ {ptx} }}", pointers, constraints)
-
-    _inline(run, pairs, barriers)
+    refs, types = _arguments(pairs, barriers)
+    ptx_function(f"{{ {ptx} }}", constraints, *types, among=mgpu.ThreadSubset.WARPGROUP)(*refs)

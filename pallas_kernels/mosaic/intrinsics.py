@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -43,20 +43,11 @@ def agree(count: jax.Array) -> jax.Array:
     """
     if interpreting():
         return count
-
-    @plgpu.inline_mgpu(
-        arg_types=(SCALAR,), return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
-    )
-    def vote(_: Any, own: Any) -> Any:
-        ptx = """{
-            .reg .b32 t; .reg .pred p;
-            mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 $0, 0, p;
-        }"""
-        operands, i32 = [own.registers.item()], own.mlir_dtype
-        votes = llvm.inline_asm(i32, operands, ptx, "=r,r,~{memory}", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(votes, (), is_signed=True)
-
-    return vote(count)
+    ptx = """{
+        .reg .b32 t; .reg .pred p;
+        mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 $0, 0, p;
+    }"""
+    return ptx_function(ptx, "=r,r,~{memory}", SCALAR)(count)
 
 
 def meet(barrier: Ref) -> None:
@@ -67,7 +58,7 @@ def meet(barrier: Ref) -> None:
 
     def fence() -> None:
         if not interpreting():
-            plgpu.inline_mgpu()(lambda _: run_ptx("fence.acq_rel.cluster;", [], "~{memory}"))()
+            ptx_function("fence.acq_rel.cluster;", "~{memory}")()
 
     fence()
     sync()
@@ -241,8 +232,39 @@ def one_thread(
     return mgpu.when(mgpu.single_thread_predicate(among))
 
 
-def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)
+def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> Iterator[ir.Value]:
+    """For inline code. It gives an int32 for each "=r" in `constraints`, a float32 for "=f"."""
+    outputs = {"=r": ir.IntegerType.get_signless(32), "=f": ir.F32Type.get()}
+    types = [outputs[x] for x in constraints.split(",") if x in outputs]
+    kind: Any = types[0] if types else ir.Type.parse("!llvm.void")
+    if len(types) > 1:
+        kind = llvm.StructType.get_literal(types)
+    made = llvm.inline_asm(kind, operands, ptx, constraints, has_side_effects=True)
+    if len(types) == 1:
+        return iter([made])
+    return (llvm.extractvalue(x, made, [i]) for i, x in enumerate(types))
+
+
+def ptx_function(
+    ptx: str, constraints: str, *types: Any, among: mgpu.ThreadSubset | None = None
+) -> Callable[..., Any]:
+    """PTX as a function of references and int32 scalars, which have these `types`.
+
+    It returns an int32 if it has an output. Otherwise `among` leaves it to `one_thread`.
+    """
+    result = plgpu.ShapeDtypeStruct((), I32, layout=SCALAR) if "=" in constraints else None
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
+    def run(_: Any, *values: Any) -> Any:
+        operands = [
+            mgpu.utils.memref_ptr(x) if isinstance(x, ir.Value) else x.registers.item()
+            for x in values
+        ]
+        with contextlib.nullcontext() if among is None else one_thread(among):
+            outputs = run_ptx(ptx, operands, constraints)
+        return mgpu.FragmentedArray.splat(next(outputs), (), is_signed=True) if result else None
+
+    return run
 
 
 def _at_each_register(

@@ -1,5 +1,6 @@
 """Tiles of 64 x 64, in shared memory and in the registers of the tensor cores' layout."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx, with_registers
+from pallas_kernels.mosaic.intrinsics import SCALAR, ptx_function, run_ptx, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, iota, swizzle_transforms, swizzled
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.target import has, interpreting
@@ -38,18 +39,10 @@ def get(tile: Ref, dtype: DTypeLike, transposed: bool = False) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
     def run(_: Any, memref: ir.Value) -> Any:
-        i32, element = ir.IntegerType.get_signless(32), mgpu.utils.dtype_to_ir_type(dtype)
-        words = llvm.inline_asm(
-            llvm.StructType.get_literal([i32] * 16),
-            [mgpu.utils.memref_ptr(memref)],
-            _matrix_ptx("ld", transposed),
-            "=r," * 16 + "r,~{memory}",
-            has_side_effects=True,
-        )
+        element, ptx = mgpu.utils.dtype_to_ir_type(dtype), _matrix_ptx("ld", transposed)
+        words = run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "=r," * 16 + "r,~{memory}")
         like = mgpu.FragmentedArray.splat(mgpu.c(0, element), SQUARE, MMA.layout.to_mgpu())
-        pair = like.registers.flat[0].type
-        pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
-        return with_registers(like, pairs, None)
+        return with_words(like, words)
 
     return run(tile)
 
@@ -72,6 +65,12 @@ def put(tile: Ref, value: jax.Array, transposed: bool = False) -> None:
 def words_of(array: Any) -> list[ir.Value]:
     """For inline code: the registers of a 16-bit tile."""
     return [mgpu.utils.bitcast(x, ir.IntegerType.get_signless(32)) for x in array.registers.flat]
+
+
+def with_words(like: Any, words: Iterable[ir.Value]) -> Any:
+    """The reverse, for a tile of the type of `like`."""
+    pair = like.registers.flat[0].type
+    return with_registers(like, [mgpu.utils.bitcast(x, pair) for x in words], None)
 
 
 def peak(*values: jax.Array) -> jax.Array:
@@ -110,16 +109,8 @@ def row_numbers() -> jax.Array:
     """Each row's number in the tensor cores' layout, worked out afresh like `above_diagonal`."""
     if interpreting():
         return iota(TILE, MMA.per_row)
-
-    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
-    def zero(_: Any) -> Any:
-        ptx = "{ .reg .b32 t; mov.b32 t, %laneid; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
-        value = llvm.inline_asm(
-            ir.IntegerType.get_signless(32), [], ptx, "=r", has_side_effects=True
-        )
-        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
-
-    return iota(TILE, MMA.per_row) + zero()
+    zero = "{ .reg .b32 t; mov.b32 t, %laneid; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
+    return iota(TILE, MMA.per_row) + ptx_function(zero, "=r")()
 
 
 def above_diagonal() -> jax.Array:
@@ -141,7 +132,7 @@ def above_diagonal() -> jax.Array:
             shfl.sync.bfly.b32 $0, x, 0, 31, -1;
         }"""
         i32, pair = like.mlir_dtype, like.registers.flat[0].type
-        first = llvm.inline_asm(i32, [], ptx, "=r", has_side_effects=True)
+        [first] = run_ptx(ptx, [], "=r")
 
         def at(offset: int) -> ir.Value:
             return llvm.add(first, mgpu.c(offset, i32), llvm.IntegerOverflowFlags.nsw)

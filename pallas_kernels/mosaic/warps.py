@@ -145,12 +145,9 @@ def multiply_fragments(
     total: Sequence[ir.Value], left: Sequence[ir.Value], right: Sequence[ir.Value], kind: str
 ) -> list[ir.Value]:
     """For inline code: a warp's product of 16 x 16 and 16 x 8, added to `total`."""
-    f32 = ir.F32Type.get()
     ptx = f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
         {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"""
-    result, constraints = llvm.StructType.get_literal([f32] * 4), "=f," * 4 + "r," * 6 + "f,f,f,f"
-    sums = llvm.inline_asm(result, [*left, *right, *total], ptx, constraints, has_side_effects=True)
-    return [llvm.extractvalue(f32, sums, [i]) for i in range(4)]
+    return [*run_ptx(ptx, [*left, *right, *total], "=f," * 4 + "r," * 6 + "f,f,f,f")]
 
 
 def _words(array: Any) -> list[list[ir.Value]]:
@@ -190,17 +187,8 @@ def _lane_ptx(ptx: str, x: jax.Array, outputs: int) -> list[jax.Array]:
     @plgpu.inline_mgpu(arg_types=(per_thread(),), return_type=[result] * outputs)
     def run(_: Any, array: Any) -> list[Any]:
         register = array.registers.item()
-        types = [array.mlir_dtype] * outputs
-        packed = llvm.inline_asm(
-            llvm.StructType.get_literal(types) if outputs > 1 else types[0],
-            [first_element(register)],
-            f"{{ .reg .b32 t; .reg .pred p; {ptx} }}",
-            "=r," * outputs + "r",
-            has_side_effects=True,
-        )
-        values = [packed]
-        if outputs > 1:
-            values = [llvm.extractvalue(types[0], packed, [i]) for i in range(outputs)]
+        code = f"{{ .reg .b32 t; .reg .pred p; {ptx} }}"
+        values = [*run_ptx(code, [first_element(register)], "=r," * outputs + "r")]
         return [with_registers(array, [vector.broadcast(register.type, v)], True) for v in values]
 
     return [lax.bitcast_convert_type(y, x.dtype) for y in run(lax.bitcast_convert_type(x, I32))]

@@ -23,6 +23,7 @@ from pallas_kernels.mosaic.intrinsics import (
     commit_smem,
     gather,
     prefetch_at,
+    ptx_function,
     run_ptx,
     scatter,
 )
@@ -140,7 +141,7 @@ def await_fetches() -> None:
 def drain_fetches() -> None:
     """Waits for this thread's fetches. No thread may exit while it has one in flight."""
     if not interpreting():
-        plgpu.inline_mgpu()(lambda _: run_ptx("cp.async.wait_all;", [], "~{memory}"))()
+        ptx_function("cp.async.wait_all;", "~{memory}")()
 
 
 def arrive_when_fetched(barrier: Ref) -> None:
@@ -164,7 +165,7 @@ def publish() -> None:
     if interpreting():
         commit_smem()
     elif has("wgmma"):
-        plgpu.inline_mgpu()(lambda _: run_ptx("fence.proxy.async.shared::cta;", [], "~{memory}"))()
+        ptx_function("fence.proxy.async.shared::cta;", "~{memory}")()
 
 
 def _fetch_ptx(stride: int) -> str:

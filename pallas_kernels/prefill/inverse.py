@@ -13,18 +13,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import commit_smem, select_vectors, sync, with_registers
+from pallas_kernels.mosaic.intrinsics import commit_smem, run_ptx, select_vectors, sync
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import Product, multiply
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tiles import above_diagonal, get, put
+from pallas_kernels.mosaic.tiles import above_diagonal, get, put, with_words, words_of
 from pallas_kernels.prefill.problem import F16
 
 
@@ -72,16 +69,8 @@ def _invert_blocks_of_16(upper: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(MMA.layout,), return_type=result)
     def run(_: Any, array: Any) -> Any:
-        i32, pair = ir.IntegerType.get_signless(32), array.registers.flat[0].type
-        words = llvm.inline_asm(
-            llvm.StructType.get_literal([i32] * 16),
-            [mgpu.utils.bitcast(register, i32) for register in array.registers.flat],
-            _warp_ptx(),
-            ",".join(["=r"] * 16 + ["r"] * 16),
-            has_side_effects=True,
-        )
-        pairs = [mgpu.utils.bitcast(llvm.extractvalue(i32, words, [i]), pair) for i in range(16)]
-        return with_registers(array, pairs, None)
+        constraints = ",".join(["=r"] * 16 + ["r"] * 16)
+        return with_words(array, run_ptx(_warp_ptx(), words_of(array), constraints))
 
     return run(upper)
 

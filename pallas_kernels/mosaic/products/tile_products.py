@@ -15,10 +15,10 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
+from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.products.tensor_cores import in_registers
 from pallas_kernels.mosaic.target import has, interpreting
@@ -114,7 +114,7 @@ def compute_here(values: T) -> T:
             .reg .b32 t; .reg .pred p;
             again: activemask.b32 t; setp.eq.u32 p, t, 0; @p bra.uni again;
         }"""
-        plgpu.inline_mgpu()(lambda _: run_ptx(ptx, [], ""))()
+        ptx_function(ptx, "")()
     return values
 
 
@@ -139,12 +139,10 @@ def row_squares(tiles: Sequence[jax.Array]) -> jax.Array:
     @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(tiles), return_type=result)
     def run(_: Any, *arrays: Any) -> Any:
         f32, words = ir.F32Type.get(), [word for x in arrays for word in words_of(x)]
-        pair, constraints = llvm.StructType.get_literal([f32] * 2), "=f,=f" + ",r" * len(words)
-        sums = llvm.inline_asm(pair, words, f"{{ {ptx} }}", constraints, has_side_effects=True)
+        sums = run_ptx(f"{{ {ptx} }}", words, "=f,=f" + ",r" * len(words))
         like = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, MMA.per_row.to_mgpu())
         single = like.registers.flat[0].type
-        values = [vector.broadcast(single, llvm.extractvalue(f32, sums, [i])) for i in range(2)]
-        return with_registers(like, values, None)
+        return with_registers(like, [vector.broadcast(single, x) for x in sums], None)
 
     return run(*tiles)
 
@@ -158,14 +156,7 @@ def _update(ptx: str, count: int, old: Sequence[Any], words: list[ir.Value]) -> 
     f32, size = ir.F32Type.get(), count * _SHARE
     tied = [vector.extract(pair, [], [i]) for x in old for pair in x.registers.flat for i in (0, 1)]
     constraints = ["=f"] * size + ["r"] * len(words) + [*map(str, range(len(tied))), "~{memory}"]
-    packed = llvm.inline_asm(
-        llvm.StructType.get_literal([f32] * size),
-        [*words, *tied],
-        ptx,
-        ",".join(constraints),
-        has_side_effects=True,
-    )
-    values = (llvm.extractvalue(f32, packed, [i]) for i in range(size))
+    values = run_ptx(ptx, [*words, *tied], ",".join(constraints))
     pairs = (vector.from_elements(ir.VectorType.get((2,), f32), [x, next(values)]) for x in values)
     like = mgpu.FragmentedArray.splat(mgpu.c(0, f32), SQUARE, MMA.layout.to_mgpu())
     return [
