@@ -8,7 +8,6 @@ cluster divide a strip's rows, and add up their float32 sums in a fixed order.
 Prefetching the weights before `await_inputs` made a layer slower on an H100.
 """
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -32,16 +31,9 @@ from pallas_kernels.mosaic.windows import Window, arrive_when_fetched, drain_fet
 from pallas_kernels.spec import NARROW, Array
 
 MAX_ROWS = 256
+#: A strip's width in tiles, and the length of the ring.
+BANDS, STAGES = 2, 4
 SUMS = Tile.by_rows(lanes=16, vector=4)
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    #: A strip's width, in tiles.
-    bands: int
-    #: The blocks that divide a strip: 1, 2, 4 or 8.
-    splits: int
-    stages: int
 
 
 class Ring(NamedTuple):
@@ -61,22 +53,22 @@ def serves(x: Array, weight: Array) -> bool:
     return aligned and 0 < x.shape[0] <= most and weight.dtype in (jnp.bfloat16, jnp.float16)
 
 
-def default_config(x: Array, weights: Sequence[Array]) -> Config:
-    strips = sum(ceil_div(w.shape[1], 2 * TILE) for w in weights)
+def count_splits(x: Array, weights: Sequence[Array]) -> int:
+    """The blocks that divide a strip: 1, 2, 4 or 8."""
+    strips = sum(ceil_div(w.shape[1], BANDS * TILE) for w in weights)
     splits = 1
     while splits < 8 and strips * splits < 0.7 * target.current().device.sms:
         splits *= 2
     while splits > 1 and x.shape[1] < 4 * TILE * splits:
         splits //= 2
-    return Config(bands=2, splits=splits, stages=4)
+    return splits
 
 
-def project(x: Array, weights: Sequence[Array], config: Config | None = None) -> tuple[Array, ...]:
-    bands, splits, stages = dataclasses.astuple(config or default_config(x, weights))
-    (rows, depth), width = x.shape, bands * TILE
+def project(x: Array, weights: Sequence[Array]) -> tuple[Array, ...]:
+    (rows, depth), width, splits = x.shape, BANDS * TILE, count_splits(x, weights)
     workers, steps = ceil_div(rows, TILE), ceil_div(depth, splits * TILE)
     ends = [0, *itertools.accumulate(ceil_div(w.shape[1], width) for w in weights)]
-    filled, drained = (copies.Barriers(stages, warpgroups=count) for count in (1, workers))
+    filled, drained = (copies.Barriers(STAGES, warpgroups=count) for count in (1, workers))
 
     def body(
         block: jax.Array, x: Ref, weights: list[Ref], outs: list[Ref], ring: Ring, *cluster: Ref
@@ -93,9 +85,9 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
         def feed(weight: Ref, own: jax.Array) -> None:
             @pl.loop(0, steps)
             def _step(i: jax.Array) -> None:
-                (passed, stage), k = unravel(i, (steps, stages)), top + i * TILE
+                (passed, stage), k = unravel(i, (steps, STAGES)), top + i * TILE
                 pl.when(passed > 0)(lambda: copies.wait(ring.drained.at[stage], passed - 1))
-                for band in range(bands):
+                for band in range(BANDS):
                     column = own * width + band * TILE
                     size = part(depth, k), part(weight.shape[1], column)
                     Window(weight, k, column, *size).fetch(ring.weights.at[stage, band])
@@ -107,12 +99,12 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
             drain_fetches()
 
         def multiply(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            passed, stage = unravel(i, (steps, stages))
+            passed, stage = unravel(i, (steps, STAGES))
             copies.wait(ring.filled.at[stage], passed)
             publish()
-            left, rights = ring.x.at[stage, role], (ring.weights.at[stage, j] for j in range(bands))
+            left, rights = ring.x.at[stage, role], (ring.weights.at[stage, j] for j in range(BANDS))
             sums = finish([begin([Product(left, y)], s) for y, s in zip(rights, sums, strict=True)])
-            pl.when(i + stages < steps)(lambda: copies.arrive(ring.drained.at[stage]))
+            pl.when(i + STAGES < steps)(lambda: copies.arrive(ring.drained.at[stage]))
             return sums
 
         def write(sums: list[jax.Array], row: jax.Array, tile: Tile) -> None:
@@ -135,7 +127,7 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
                 terms = (partials.at[strip, i, band, pl.ds(row, share)] for i in range(splits))
                 return functools.reduce(operator.add, (load(y, SUMS.layout) for y in terms))
 
-            pl.when(row < rows)(lambda: write([*map(whole, range(bands))], row, SUMS))
+            pl.when(row < rows)(lambda: write([*map(whole, range(BANDS))], row, SUMS))
 
         filled.initialize(ring.filled)
         drained.initialize(ring.drained)
@@ -144,14 +136,15 @@ def project(x: Array, weights: Sequence[Array], config: Config | None = None) ->
 
         @pl.when(role < workers)
         def _work() -> None:
-            sums = lax.fori_loop(0, steps, multiply, [full(SQUARE, 0, MMA.layout)] * bands)
+            sums = lax.fori_loop(0, steps, multiply, [full(SQUARE, 0, MMA.layout)] * BANDS)
             add_up(sums, *cluster) if cluster else write(sums, role * TILE, MMA)
 
     outs = [Output((rows, w.shape[1]), x.dtype) for w in weights]
-    stacks = (tiles(stages, count, dtype=x.dtype) for count in (workers, bands))
+    stacks = (tiles(STAGES, count, dtype=x.dtype) for count in (workers, BANDS))
     buffers = [x, list(weights), outs, Ring._make([*stacks, filled.scratch(), drained.scratch()])]
     if splits > 1:
-        buffers.append(Output((ends[-1], splits, bands, workers * TILE, TILE), F32))
+        buffers.append(Output((ends[-1], splits, BANDS, workers * TILE, TILE), F32))
         buffers.append(plgpu.ClusterBarrier(collective_axes=("cluster",), num_arrivals=workers))
-    grid = {"blocks": ends[-1] * splits, "cluster": splits, "warpgroups": workers + 1}
-    return launch(body, *buffers, name="project", **grid)[: len(weights)]
+    blocks, groups = ends[-1] * splits, workers + 1
+    made = launch(body, *buffers, name="project", blocks=blocks, cluster=splits, warpgroups=groups)
+    return made[: len(weights)]

@@ -38,11 +38,13 @@ def check(products, x, weights):
 @backends("interpret", "mosaic")
 @pytest.mark.parametrize(("rows", "splits"), [(67, 1), (3, 2)])
 @pytest.mark.hopper
-def test_ragged_edges(backend, rows, splits):
+def test_ragged_edges(backend, rows, splits, monkeypatch):
     x, weights = inputs(rows, 264, [72, 8])
-    config = projection.Config(bands=2 // splits, splits=splits, stages=2)
+    monkeypatch.setattr(projection, "BANDS", 2 // splits)
+    monkeypatch.setattr(projection, "STAGES", 2)
+    monkeypatch.setattr(projection, "count_splits", lambda *_: splits)
     with building(Target(device_of(), interpret=backend == "interpret")):
-        check(jax.jit(functools.partial(projection.project, config=config))(x, weights), x, weights)
+        check(jax.jit(lambda *args: projection.project(*args))(x, weights), x, weights)
 
 
 @pytest.mark.gpu
