@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -18,6 +18,7 @@ from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill import exact
 from pallas_kernels.prefill.advance import Band, advance
 from pallas_kernels.prefill.problem import Chunk, Problem, Span
+from pallas_kernels.prefill.results import Writer
 
 
 class Stages(NamedTuple):
@@ -28,13 +29,6 @@ class Stages(NamedTuple):
     v: Ref
     filled: Ref
     drained: Ref
-
-
-class Listener(Protocol):
-    """Is told of each chunk, by its place in the run. It may use the `tile` that it is given."""
-
-    def before(self, i: jax.Array, band: Band, tile: Ref) -> None: ...
-    def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +68,7 @@ class Pipeline:
         spans: Callable[[jax.Array], Span],
         number: jax.Array,
         band: Band,
-        listener: Listener | None = None,
+        writer: Writer | None = None,
         fill: Callable[[jax.Array], None] | None = None,
     ) -> Band:
         """Takes band `number` through `count` chunks. Workers that fill stages do so in `fill`."""
@@ -91,12 +85,12 @@ class Pipeline:
             marked = exact.is_marked(problem, own.scales) if problem.may_reflect else None
 
             def on_free() -> None:
-                if listener:
-                    listener.before(i, band, v)
+                if writer:
+                    writer.before(i, band, v)
 
             def on_output(output: jax.Array) -> None:
-                if listener:
-                    listener.after(i, output, v)
+                if writer:
+                    writer.after(i, output, v)
 
             def exactly(band: Band) -> Band:
                 band, output = exact.advance(spans(i), number, band, v)

@@ -47,7 +47,10 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass
 class Writer:
-    """Writes one band's results, for a run of a sequence's chunks from `begin` on."""
+    """Writes one band's results, for a run of a sequence's chunks from `begin` on.
+
+    `before` and `after` get each chunk's place in the run, and a `tile` that they may use.
+    """
 
     problem: Problem
     results: Results
