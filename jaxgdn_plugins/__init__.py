@@ -19,6 +19,7 @@ log.addHandler(logging.StreamHandler(sys.stderr))
 log.handlers[-1].setFormatter(logging.Formatter("jaxgdn %(levelname)s: %(message)s"))
 log.setLevel(logging.INFO)
 log.propagate = False
+warn_once, say_once = functools.cache(log.warning), functools.cache(log.info)
 
 
 class Engine(NamedTuple):
@@ -77,13 +78,3 @@ def refuse_int8(reason: str) -> None:
 
 def nothing_hooked(engine: Engine, reason: str) -> None:
     warn_once(f"NOTHING IS HOOKED, and {engine.name} runs on its own kernels, because {reason}")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    log.warning(message)
-
-
-@functools.cache
-def say_once(message: str) -> None:
-    log.info(message)

@@ -1,9 +1,10 @@
 """Finds the linear-attention layers of a transformers model, and gives them our `forward`."""
 
+import contextlib
 import functools
 import inspect
 import types
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -17,7 +18,7 @@ CLASSES = {family.module: family for family in FAMILIES.values() if family.modul
 DECORATORS = "transformers.", "kernels.", "torch."
 
 
-class Patch:
+class Patch(contextlib.AbstractContextManager["Patch"]):
     """The layers that `patch_transformers` changed. Leaving it as a context undoes it."""
 
     def __init__(self, layers: list[nn.Module], hooks: list[RemovableHandle]) -> None:
@@ -33,9 +34,6 @@ class Patch:
             else:
                 vars(layer).pop("forward", None)
         self.layers, self._hooks = [], []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: Any) -> None:
         self.undo()
