@@ -63,8 +63,8 @@ def _layer_hooks() -> dict[str, Hook]:
     hooks: dict[str, Hook] = {f"{_ATTENTION}.attention_registry.attn_backend_wrapper": _report}
     for backend in _BACKENDS:
         hooks[f"{backend}.__init__"] = _attach
-        hooks[f"{backend}.forward_decode"] = _decode
-        hooks[f"{backend}.forward_extend"] = _extend
+        for method in ("forward_decode", "forward_extend"):
+            hooks[f"{backend}.{method}"] = functools.partial(_forward, method)
     return hooks
 
 
@@ -127,16 +127,10 @@ def _attach(original: Hook, backend: Any, model_runner: Any, *args: Any, **kwarg
         nothing_hooked(SGLANG, f"this release is not tested, and of {error!r}")
 
 
-def _decode(original: Hook, backend: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(method: str, original: Hook, backend: Any, /, *args: Any, **kwargs: Any) -> Any:
     if backend.jaxgdn is None:
         return original(backend, *args, **kwargs)
-    return backend.jaxgdn.forward_decode(original, *args, **kwargs)
-
-
-def _extend(original: Hook, backend: Any, *args: Any, **kwargs: Any) -> Any:
-    if backend.jaxgdn is None:
-        return original(backend, *args, **kwargs)
-    return backend.jaxgdn.forward_extend(original, *args, **kwargs)
+    return getattr(backend.jaxgdn, method)(original, *args, **kwargs)
 
 
 def _function(name: str, original: Hook, /, *args: Any, **kwargs: Any) -> Any:
