@@ -29,7 +29,7 @@ class Operand:
     #: read 16 aligned bytes at once, and "spaced vectors" may also have gaps within a row.
     #: "any order" lets a row's axes be transposed and sliced, and "flags" may stay bool.
     memory: str = "rows"
-    #: ConvAndNorm the message about a wrong shape.
+    #: Ends the message about a wrong shape.
     hint: str = ""
     #: Whether the last axis may be longer than declared.
     wider: bool = False
