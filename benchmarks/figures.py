@@ -21,6 +21,7 @@ PAGES, CHART = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ROOT / "do
 MODULES = {
     **{name: f"{name}_speed" for name in ("serve", "transformers", "sglang", "vllm")},
     **{f"live_{name}": f"live.{name}" for name in ("speed", "start", "check")},
+    **{f"live_vllm_{name}": f"live.{name} --engine vllm" for name in ("speed", "check")},
     **{name: name for name in ("resources", "temporaries", "accuracy")},
     **{f"{name}_accuracy": f"{name}_accuracy" for name in ("prefill", "checkpoint", "serve")},
 }
@@ -42,7 +43,7 @@ def measure(parts: Sequence[str], peers: Sequence[str]) -> Iterator[tuple[str, s
     paths = [os.environ.get("PYTHONPATH", ""), *(peer.partition("=")[2] for peer in peers)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     for part in filter(MODULES.__contains__, parts):
-        command = [sys.executable, "-m", f"benchmarks.{MODULES[part]}"]
+        command = [sys.executable, "-m", *f"benchmarks.{MODULES[part]}".split()]
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
         yield part, "" if done.returncode else done.stdout
 

@@ -32,10 +32,10 @@ def gpu(*parts: str) -> str:
     return " and ".join(sorted(names))
 
 
-def live() -> list[tuple[str, dict[str, int]]]:
+def live(part: str = "live_speed") -> list[tuple[str, dict[str, int]]]:
     """Each case of a live server, with its tokens a second on each side."""
     cases: dict[tuple[str, int], dict[str, int]] = {}
-    for row in load("live_speed")["rows"]:
+    for row in load(part)["rows"]:
         for batch, rate in row["rates"].items():
             cases.setdefault((row["case"], int(batch)), {})[row["side"]] = rate
     names = {"decode": "Decode", "mtp": "MTP drafts"}

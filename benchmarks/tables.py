@@ -64,7 +64,7 @@ def headline() -> str:
 
 
 @table
-def live_speed() -> str:
+def live_speed(engine: str = "SGLang", part: str = "live_speed") -> str:
     def cell(rates: dict[str, int], side: str) -> str:
         if side not in rates:
             return ""
@@ -72,17 +72,17 @@ def live_speed() -> str:
         return f"{rates[side]:,}{gain}"
 
     names = {
-        "off": "SGLang's defaults, float32",
-        "off-replay": "SGLang's own replay, float32",
+        "off": f"{engine}'s defaults, float32",
+        "off-replay": f"{engine}'s own replay, float32",
         "on": "**The plug-in**, float32",
-        "off-bfloat16": "SGLang, bfloat16",
-        "off-bfloat16-replay": "SGLang's own replay, bfloat16",
+        "off-bfloat16": f"{engine}, bfloat16",
+        "off-bfloat16-replay": f"{engine}'s own replay, bfloat16",
         "on-bfloat16": "**The plug-in**, bfloat16",
         "int8": "**The plug-in**, `int8`",
     }
-    cases = dict(measured.live())
+    cases = dict(measured.live(part))
     lines = [[name, *(cell(x, side) for x in cases.values())] for side, name in names.items()]
-    return markdown(gpu("live_speed"), ["Tokens a second", *cases], lines)
+    return markdown(gpu(part), ["Tokens a second", *cases], [x for x in lines if any(x[1:])])
 
 
 @table
@@ -95,14 +95,14 @@ def live_start() -> str:
 
 
 @table
-def live_check() -> str:
-    rows = load("live_check")["rows"]
+def live_check(part: str = "live_check") -> str:
+    rows = load(part)["rows"]
     lines = [
         ["Mean", *(f"{x['mean']:.3f}" for x in rows)],
         ["Mean of second turns", *(f"{x['means']['second turn']:.3f}" for x in rows)],
         ["Largest", *(f"{x['max']:.2f}" for x in rows)],
     ]
-    return markdown(gpu("live_check"), ["Error", *(f"`{x['case']}`" for x in rows)], lines)
+    return markdown(gpu(part), ["Error", *(f"`{x['case']}`" for x in rows)], lines)
 
 
 @table

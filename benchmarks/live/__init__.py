@@ -1,1 +1,1 @@
-"""Starts real servers of the installed SGLang, as a user would, to check and to time them."""
+"""Starts real servers of the installed SGLang or vLLM, as a user would, to check and time them."""

@@ -8,6 +8,7 @@ import concurrent.futures
 import functools
 import json
 import random
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -19,23 +20,44 @@ from benchmarks.live import models
 from benchmarks.live.server import CHAINS, TREES, Server, Setup, parser, report, serving, tokens
 
 #: Requests then queue, are retracted, and take over each other's slots.
-CRAMPED = (
-    "--max-running-requests 24 --max-mamba-cache-size 130 --max-total-tokens 8192 "
+CRAMPED = {
+    "sglang": "--max-running-requests 24 --max-mamba-cache-size 130 --max-total-tokens 8192 "
     "--schedule-conservativeness 0.05 --chunked-prefill-size 2048 "
-    "--cuda-graph-bs-decode 1 2 4 8 16 --cuda-graph-bs-prefill 64 512"
-)
+    "--cuda-graph-bs-decode 1 2 4 8 16 --cuda-graph-bs-prefill 64 512",
+    "vllm": "--max-num-seqs 24 --max-model-len 6144 --max-num-batched-tokens 2048 "
+    "--kv-cache-memory-bytes 300M --enable-prefix-caching --cudagraph-capture-sizes 4 8 16 32",
+}
 REPLAY = "--enable-linear-replayssm --mamba-radix-cache-strategy no_buffer"
+#: Each draft has a slot, so a smaller cache would have lost the first turns before the second.
+VLLM_MTP = (
+    "--speculative-config.method mtp --speculative-config.num_speculative_tokens 3 "
+    "--kv-cache-memory-bytes 700M"
+)
 CASES = {
-    "off": Setup("small", "off", ""),
-    "default": Setup("small", "on", ""),
-    "replay": Setup("small", "on", f"{REPLAY} --disable-overlap-schedule"),
-    "int8": Setup("small", "int8", ""),
-    "mtp": Setup("terse", "on", CHAINS),
-    "tree": Setup("terse", "on", TREES),
-    "int8-mtp": Setup("terse", "int8", CHAINS),
-    "moe": Setup("moe", "on", ""),
-    "kda": Setup("kda", "on", ""),
-    "kda-off": Setup("kda", "off", ""),
+    "sglang": {
+        "off": Setup("small", "off", ""),
+        "default": Setup("small", "on", ""),
+        "replay": Setup("small", "on", f"{REPLAY} --disable-overlap-schedule"),
+        "int8": Setup("small", "int8", ""),
+        "mtp": Setup("terse", "on", CHAINS),
+        "tree": Setup("terse", "on", TREES),
+        "int8-mtp": Setup("terse", "int8", CHAINS),
+        "moe": Setup("moe", "on", ""),
+        "kda": Setup("kda", "on", ""),
+        "kda-off": Setup("kda", "off", ""),
+    },
+    "vllm": {
+        "off": Setup("small", "off", ""),
+        "default": Setup("small", "on", ""),
+        "no-replay": Setup("small", "on", "--no-use-replayssm"),
+        "mtp": Setup("terse", "on", VLLM_MTP),
+    },
+}
+#: The lengths of a first prompt and its answer. They end with few and with many records pending, or
+#: just after a state was saved. vLLM saves one only every few hundred tokens.
+TURNS = {
+    "sglang": [(100, 17), (100, 20), (100, 31), (250, 9), (240, 40), (700, 200), (500, 16)],
+    "vllm": [(500, 200), (1100, 31), (1800, 130), (2900, 20), (3400, 100), (3830, 17), (4000, 50)],
 }
 #: The most that any kind of request may be off on average. SGLang alone is about half as far off,
 #: and a state that is three tokens stale is ten times as far.
@@ -55,15 +77,15 @@ class Traffic:
     """Its requests are seeded, so the servers can be compared."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self.answers = server, list[Answer]()
+        self.engine, self.answers = server.engine, list[Answer]()
 
-    def ask(self, kind: str, prompt: list[int], count: int, **more: Any) -> list[int]:
+    def ask(
+        self, kind: str, prompt: list[int], count: int, name: str = "", to_the_end: bool = True
+    ) -> list[int]:
         """Returns the prompt and its answer."""
-        reply = self.server.generate(prompt, count, return_logprob=True, **more)
-        facts, output = reply["meta_info"], reply["output_ids"]
-        logprobs = [x[0] for x in facts.get("output_token_logprobs", ())][: len(output)]
+        name = name or secrets.token_hex()
+        output, logprobs, *history = self.engine.ask(name, prompt, count, to_the_end)
         if logprobs:
-            history = facts.get("cached_tokens", 0), bool(facts.get("num_retractions"))
             self.answers.append(Answer(kind, prompt, output[: len(logprobs)], logprobs, *history))
         return prompt + output
 
@@ -74,7 +96,7 @@ class Traffic:
 
         def arrive(i: int, delay: float, length: int, count: int) -> None:
             time.sleep(delay)
-            self.ask(kind, tokens((kind, i), length), count, rid=f"{kind}-{i:02}", **more)
+            self.ask(kind, tokens((kind, i), length), count, f"{kind}-{i:02}", **more)
 
         draws = [(chance.random() / 2, *map(chance.choice, (lengths, counts))) for _ in range(size)]
         return [functools.partial(arrive, i, *draw) for i, draw in enumerate(draws)]
@@ -85,16 +107,14 @@ class Traffic:
 
     def abort(self) -> None:
         time.sleep(0.7)
-        self.server.post("/abort_request", rid="aborted-")
+        self.engine.abort([f"aborted-{i:02}" for i in range(8)])
 
-    def run(self) -> list[Answer]:
+    def run(self, turns: list[tuple[int, int]]) -> list[Answer]:
         for length in (1, 2, 100):
             self.ask("alone", tokens(length, length), 24)
         together(self.crowd("crowd", 48, range(5, 400), range(10, 60)))
         long = functools.partial(self.ask, "long", tokens("long", 5000), 32)
         together([long, *self.crowd("beside a long prompt", 6, range(20, 200), range(80, 120))])
-        # These end with few and with many records pending, or just after a state was saved.
-        turns = [(100, 17), (100, 20), (100, 31), (250, 9), (240, 40), (700, 200), (500, 16)]
         together(functools.partial(self.converse, *turn) for turn in turns)
         for ending in range(3):
             self.ask("shared prefix", tokens("shared", 400) + tokens(ending, 90), 24)
@@ -136,20 +156,21 @@ def verdict(answers: list[Answer], judge: models.Judge) -> dict[str, Any]:
 
 
 def main() -> int:
-    arguments = parser(__doc__)
-    arguments.add_argument("cases", nargs="*", help=f"from {', '.join(CASES)}; by default all")
+    arguments = parser(__doc__, CASES)
+    arguments.add_argument("cases", nargs="*", help="by default all of the engine's")
     options = arguments.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        arguments.error(f"unknown case {min(unknown)!r}")
-    cases = {name: CASES[name] for name in options.cases or CASES}
-    setups = {name: x._replace(flags=f"{CRAMPED} {x.flags}") for name, x in cases.items()}
+    known, cramped = CASES[options.engine], CRAMPED[options.engine]
+    if unknown := set(options.cases) - set(known):
+        arguments.error(f"unknown case {min(unknown)!r}: choose from {', '.join(known)}")
+    cases = {name: known[name] for name in options.cases or known}
+    setups = {name: x._replace(flags=f"{cramped} {x.flags}") for name, x in cases.items()}
     models.write(options.folder, (x.model for x in setups.values()))
     judges = functools.cache(lambda model: models.Judge(options.folder / model))
 
     def exercise(server: Server) -> list[Answer]:
         try:
             server.wait()
-            return Traffic(server).run()
+            return Traffic(server).run(TURNS[options.engine])
         finally:
             server.stop()
 
@@ -164,7 +185,7 @@ def main() -> int:
             else:
                 rows.append(row | verdict(done.result(), judges(server.setup.model)))
             print(json.dumps(rows[-1]), file=sys.stderr, flush=True)
-    rows.sort(key=lambda row: list(CASES).index(row["case"]))
+    rows.sort(key=lambda row: list(known).index(row["case"]))
     report(rows, options)
     return int(not all(row["passed"] for row in rows))
 

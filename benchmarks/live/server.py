@@ -1,4 +1,4 @@
-"""A server of the installed SGLang on this machine, and its HTTP interface."""
+"""A server of an installed engine on this machine."""
 
 import argparse
 import contextlib
@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.live.engines import ENGINES
+
 #: The variables of each way to start a server.
 SIDES = {
     "off": {"JAXGDN_PLUGIN": "0"},
@@ -40,8 +42,9 @@ class Setup(NamedTuple):
     environment: tuple[tuple[str, str], ...] = ()
 
 
-def parser(description: str) -> argparse.ArgumentParser:
+def parser(description: str, engines: Iterable[str]) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
+    result.add_argument("--engine", choices=list(engines), default="sglang")
     folder = Path(tempfile.gettempdir(), "jaxgdn-live")
     result.add_argument("--folder", type=Path, default=folder, help="for the models and the logs")
     result.add_argument("--flags", default="", help="more flags for every server")
@@ -51,7 +54,7 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 def report(rows: list[dict[str, Any]], options: argparse.Namespace) -> None:
     header = {"device": torch.cuda.get_device_name(), "flags": options.flags}
-    header["sglang"] = importlib.metadata.version("sglang")
+    header[options.engine] = importlib.metadata.version(options.engine)
     print(json.dumps(header | {"rows": rows}, indent=1))
 
 
@@ -64,18 +67,15 @@ class Server:
     def __init__(self, name: str, setup: Setup, options: argparse.Namespace, *ports: int) -> None:
         self.name, self.setup, self._patience = name, setup, options.patience
         self._address, self._log = f"http://127.0.0.1:{ports[0]}", options.folder / f"{name}.log"
-        # Each server's flags size its pools, and several share the GPU.
-        flags = f"--port {ports[0]} --nccl-port {ports[1]} --mem-fraction-static 0.97"
-        self._key = secrets.token_hex()  # The profiler starts for an administrator only.
-        flags += f" --host 127.0.0.1 --admin-api-key {self._key} --random-seed 0"
-        flags += f" {setup.flags} {options.flags}"
-        model = str(options.folder / setup.model)
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        self._key = secrets.token_hex()  # SGLang's profiler starts for an administrator only.
+        self.engine = ENGINES[options.engine](self.post)
+        command = self.engine.command(options.folder / setup.model, self._key, *ports)
+        flags = f"--host 127.0.0.1 {setup.flags} {options.flags}"
         environment = os.environ | SIDES[setup.side] | dict(setup.environment)
         self._started = time.monotonic()
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*command, *shlex.split(flags)],
+                [sys.executable, "-m", *command, *shlex.split(flags)],
                 env=environment,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -87,7 +87,7 @@ class Server:
 
     def wait(self) -> float:
         """Returns the seconds that it took to start."""
-        while not self.lines("ready to roll"):
+        while not self.lines(self.engine.READY):
             if self._process.poll() is not None or self._age > self._patience:
                 raise RuntimeError(f"the server did not start: see {self._log}")
             time.sleep(0.2)
@@ -101,13 +101,6 @@ class Server:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=self._patience) as reply:
             return reply.read()
-
-    def generate(self, prompts: Any, count: int, to_the_end: bool = True, **more: Any) -> Any:
-        """Greedily, for one prompt or a list of them."""
-        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": to_the_end}
-        return json.loads(
-            self.post("/generate", input_ids=prompts, sampling_params=sampling, **more)
-        )
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -19,7 +19,7 @@ from benchmarks.live.server import CHAINS, Server, Setup, parser, report, servin
 
 PROMPT, SHORT, STEPS = 128, 8, 256
 #: Each batch size is timed this often, and the fastest run counts.
-REPEATS = {1: 6, 32: 3, 256: 2}
+REPEATS = {1: 6, 32: 3, 128: 3, 256: 2}
 
 
 def _room(*batches: int) -> str:
@@ -33,36 +33,49 @@ def _room(*batches: int) -> str:
     )
 
 
-BATCHES = {"decode": (1, 32, 256), "mtp": (1, 32)}
+#: Three servers of vLLM with 256 requests each would not fit on the GPU together.
+BATCHES = {"sglang": {"decode": (1, 32, 256), "mtp": (1, 32)}, "vllm": {"decode": (1, 32, 128)}}
+VLLM_ROOM = (
+    "--max-num-seqs 128 --max-model-len 512 --kv-cache-memory-bytes 12G --no-enable-prefix-caching "
+    "--cudagraph-capture-sizes 1 32 128"
+)
+ACCEPT_THREE = (("SGLANG_SIMULATE_ACC_LEN", "3"),)
 SETUPS = {
-    "decode": Setup("4b", "", _room(*BATCHES["decode"])),
-    "mtp": Setup(
-        "4b", "", f"{_room(*BATCHES['mtp'])} {CHAINS}", (("SGLANG_SIMULATE_ACC_LEN", "3"),)
-    ),
+    "sglang": {
+        "decode": Setup("4b", "", _room(*BATCHES["sglang"]["decode"])),
+        "mtp": Setup("4b", "", f"{_room(*BATCHES['sglang']['mtp'])} {CHAINS}", ACCEPT_THREE),
+    },
+    "vllm": {"decode": Setup("4b", "", VLLM_ROOM)},
 }
-#: With these flags SGLang moves fewer bytes by itself.
-REPLAY = {"decode": "--enable-linear-replayssm", "mtp": "--enable-linear-replayssm-spec"}
+#: With these flags an engine moves fewer bytes by itself.
+REPLAY = {
+    "sglang": {"decode": "--enable-linear-replayssm", "mtp": "--enable-linear-replayssm-spec"},
+    "vllm": {"decode": "--use-replayssm"},
+}
 BFLOAT16 = "--mamba-ssm-dtype bfloat16"
 #: Each server is a case, a side, and any of those flags. A group fits on an 80 GB GPU.
-GROUPS = [
-    ("mtp-off", "mtp-on", "mtp-int8", "mtp-off-replay", "decode-off-replay"),
-    ("decode-int8", "decode-off-bfloat16", "decode-off-bfloat16-replay"),
-    ("decode-off", "decode-on", "decode-on-bfloat16"),
-]
+GROUPS = {
+    "sglang": [
+        ("mtp-off", "mtp-on", "mtp-int8", "mtp-off-replay", "decode-off-replay"),
+        ("decode-int8", "decode-off-bfloat16", "decode-off-bfloat16-replay"),
+        ("decode-off", "decode-on", "decode-on-bfloat16"),
+    ],
+    "vllm": [("decode-off", "decode-off-replay", "decode-on")],
+}
 _SEEDS = itertools.count()
 
 
-def setups(names: Iterable[str]) -> dict[str, Setup]:
+def setups(names: Iterable[str], engine: str) -> dict[str, Setup]:
     def one(case: str, side: str, *more: str) -> Setup:
-        flags = [{"replay": REPLAY[case], "bfloat16": BFLOAT16}[x] for x in more]
-        return SETUPS[case]._replace(side=side, flags=" ".join([SETUPS[case].flags, *flags]))
+        setup, flags = SETUPS[engine][case], {"replay": REPLAY[engine][case], "bfloat16": BFLOAT16}
+        return setup._replace(side=side, flags=" ".join([setup.flags, *(flags[x] for x in more)]))
 
     return {name: one(*name.split("-")) for name in names}
 
 
 def seconds(server: Server, batch: int, count: int) -> float:
     prompts, start = [tokens(next(_SEEDS), PROMPT) for _ in range(batch)], time.perf_counter()
-    server.generate(prompts, count)
+    server.engine.generate(prompts, count)
     return time.perf_counter() - start
 
 
@@ -86,11 +99,11 @@ def profile(server: Server, batch: int, folder: Path) -> None:
 
 def measure(names: tuple[str, ...], options: Any) -> list[dict[str, Any]]:
     rows = {name: dict(zip(("case", "side"), name.split("-", 1), strict=True)) for name in names}
-    with serving(setups(names), options) as servers:
+    with serving(setups(names, options.engine), options) as servers:
         for server in servers:
             server.wait()
         takers = {
-            batch: [x for x in servers if batch in BATCHES[rows[x.name]["case"]]]
+            batch: [x for x in servers if batch in BATCHES[options.engine][rows[x.name]["case"]]]
             for batch in REPEATS
         }
         found = {batch: rates(takers[batch], batch) for batch in REPEATS}
@@ -106,11 +119,13 @@ def measure(names: tuple[str, ...], options: Any) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--profile", action="store_true", help="also store torch's traces")
+    arguments = parser(__doc__, GROUPS)
+    arguments.add_argument("--profile", action="store_true", help="also store SGLang's traces")
     options = arguments.parse_args()
+    if options.profile and options.engine != "sglang":
+        arguments.error("--profile needs --engine sglang")
     models.write(options.folder, ["4b"])
-    rows = [row for group in GROUPS for row in measure(group, options)]
+    rows = [row for group in GROUPS[options.engine] for row in measure(group, options)]
     report(rows, options)
 
 

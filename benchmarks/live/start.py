@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.live import check, models, speed
 from benchmarks.live.server import Server, Setup, parser, report, serving
 
-SETUPS = {"GDN": speed.SETUPS["decode"], "KDA": Setup("kda", "", check.CRAMPED)}
+SETUPS = {"GDN": speed.SETUPS["sglang"]["decode"], "KDA": Setup("kda", "", check.CRAMPED["sglang"])}
 
 
 def start(case: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def start(case: str, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    options = parser(__doc__).parse_args()
+    options = parser(__doc__, ["sglang"]).parse_args()
     models.write(options.folder, (x.model for x in SETUPS.values()))
     for case in SETUPS:  # This fills the caches.
         start(case, options)
