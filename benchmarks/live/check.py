@@ -120,6 +120,8 @@ class Traffic:
             self.ask("shared prefix", tokens("shared", 400) + tokens(ending, 90), 24)
         doomed = self.crowd("aborted", 8, range(50, 300), range(700, 800))
         together([self.abort, *doomed, *self.crowd("survivor", 4, range(50, 300), range(99, 150))])
+        if sum(x.kind == "aborted" and len(x.output) >= 700 for x in self.answers) == len(doomed):
+            raise RuntimeError("the server aborted no request")
         # SGLang admits no more than it can finish of the requests that ignore an end of text.
         together(self.crowd("pressed", 24, range(230, 270), range(230, 270), to_the_end=False))
         return self.answers
