@@ -110,7 +110,7 @@ def warm_up(
                 run.decode(*x, pool, slots, **options)
             if ring and sglang:
                 operands = x, pool, ring._replace(cursors=None), slots, flush, slots
-                TORCH.run(REPLAY, *operands, rule=rule, out_dtype=None, backend=family)
+                TORCH.run(REPLAY, *operands, rule=rule, backend=family)
             elif ring:
                 run.replay_decode(*x, state, slots, flush, **options)
         if ring:

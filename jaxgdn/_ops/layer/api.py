@@ -61,10 +61,10 @@ def _contract(
         contracts.require(bool(x) == bool(norm), message, TypeError)
     if ring:
         operands = tokens, pool, ring, slots, force_flush, write_pos
-        return replay.contract(*operands, rule=rule, out_dtype=None)
+        return replay.contract(*operands, rule=rule)
     contracts.as_states(pool, compressible=False)
     contracts.require(not (force_flush or write_pos), "`force_flush` needs a ReplayCache")
-    return decode.contract(tokens, pool, slots, rule=rule, out_dtype=None)
+    return decode.contract(tokens, pool, slots, rule=rule)
 
 
 FUSED = Operation(
@@ -154,9 +154,7 @@ def prefill(
     """Like `step`, for packed sequences. It takes three launches or more."""
     family = PREFILL.family(backend)
     conv = tokens.qkv, around.conv_weight, around.conv_bias, around.conv_state, *prompts
-    qkv, conv_state = front.run(
-        CONV_PREFILL, *conv, activation=conv_activation, inverted=False, split=None, backend=family
-    )
+    qkv, conv_state = front.run(CONV_PREFILL, *conv, activation=conv_activation, backend=family)
     options |= {"chunk_states": False, "backend": backend}
     out, _, state = advance(front, tokens._replace(qkv=qkv), state, prompts, **options)
     if norm:
@@ -174,5 +172,5 @@ def normed(
     out: Array = None,
 ) -> Array:
     """The gated norm of a recurrence's output [tokens, HV, V], whose padding stays zero."""
-    kind: Any = {"norm": norm, "centered": False, "gate_first": False, "keep_zeros": True}
-    return front.run(NORM, x, z, weight[None], None, **kind, backend=backend, out=out)[0]
+    operands = x, z, weight[None], None
+    return front.run(NORM, *operands, norm=norm, keep_zeros=True, backend=backend, out=out)[0]

@@ -123,7 +123,7 @@ def _prompts(x: Tensor, held: Any, offsets: Tensor | None, options: dict[str, An
     """Any number of tokens a row, all of which count."""
     resumes = torch.ones_like(held[-1], dtype=torch.bool)
     if offsets is not None:
-        return _RESUME(x, *held, offsets, resumes, None, inverted=True, split=None, **options)[0]
+        return _RESUME(x, *held, offsets, resumes, None, inverted=True, **options)[0]
     rows, _, length = x.shape
     offsets = torch.arange(rows + 1, dtype=torch.int32, device=x.device) * length
     return _prompts(x.mT.flatten(0, 1), held, offsets, options).unflatten(0, (rows, length)).mT

@@ -140,7 +140,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     """`jaxgdn.decode` for GDN. Writes `out` [B, 1, HV, V] and the pool, and returns both."""
     operands = Tokens(mixed_qkv, a, b, A_log, dt_bias), initial_state, ssm_state_indices
     rule = Rule(scale, use_qk_l2norm_in_kernel)
-    _GDN(*operands, out=out, rule=rule, out_dtype=None, backend=backend)
+    _GDN(*operands, out=out, rule=rule, backend=backend)
     return out, initial_state
 
 
@@ -162,7 +162,7 @@ def fused_recurrent_kda_packed_decode(
     """The same for KDA, with `a` [B, HV K] and `dt_bias` [HV K]."""
     operands = Tokens(mixed_qkv, a, b, A_log, dt_bias), initial_state, ssm_state_indices
     rule = Rule(scale, use_qk_l2norm_in_kernel, lower_bound)
-    _KDA(*operands, out=out, rule=rule, out_dtype=None, backend=backend)
+    _KDA(*operands, out=out, rule=rule, backend=backend)
     return out, initial_state
 
 
@@ -201,7 +201,7 @@ def fused_recurrent_linear_replayssm_decode(
     operands = tokens, initial_state, ring, ssm_state_indices, force_flush, write_pos
     bridge = _KDA_REPLAY if is_kda else _GDN_REPLAY
     rule = Rule(scale, use_qk_l2norm_in_kernel, lower_bound)
-    bridge(*operands, out=out, rule=rule, out_dtype=None, backend=backend)
+    bridge(*operands, out=out, rule=rule, backend=backend)
     return out, initial_state
 
 

@@ -41,7 +41,6 @@ def rms_norm_gated(
         norm=GatedNorm(eps, activation),
         centered=not is_rms_norm,
         gate_first=not norm_before_gate,
-        keep_zeros=False,
         backend=backend,
     )
     return out.view(shape)
@@ -67,8 +66,7 @@ def fused_rms_norm_gated(
     if residual is not None and residual.shape != shape:
         raise AssertionError(f"`residual` must be {tuple(shape)}, got {tuple(residual.shape)}")
     weights = _weights(weight, bias, size, size)
-    kind = {"norm": GatedNorm(eps, activation), "centered": False, "gate_first": False}
-    options: dict[str, Any] = kind | {"keep_zeros": False, "backend": backend}
+    options: dict[str, Any] = {"norm": GatedNorm(eps, activation), "backend": backend}
     if residual is None and not prenorm:
         values, gates = _rows(x, g, size)
         run(NORM, values, gates, *weights, out=values, **options)

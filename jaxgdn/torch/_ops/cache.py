@@ -71,7 +71,7 @@ def read_states(
     if ring and len(slots):
         rows = torch.where(live, torch.arange(len(slots), device=slots.device), -1).int()
         own = Ring(*(x[inside] for x in ring))
-        bridges.run(FLUSH, states, own, rows, drop_drafts=False, backend=backend)
+        bridges.run(FLUSH, states, own, rows, backend=backend)
     return states
 
 
