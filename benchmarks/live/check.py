@@ -28,7 +28,7 @@ CRAMPED = {
     "--kv-cache-memory-bytes 300M --enable-prefix-caching --cudagraph-capture-sizes 4 8 16 32",
 }
 REPLAY = "--enable-linear-replayssm --mamba-radix-cache-strategy no_buffer"
-#: Each draft has a slot, so a smaller cache would have lost the first turns before the second.
+#: Each draft has a slot, so the cache needs more room to keep the first turns until the second.
 VLLM_MTP = (
     "--speculative-config.method mtp --speculative-config.num_speculative_tokens 3 "
     "--kv-cache-memory-bytes 700M"
@@ -96,7 +96,7 @@ class Traffic:
 
         def arrive(i: int, delay: float, length: int, count: int) -> None:
             time.sleep(delay)
-            self.ask(kind, tokens((kind, i), length), count, f"{kind}-{i:02}", **more)
+            self.ask(kind, tokens((kind, i), length), count, request_name(kind, i), **more)
 
         draws = [(chance.random() / 2, *map(chance.choice, (lengths, counts))) for _ in range(size)]
         return [functools.partial(arrive, i, *draw) for i, draw in enumerate(draws)]
@@ -105,9 +105,10 @@ class Traffic:
         text = self.ask("first turn", tokens((length, count), length), count)
         self.ask("second turn", text + tokens(count, 1), 24)
 
-    def abort(self) -> None:
+    def abort(self, kind: str, size: int) -> None:
+        """Stops a `crowd` once all of it has arrived."""
         time.sleep(0.7)
-        self.engine.abort([f"aborted-{i:02}" for i in range(8)])
+        self.engine.abort([request_name(kind, i) for i in range(size)])
 
     def run(self, turns: list[tuple[int, int]]) -> list[Answer]:
         for length in (1, 2, 100):
@@ -118,13 +119,19 @@ class Traffic:
         together(functools.partial(self.converse, *turn) for turn in turns)
         for ending in range(3):
             self.ask("shared prefix", tokens("shared", 400) + tokens(ending, 90), 24)
-        doomed = self.crowd("aborted", 8, range(50, 300), range(700, 800))
-        together([self.abort, *doomed, *self.crowd("survivor", 4, range(50, 300), range(99, 150))])
-        if sum(x.kind == "aborted" and len(x.output) >= 700 for x in self.answers) == len(doomed):
+        doomed = self.crowd("aborted", 8, range(50, 300), whole := range(700, 800))
+        abort = functools.partial(self.abort, "aborted", len(doomed))
+        together([abort, *doomed, *self.crowd("survivor", 4, range(50, 300), range(99, 150))])
+        if sum(x.kind == "aborted" and len(x.output) in whole for x in self.answers) == len(doomed):
             raise RuntimeError("the server aborted no request")
         # SGLang admits no more than it can finish of the requests that ignore an end of text.
         together(self.crowd("pressed", 24, range(230, 270), range(230, 270), to_the_end=False))
         return self.answers
+
+
+def request_name(kind: str, index: int) -> str:
+    """Of one in a crowd."""
+    return f"{kind}-{index:02}"
 
 
 def together(calls: Iterable[Callable[[], object]]) -> None:
