@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, commit_smem, peek
+from pallas_kernels.mosaic.intrinsics import await_inputs, commit_smem, peek, ptx_function
 from pallas_kernels.mosaic.launch import launch, unravel
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.spec import Array, Heads, InPlace
@@ -35,36 +35,27 @@ class Block(NamedTuple):
     head: jax.Array
     pool: Ref
     slots: Ref
-    #: The barrier of the blocks that share a key head, if they meet.
+    slot: jax.Array
+    #: Whether the blocks of a key head form a cluster, and the interpreter's barrier for that.
+    meets: bool
     group: Ref | None
 
     def done_reading(self) -> None:
         """Says that this block has read all that it shares with its group."""
         if self.group is not None:
             plgpu.barrier_arrive(self.group)
+        elif self.meets:
+            ptx_function("barrier.cluster.arrive.relaxed.aligned;", "~{memory}")()
 
-    def await_group(self) -> None:
-        """Waits for `done_reading` from the whole group. Every block calls both once."""
+    def await_group(self, overwrites: jax.Array) -> None:
+        """Follows `done_reading`. Waits until the rest of the group has said so too, or has ended.
+
+        On a GPU only a block that `overwrites` what they read does, as that empties the L1 cache.
+        """
         if self.group is not None:
             plgpu.barrier_wait(self.group)
-
-    def when(self, condition: jax.Array) -> Callable[[Callable[[], None]], None]:
-        """`pl.when`, for the step that calls those two.
-
-        A block that skips the step passes the barrier too. It could otherwise exit while a peer,
-        which had read another value, still signals it.
-        """
-
-        def stand_by() -> None:
-            self.done_reading()
-            self.await_group()
-
-        def run(step: Callable[[], None]) -> None:
-            # As two branches of one `cond`, they would cost an 8-bit step its fifth block an SM.
-            pl.when(condition)(step)
-            pl.when(~condition)(stand_by)
-
-        return run
+        elif self.meets:
+            pl.when(overwrites)(ptx_function("barrier.cluster.wait.aligned;", "~{memory}"))
 
 
 def launch_heads(
@@ -81,26 +72,31 @@ def launch_heads(
 ) -> tuple[Array, ...]:
     """Runs `set_up(*refs)` and then `body(block, *refs)`, with `refs` as for `launch`.
 
-    Before their inputs are ready, the first blocks call `head_start(block, slot, *refs)` to
+    Before their inputs are ready, the first blocks call `head_start(block, *refs)` to
     prefetch. With `meet`, the first head of each group can overwrite what all of them read. Their
     blocks then form a cluster. Without clusters one block takes them in turn, and the first last.
     """
     together = heads.group if meet else 1
     cluster, turns = (together, 1) if target.has("clusters") else (1, together)
     grid = slots.shape[0], heads.HV // turns
-    group = plgpu.ClusterBarrier(collective_axes=("cluster",)) if cluster > 1 else None
+    simulated = cluster > 1 and target.interpreting()
+    group = plgpu.ClusterBarrier(collective_axes=("cluster",)) if simulated else None
 
     def frame(index: jax.Array, pool: Ref, slots: Ref, group: Ref, *refs: Any) -> None:
         row, head = unravel(index, grid)
-        block = Block(heads, row, head * turns + turns - 1, pool, slots, group)
+        last = head * turns + turns - 1
+
+        def block_of(slot: jax.Array) -> Block:
+            return Block(heads, row, last, pool, slots, slot, cluster > 1, group)
 
         @pl.when(index < resident_blocks())
         def _early() -> None:
             slot = peek(slots.at[row])
-            pl.when(is_live(slot, pool))(lambda: head_start(block, slot, *refs))
+            pl.when(is_live(slot, pool))(lambda: head_start(block_of(slot), *refs))
 
         set_up(*refs, again=False)
         await_inputs()
+        block = block_of(slots[row])
 
         def take_turn(i: jax.Array) -> None:
             body(block._replace(head=block.head - i), *refs)
@@ -109,7 +105,6 @@ def launch_heads(
 
         pl.loop(0, turns)(take_turn) if turns > 1 else body(block, *refs)
 
-    size = {"blocks": grid[0] * grid[1], "cluster": cluster}
-    return launch(
-        frame, pool, slots, group, *buffers, name=name, few_registers=few_registers, **size
-    )
+    size: dict[str, Any] = {"blocks": grid[0] * grid[1], "cluster": cluster}
+    options = {"few_registers": few_registers, "shares_memory": False}
+    return launch(frame, pool, slots, group, *buffers, name=name, **size, **options)

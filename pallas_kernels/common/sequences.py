@@ -74,10 +74,13 @@ class Packing(NamedTuple):
         self, sequence: jax.Array, live: jax.Array, count: jax.Array, fill: Fill
     ) -> None:
         """Fills the tokens past the `count` served: with zeros for padding, and else with NaN."""
-        (start, end), uncovered = self.span(sequence), self.uncovered()  # One wait for all loads.
-        value = jnp.where(live, jnp.float32(jnp.nan), jnp.float32(0))
-        pl.loop(start + count, end)(lambda token: fill(token, value))
-        self.zero(uncovered, sequence, fill)
+        (start, end), first, last = self.span(sequence), self.start(0), self.start(self.sequences)
+
+        @pl.when((start + count < end) | (first > 0) | (last < self.tokens))
+        def _rarely() -> None:
+            value = jnp.where(live, jnp.float32(jnp.nan), jnp.float32(0))
+            pl.loop(start + count, end)(lambda token: fill(token, value))
+            self.zero(self.uncovered(), sequence, fill)
 
     def lengths(self, group: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The numbers and the lengths of a `group` of 32 sequences, one in each lane."""

@@ -1,27 +1,52 @@
-"""Loads one head's share of a packed token, one channel a thread."""
+"""Loads one head's share of a packed token, one channel a thread.
 
-import dataclasses
+Loading converts nothing, so a kernel can start its copies before it has to wait for the values.
+"""
+
+from typing import NamedTuple
 
 import jax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
 from pallas_kernels.common import gates
-from pallas_kernels.mosaic.layouts import load
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import Index
+from pallas_kernels.mosaic.layouts import F32, load
+from pallas_kernels.mosaic.rows import load_rows
 from pallas_kernels.spec import Heads, Rule, Tokens
 
 
-@dataclasses.dataclass(frozen=True)
-class Token:
-    """One head's inputs: q and k not yet normalised, and the gates."""
+class Token(NamedTuple):
+    """q and k are not yet normalised."""
 
     q: jax.Array
     k: jax.Array
     v: jax.Array
-    log_decay: jax.Array
-    beta: jax.Array
-    #: One that holds q and k exactly.
-    dtype: DTypeLike
+
+
+class DecayGate(NamedTuple):
+    """What a token's log decay is made from."""
+
+    a: jax.Array
+    A_log: jax.Array
+    dt_bias: jax.Array
+
+    @classmethod
+    def load(cls, tokens: Tokens, index: jax.Array, head: jax.Array) -> "DecayGate":
+        refs = tokens.a.at[index, head], tokens.A_log.at[head], tokens.dt_bias.at[head]
+        return cls(*map(as_stored, refs))
+
+    def log_decay(self, rule: Rule) -> jax.Array:
+        a, A_log, dt_bias = (x.astype(F32) for x in self)
+        return gates.log_decay(a, A_log, dt_bias, rule.lower_bound)
+
+
+def beta_of(b: jax.Array, rule: Rule) -> jax.Array:
+    return rule.beta_scale * gates.sigmoid(b.astype(F32))
+
+
+def as_stored(ref: Ref) -> jax.Array:
+    return load(ref, dtype=ref.dtype)
 
 
 def channels(heads: Heads, head: jax.Array) -> list[pl.Slice]:
@@ -30,12 +55,9 @@ def channels(heads: Heads, head: jax.Array) -> list[pl.Slice]:
     return [pl.ds(start, size) for start, size in zip(heads.starts(head), sizes, strict=True)]
 
 
-def load_token(
-    tokens: Tokens, index: jax.Array, head: jax.Array, heads: Heads, rule: Rule
-) -> Token:
-    q, k, v = (load(tokens.qkv.at[index, part]) for part in channels(heads, head))
-    raw = tokens.a.at[index, head], tokens.A_log.at[head], tokens.dt_bias.at[head]
-    a, A_log, dt_bias = map(load, raw)
-    beta = rule.beta_scale * gates.sigmoid(load(tokens.b.at[index, head]))
-    log_decay = gates.log_decay(a, A_log, dt_bias, rule.lower_bound)
-    return Token(q, k, v, log_decay, beta, tokens.qkv.dtype)
+def load_tokens(
+    qkv: Ref, heads: Heads, head: jax.Array, first: jax.Array, count: Index = 1, size: int = 1
+) -> list[Token]:
+    """As `load_rows`."""
+    parts = (load_rows(qkv.at[:, part], first, count, size) for part in channels(heads, head))
+    return [*map(Token, *parts)]

@@ -10,16 +10,16 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
-from pallas_kernels.common.fusion import Fusion, prefetch_conv_state
+from pallas_kernels.common.fusion import Fusion, prefetch_conv_state, prefetch_weights
 from pallas_kernels.common.head_blocks import Block, group_obstacle, launch_heads
-from pallas_kernels.common.tokens import load_token
+from pallas_kernels.common.tokens import DecayGate, beta_of, load_tokens
 from pallas_kernels.decode import plain
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import prefetch, sync
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import floats, full, load
 from pallas_kernels.mosaic.target import is_live
-from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.limits import ring_obstacle
 from pallas_kernels.ring.replay import replay_decode
 from pallas_kernels.spec import Array, ConvAndNorm, GatedNorm, Heads, InPlace, Ring, Rule, Tokens
 
@@ -50,14 +50,15 @@ def fused_decode(
     heads, dtype = Heads.of(tokens, pool), pool.dtype
     tile, shape = plain.state_tile(heads.K, dtype), (plain.part_rows(heads, TILE), heads.K)
 
-    def head_start(block: Block, slot: jax.Array, around: ConvAndNorm, *_: Any) -> None:
-        prefetch_conv_state(block, slot, around)
-        prefetch(block.pool.at[slot, block.head])
+    def head_start(block: Block, around: ConvAndNorm, tokens: Tokens, *_: Any) -> None:
+        prefetch_weights(block, tokens, around)
+        prefetch_conv_state(block, block.slot, around)
+        prefetch(block.pool.at[block.slot, block.head])
 
     def body(block: Block, around: ConvAndNorm, tokens: Tokens, out: Ref, smem: list[Ref]) -> None:
-        slot, out = block.slots[block.row], out.at[block.row, 0, block.head]
+        slot, out = block.slot, out.at[block.row, 0, block.head]
         live = is_live(slot, pool)
-        block.when(live)(lambda: store(out, advance(block, slot, around, tokens, smem)))
+        pl.when(live)(lambda: store(out, advance(block, slot, around, tokens, smem)))
         pl.when(~live)(lambda: store(out, full(out.shape, 0)))
 
     def advance(
@@ -66,8 +67,11 @@ def fused_decode(
         (keys_smem, values_smem, outputs_smem), head = smem, block.head
         parts = [pl.ds(start, shape[0]) for start in range(0, heads.V, shape[0])]
         upcoming = load(block.pool.at[slot, head, parts[0]], tile.layout, dtype)
-        fusion = Fusion(block, slot, around, load_token(tokens, block.row, head, heads, rule), norm)
-        token, decay = fusion.token, gates.decay(fusion.token.log_decay)
+        [raw] = load_tokens(tokens.qkv, heads, head, block.row)
+        fusion = Fusion(block, around, raw, norm)
+        fusion.load_state(slot)
+        decay = gates.decay(DecayGate.load(tokens, block.row, head).log_decay(rule))
+        token, beta = fusion.convolve(), beta_of(tokens.b[block.row, head], rule)
         for i, vector in enumerate([token.q, token.k, decay][: 2 + heads.kda]):
             store(keys_smem.at[i], vector)
         store(values_smem, token.v)
@@ -75,7 +79,7 @@ def fused_decode(
         block.done_reading()
         q, k = (load(keys_smem.at[i], tile.per_column) for i in range(2))
         decay = tile.load_columns(keys_smem.at[2], shape) if heads.kda else decay
-        step = plain.Step(tile, q, k, decay, token.beta, rule)
+        step = plain.Step(tile, q, k, decay, beta, rule)
         fusion.advance_conv()
         for i, rows in enumerate(parts):
             state = upcoming

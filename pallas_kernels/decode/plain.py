@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
+from pallas_kernels.common.tokens import DecayGate, beta_of
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, peek, prefetch, sync
@@ -27,6 +28,7 @@ from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_o
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8
 #: The most state for a block. 16 KiB is as fast from batch 64 on, and 4% slower at batch 8.
+
 BLOCK_BYTES = 8192
 
 
@@ -96,15 +98,13 @@ def decode(
 
         @pl.when(is_live(slot, pool))
         def _step() -> None:
-            qkv, a, b, A_log, dt_bias = tokens
-            state = load(pool.at[slot, head, rows], tile.layout)
+            state, qkv = load(pool.at[slot, head, rows], tile.layout), tokens.qkv
             q_start, k_start, v_start = heads.starts(head)
             q = load(qkv.at[row, pl.ds(q_start, heads.K)], tile.per_column)
             k = load(qkv.at[row, pl.ds(k_start, heads.K)], tile.per_column)
             v = load(qkv.at[row, pl.ds(v_start + rows.start, block_rows)], tile.per_row)
-            beta = rule.beta_scale * gates.sigmoid(load(b.at[row, head]))
-            raw = load(a.at[row, head]), load(A_log.at[head]), load(dt_bias.at[head])
-            decay = gates.decay(gates.log_decay(*raw, rule.lower_bound))
+            beta = beta_of(tokens.b[row, head], rule)
+            decay = gates.decay(DecayGate.load(tokens, row, head).log_decay(rule))
             if heads.kda:  # Each thread has computed one channel's gate, and needs a row's worth.
                 store(decay_smem, decay)
                 sync()

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.layouts import I32, THREADS, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, per_thread, swizzle_transforms
 from pallas_kernels.mosaic.target import has, interpreting
 
 Index = jax.Array | int
@@ -39,10 +39,10 @@ def agree(count: jax.Array) -> jax.Array:
 
     Each warp loads a value from global memory for itself, and another block may change it in
     between. Warps that then took different branches would wait for ever at different barriers.
-    `count` is at most 32.
+    `count` is at most 32, and a negative one gives zero.
     """
     if interpreting():
-        return count
+        return jnp.maximum(count, 0)
     ptx = """{
         .reg .b32 t; .reg .pred p;
         mov.u32 t, %tid.x; setp.lt.s32 p, t, $1; bar.red.popc.u32 $0, 0, p;
@@ -95,29 +95,31 @@ def peek(index: Ref) -> jax.Array:
     return load(index)
 
 
-def prefetch(*refs: Ref) -> None:
+def prefetch(*refs: Ref, by_warp: bool = False) -> None:
     """Starts moving contiguous global memory into the L2 cache.
 
-    Safe before `await_inputs`, because that cache is coherent with later writes.
+    Safe before `await_inputs`, because that cache is coherent with later writes. It is the
+    whole block's work, unless only one warp calls it, `by_warp`.
     """
     if interpreting():
         return
-    in_bulk = has("TMA")
+    in_bulk, threads = has("TMA"), WARP if by_warp else THREADS
+    among = mgpu.ThreadSubset.WARP if by_warp else mgpu.ThreadSubset.BLOCK
 
     def instructions(size: int) -> str:
         if size <= CACHE_LINE:
             return "prefetch.global.L2 [$0];"
         if in_bulk:
             return f"cp.async.bulk.prefetch.L2.global [$0], {size};"
-        ptx = f".reg .b32 t, x; .reg .b64 line; mov.b32 t, %tid.x; and.b32 t, t, {THREADS - 1};"
-        for first in range(0, size, THREADS * CACHE_LINE):
+        ptx = f".reg .b32 t, x; .reg .b64 line; mov.b32 t, %tid.x; and.b32 t, t, {threads - 1};"
+        for first in range(0, size, threads * CACHE_LINE):
             ptx += f"""mad.lo.s32 x, t, {CACHE_LINE}, {first}; min.s32 x, x, {size - 1};
                 mad.wide.s32 line, x, 1, $0; prefetch.global.L2 [line];"""
         return f"{{ {ptx} }}"
 
     @plgpu.inline_mgpu(arg_types=[ref_type(writes=False)] * len(refs))
     def start(_: Any, *memrefs: ir.Value) -> None:
-        with one_thread() if in_bulk else contextlib.nullcontext():
+        with one_thread(among) if in_bulk else contextlib.nullcontext():
             for ref, memref in zip(refs, memrefs, strict=True):
                 run_ptx(instructions(size_of(ref)), [mgpu.utils.memref_ptr(memref)], "l")
 

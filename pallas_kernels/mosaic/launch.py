@@ -12,10 +12,11 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, gpu, llvm
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.layouts import THREADS
 from pallas_kernels.mosaic.target import Launch, Live, Sketch
 from pallas_kernels.mosaic.views import View
 from pallas_kernels.spec import Array, InPlace
@@ -34,6 +35,7 @@ def launch(
     cluster: int = 1,
     warpgroups: int = 1,
     few_registers: bool = False,
+    shares_memory: bool = True,
 ) -> tuple[Array, ...]:
     """Runs `body(block, *refs)` once for each block, and returns the outputs in order.
 
@@ -44,6 +46,7 @@ def launch(
     Consecutive runs of `cluster` blocks are scheduled together and may share a cluster barrier.
     No barriers are inserted for the body: it calls `intrinsics.sync` where threads hand over.
     A `few_registers` kernel takes fewer registers, so that an SM holds more of its blocks.
+    Unless a cluster `shares_memory`, its blocks start without waiting for each other.
     """
     leaves, tree = jax.tree.flatten(buffers, is_leaf=lambda x: isinstance(x, View))
     values = [x.value if isinstance(x, InPlace) else x for x in leaves]
@@ -72,6 +75,8 @@ def launch(
         live, lengths = words, {}
         if few_registers and not target.interpreting():
             _hide_block_size()
+        if not shares_memory and not target.interpreting():
+            _start_apart()
         if sizes is not None:
             passed = _words_from_caller(len(words) + len(pools))
             live = dict(zip(words, passed, strict=False))
@@ -146,10 +151,30 @@ def _words_from_caller(count: int) -> list[jax.Array]:
 
 @plgpu.inline_mgpu()
 def _hide_block_size(context: Any) -> None:
-    """Mosaic tells the assembler that one block may have the whole SM, if it knows the size."""
+    """Mosaic tells the assembler that one block may have the whole SM, if it knows the size.
+
+    The compiler must still know that there is one warpgroup. Otherwise the number of its barrier
+    is not a constant, a block reserves all 16 barriers, and an SM has those for only four blocks.
+    """
+    for axis, size in zip(gpu.Dimension, (THREADS, 1, 1), strict=True):
+        index = arith.index_cast(ir.IntegerType.get_signless(32), gpu.thread_id(axis))
+        llvm.intr_assume(
+            arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, index.type)), [], []
+        )
     with ir.InsertionPoint(start := _launch_of(context)):
         size = arith.index_cast(ir.IntegerType.get_signless(32), start.operands[4])
         start.operands[4] = arith.index_cast(ir.IndexType.get(), llvm.freeze(size))
+
+
+@plgpu.inline_mgpu()
+def _start_apart(context: Any) -> None:
+    """Mosaic starts with a cluster's barrier, for the sake of barriers that its blocks may share.
+
+    Every wait at one empties the SM's L1 cache, also for the other blocks there.
+    """
+    for op in list(_launch_of(context).regions[0].blocks[0]):
+        if "barrier.cluster" in str(getattr(op, "asm_string", "")):
+            op.erase()
 
 
 def _launch_of(context: Any) -> Any:

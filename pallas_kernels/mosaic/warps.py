@@ -1,23 +1,41 @@
 """Operations among the 32 lanes of each warp, with plain twins for the interpreter."""
 
 import functools
-import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, first_element, run_ptx, with_registers
-from pallas_kernels.mosaic.layouts import F32, I32, MMA, THREADS, WARP, per_thread
+from pallas_kernels.mosaic.compat import Ref, ref_type
+from pallas_kernels.mosaic.intrinsics import (
+    SCALAR,
+    first_element,
+    ptx_function,
+    run_ptx,
+    with_registers,
+)
+from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, per_thread
 from pallas_kernels.mosaic.target import interpreting
+
+
+def on_warps(first: int, count: int = 1) -> Callable[[Callable[[], None]], None]:
+    """`pl.when`, for work that only some warps of a block of one warpgroup need do.
+
+    It must pass no barrier, and those warps must hold all that matters of its arrays.
+    """
+    if interpreting() or count >= THREADS // WARP:
+        return lambda work: work()
+    # The shuffle tells the assembler that the lanes agree.
+    ptx = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
+    warp = ptx_function(ptx, "=r")()
+    return pl.when((warp >= first) & (warp < first + count))
 
 
 def warp_rank(keys: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
@@ -40,13 +58,14 @@ def warp_rank(keys: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     return ranks, totals
 
 
-def warp_cumsum(x: jax.Array) -> jax.Array:
+def warp_cumsum(x: jax.Array, reverse: bool = False) -> jax.Array:
     """The inclusive running sum, within each warp, of one int32 or float32 a thread."""
     if interpreting():
-        return jnp.cumsum(x.reshape(-1, WARP), axis=1).ravel()
+        return lax.cumsum(x.reshape(-1, WARP), 1, reverse).ravel()
     add = "add.s32" if x.dtype == I32 else "add.f32"
+    way, end = ("down", WARP - 1) if reverse else ("up", 0)
     steps = "".join(
-        f"shfl.sync.up.b32 t|p, $0, {1 << i}, 0, -1; @p {add} $0, $0, t;" for i in range(5)
+        f"shfl.sync.{way}.b32 t|p, $0, {1 << i}, {end}, -1; @p {add} $0, $0, t;" for i in range(5)
     )
     return _lane_ptx(f"mov.b32 $0, $1; {steps}", x, 1)[0]
 
@@ -88,77 +107,13 @@ def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), MMA.layout))
     def run(_: Any, memref: ir.Value, array: Any) -> None:
+        add = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
         by_column = array.registers.reshape(-1, 4, 2).swapaxes(0, 1).reshape(4, -1)
-        pairs = [functools.reduce(arith.addf, registers) for registers in by_column]
+        pairs = [functools.reduce(add, registers) for registers in by_column]
         own = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
         run_ptx(f"{{ {ptx} }}", [*own, mgpu.utils.memref_ptr(memref)], "f," * 8 + "r,~{memory}")
 
     run(sums_smem, x)
-
-
-def quarters(width: int) -> Layout:
-    """For `store_row_products`: four lanes share a row, and each warp has a quarter of it."""
-    vector = math.gcd(8, width // 16)
-    tiling = plgpu.Tiling(((8, 16 * vector), (4 * vector,), (vector,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
-
-
-def store_row_products(first_smem: Ref, others_smem: Ref, pairs: Sequence[tuple[Any, Any]]) -> None:
-    """Each warp stores its share of the sum of `left @ right.T`: one matrix, and a stack of three.
-
-    The operands are bfloat16, in `quarters`. Their columns may meet in any order, so a thread's
-    own serve as they are.
-    """
-    if interpreting():
-        share = sum(jnp.dot(x, y.T, preferred_element_type=F32) for x, y in pairs) / 4
-        first_smem[...], others_smem[...] = share, jnp.broadcast_to(share, others_smem.shape)
-        return
-    layout = quarters(pairs[0][0].shape[1])
-
-    @plgpu.inline_mgpu(arg_types=([ref_type(writes=True)] * 2, [(layout, layout)] * len(pairs)))
-    def run(_: Any, memrefs: Any, arrays: Any) -> None:
-        i32, f32 = ir.IntegerType.get_signless(32), ir.F32Type.get()
-        operands = [(_words(x), _words(y)) for x, y in arrays]
-        (warp, row, _), _ = ir.MemRefType(memrefs[1].type).get_strides_and_offset()
-        place = f"""{{ .reg .b32 t, x, y; .reg .pred p; mov.b32 t, %tid.x;
-            bfe.u32 x, t, 5, 2; setp.eq.u32 p, x, 0; sub.s32 x, x, 1;
-            mad.lo.s32 y, x, {4 * warp}, $2; selp.b32 y, $1, y, p;
-            and.b32 x, t, 3; mad.lo.s32 y, x, 8, y;
-            bfe.u32 x, t, 2, 3; mad.lo.s32 $0, x, {4 * row}, y; }}"""
-        corner = llvm.inline_asm(i32, [*map(mgpu.utils.memref_ptr, memrefs)], place, "=r,r,r")
-        groups, columns = (size // 8 for size in first_smem.shape)
-        for i, j in itertools.product(range(0, groups, 2), range(columns)):
-            total = [mgpu.c(0, f32)] * 4
-            for left, right in operands:
-                for k in range(0, len(left[0]), 2):
-                    upper, lower = (left[min(n, groups - 1)][k : k + 2] for n in (i, i + 1))
-                    fragment = [upper[0], lower[0], upper[1], lower[1]]
-                    total = multiply_fragments(total, fragment, right[j][k : k + 2], "bf16")
-            for half in range(min(2, groups - i)):
-                ptx = f"st.shared.v2.f32 [$0 + {32 * ((i + half) * row + j)}], {{$1, $2}};"
-                run_ptx(ptx, [corner, *total[2 * half : 2 * half + 2]], "r,f,f,~{memory}")
-
-    run([first_smem, others_smem], list(pairs))
-
-
-def multiply_fragments(
-    total: Sequence[ir.Value], left: Sequence[ir.Value], right: Sequence[ir.Value], kind: str
-) -> list[ir.Value]:
-    """For inline code: a warp's product of 16 x 16 and 16 x 8, added to `total`."""
-    ptx = f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
-        {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"""
-    return [*run_ptx(ptx, [*left, *right, *total], "=f," * 4 + "r," * 6 + "f,f,f,f")]
-
-
-def _words(array: Any) -> list[list[ir.Value]]:
-    """For each eight rows in `quarters`, a thread's words. A zero makes their number even."""
-    i32, count = ir.IntegerType.get_signless(32), array.layout.vector_length // 2
-    groups = []
-    for registers in array.registers.reshape(len(array.registers), -1):
-        vectors = (vector.bitcast(ir.VectorType.get((count,), i32), x) for x in registers)
-        words = [vector.extract(x, [], [i]) for x in vectors for i in range(count)]
-        groups.append(words + [mgpu.c(0, i32)] * (len(words) % 2))
-    return groups
 
 
 def uniform(x: jax.Array) -> jax.Array:
@@ -182,9 +137,9 @@ def sync_warp() -> None:
 
 def _lane_ptx(ptx: str, x: jax.Array, outputs: int) -> list[jax.Array]:
     """Runs PTX, with scratch `t` and predicate `p`, from one word a thread to `outputs` more."""
-    result = plgpu.ShapeDtypeStruct((THREADS,), I32, layout=per_thread())
+    result = plgpu.ShapeDtypeStruct(x.shape, I32, layout=per_thread(x.size))
 
-    @plgpu.inline_mgpu(arg_types=(per_thread(),), return_type=[result] * outputs)
+    @plgpu.inline_mgpu(arg_types=(per_thread(x.size),), return_type=[result] * outputs)
     def run(_: Any, array: Any) -> list[Any]:
         register = array.registers.item()
         code = f"{{ .reg .b32 t; .reg .pred p; {ptx} }}"

@@ -9,31 +9,63 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, store_swizzled, sync
-from pallas_kernels.mosaic.launch import ceil_div, round_up
-from pallas_kernels.mosaic.layouts import BAND, BF16, F32, MMA, Tile, floats, load, swizzled
+from pallas_kernels.mosaic.launch import round_up
+from pallas_kernels.mosaic.layouts import (
+    BAND,
+    BF16,
+    F32,
+    MMA,
+    Tile,
+    floats,
+    load,
+    swizzled,
+    widest_swizzle,
+)
+from pallas_kernels.mosaic.products import tf32
 from pallas_kernels.mosaic.products.tensor_cores import (
-    Pair,
     exact_terms,
     matmul,
-    matmuls,
     significant_pairs,
     split,
 )
+from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.ring.records import CHECKPOINT, History, Memory
 
 #: The columns of a panel, unless they do not divide K.
 PANEL = 64
 #: Bytes of the 16 records that one tensor-core instruction folds.
 RECORD_SWIZZLE = 32
+#: Spare columns that spread the rows of float32 vectors over the shared-memory banks.
+SKEW = 4
+#: Two lanes to a row, 16 lanes apart, so that neighbours load from different banks of a swizzle.
+HALF_ROWS = Tile(
+    plgpu.Layout.TILED(
+        plgpu.Tiling(((BAND, 8), (16, 8), (4,))), warp_dims=(-5,), lane_dims=(-2, -3), vector_dim=-1
+    )
+)
+
+
+class Probing(NamedTuple):
+    """How many vectors a checkpoint is multiplied by, and a dtype that holds them."""
+
+    vectors: int
+    exact: DTypeLike = F32
+
+    @property
+    def rows(self) -> int:
+        """The tensor cores take eight at once."""
+        return round_up(self.vectors, 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,29 +101,40 @@ class Checkpoint:
         slab_smem = self.smem.state.at[: self._height(first_row)]
         copies.copy_in(self.pool, corner, slab_smem, self.smem.arrived.at[CHECKPOINT])
 
-    def scratch(self, count: int) -> Any:
-        """Room for `count` vectors as rows: all their first terms, then all their second."""
-        return swizzled((self.terms * count, self.pool.shape[3]), BF16)
+    def scratch(self, probes: Probing) -> Any:
+        """Room for the probes as rows. For a bfloat16 checkpoint, term after term."""
+        K = self.pool.shape[3]
+        if self.pool.dtype != BF16:
+            return floats(probes.rows, K + SKEW)
+        return swizzled((min(self.terms, exact_terms(probes.exact)) * probes.rows, K), BF16)
 
-    def prepare(self, vectors: jax.Array, terms_smem: Ref) -> None:
-        """Lays out the rows of `vectors` in `scratch`. A `commit_smem` must follow."""
-        for i, part in enumerate(split(vectors, self.terms)):
-            store(terms_smem.at[i * len(part) : (i + 1) * len(part)], part)
+    def prepare(self, probes: Probing, prepared: Ref, vectors: jax.Array) -> None:
+        """Lays out the rows of `vectors` in `scratch`. A `sync` must follow."""
+        if self.pool.dtype != BF16:
+            store(prepared.at[:, : vectors.shape[1]], vectors)
+            return
+        for i, part in enumerate(split(vectors, prepared.shape[0] // probes.rows)):
+            store(prepared.at[pl.ds(i * probes.rows, probes.rows)], part)
+        publish()
 
-    def multiply(self, terms_smem: Ref, products_smem: Ref) -> None:
+    def multiply(self, probes: Probing, prepared: Ref, products_smem: Ref) -> None:
         """Sets column p of `products_smem` to the checkpoint times vector p. Follows `fetch()`."""
-        state_smem, count = self.smem.state, terms_smem.shape[0] // self.terms
+        times = _times_in_bfloat16 if self.pool.dtype == BF16 else _times_in_tf32
+        if self.pool.dtype == F32 and probes.vectors == 2:
+            times = _times_by_threads
         for passed, first_row in enumerate(self.slabs):
             if passed:
                 commit_smem()  # Every warp has finished with the slab that this one replaces.
                 self.fetch(first_row)
             copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
-
-            @pl.loop(0, ceil_div(self._height(first_row), BAND))
-            def _band(i: jax.Array, first_row: int = first_row) -> None:
-                y = _times(state_smem.at[_nth(i, BAND)], terms_smem)
-                last, *rest = (y[:, n * count : (n + 1) * count] for n in range(self.terms)[::-1])
-                store(products_smem.at[_nth(i, BAND, first_row), :count], sum(rest, last))
+            height = round_up(self._height(first_row), BAND)
+            for row in range(0, height, 2 * BAND):
+                rows = min(2 * BAND, height - row)
+                ends = (
+                    self.smem.state.at[pl.ds(row, rows)],
+                    products_smem.at[pl.ds(first_row + row, rows)],
+                )
+                times(probes, prepared, *ends)
 
     def fold(
         self,
@@ -191,19 +234,32 @@ def _each_band(rows: int, visit: Callable[[jax.Array, int], None]) -> None:
         visit(jnp.int32(whole), rest)
 
 
-def _times(band_smem: Ref, terms_smem: Ref) -> jax.Array:
-    """`band_smem @ terms_smem.T`, exact but for the float32 sum."""
-    if band_smem.dtype == BF16:
-        return matmul([(band_smem, terms_smem.T)])
-    K = band_smem.shape[1]
-    width = math.gcd(K, PANEL)
+def _times_in_bfloat16(probes: Probing, terms_smem: Ref, rows_smem: Ref, products: Ref) -> None:
+    y = matmul([(rows_smem, terms_smem.T)])
+    first, *rest = (y[:, i : i + probes.rows] for i in range(0, y.shape[1], probes.rows))
+    store(products.at[:, : probes.rows], sum(rest, first))
 
-    def panel(start: int) -> tuple[list[Pair], None]:
-        columns = slice(start, start + width)
-        parts = split(load(band_smem.at[:, columns], MMA.layout), exact_terms(band_smem.dtype))
-        return [(part, terms_smem.at[:, columns].T) for part in reversed(parts)], None
 
-    parts = []
-    for first in range(0, K, 2 * PANEL):  # The registers hold the terms of this many columns.
-        parts += matmuls(*map(panel, range(first, min(first + 2 * PANEL, K), width)))
-    return sum(parts[1:], parts[0])
+def _times_in_tf32(probes: Probing, vectors_smem: Ref, rows_smem: Ref, products: Ref) -> None:
+    """Each panel has a sum of its own, because the tensor cores truncate theirs."""
+    # A load takes whole tiles of the swizzle.
+    whole = widest_swizzle(rows_smem.shape[1], rows_smem.dtype) // rows_smem.dtype.itemsize
+
+    def panel(start: int) -> jax.Array:
+        offset = start % whole
+        tile = load(rows_smem.at[:, pl.ds(start - offset, whole)], tf32.LEFT)
+        left = tf32.terms(tile[:, offset : offset + tf32.PANEL], rows_smem.dtype)
+        right = load(vectors_smem.at[:, pl.ds(start, tf32.PANEL)], tf32.RIGHT)
+        return tf32.panel_product(left, tf32.terms(right, probes.exact))
+
+    first, *rest = map(panel, range(0, rows_smem.shape[1], tf32.PANEL))
+    store(products.at[:, : probes.rows], sum(rest, first))
+
+
+def _times_by_threads(probes: Probing, vectors_smem: Ref, rows_smem: Ref, products: Ref) -> None:
+    """For one token, multiplying takes fewer instructions than splitting for the tensor cores."""
+    rows = load(rows_smem, HALF_ROWS.layout)
+    vectors = (vectors_smem.at[p, : rows.shape[1]] for p in range(probes.vectors))
+    sums = [jnp.sum(rows * HALF_ROWS.load_columns(x, rows.shape), axis=1) for x in vectors]
+    for p, total in enumerate(sums):
+        store(products.at[:, p], total)

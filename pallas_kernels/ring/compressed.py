@@ -18,14 +18,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
-from pallas_kernels.mosaic.layouts import F32, I8, MMA, Tile, floats, load
+from pallas_kernels.mosaic.launch import round_up
+from pallas_kernels.mosaic.layouts import BAND, F32, I8, MMA, Tile, floats, load
+from pallas_kernels.mosaic.products.digits import JOINED, digit_product
 from pallas_kernels.mosaic.products.tensor_cores import (
     exact_terms,
-    integer_matmul,
     matmul,
     significant_pairs,
 )
-from pallas_kernels.ring.checkpoint import Update, stage, staging
+from pallas_kernels.ring.checkpoint import Probing, Update, stage, staging
 from pallas_kernels.ring.records import CHECKPOINT, SCALES, History, Memory
 from pallas_kernels.ring.rounding import (
     STRIP,
@@ -48,7 +49,7 @@ SKEW = 16
 class Vectors(NamedTuple):
     """Vectors times the checkpoint's `scales`, ready to be multiplied."""
 
-    #: [2, vector, K]: the high and the low bytes of their integers.
+    #: [vector, 2, K]: the high and the low bytes of their integers.
     digits: Ref
     #: [2, vector]: what an integer of one stands for, and the vector's product with `right`.
     factors: Ref
@@ -90,10 +91,11 @@ class CompressedCheckpoint:
         for pieces, barrier in zip(self.held.pieces(self.V), (SCALES, CHECKPOINT), strict=True):
             copies.copy_bytes_in(self.stored, pieces, self.smem.arrived.at[barrier])
 
-    def scratch(self, count: int) -> Vectors:
-        return Vectors(plgpu.SMEM((2, count, self.pool.shape[3] + SKEW), I8), floats(2, count))
+    def scratch(self, probes: Probing) -> Vectors:
+        digits = plgpu.SMEM((probes.rows, 2, self.pool.shape[3] + SKEW), I8)
+        return Vectors(digits, floats(2, probes.rows))
 
-    def prepare(self, vectors: jax.Array, prepared: Vectors) -> None:
+    def prepare(self, probes: Probing, prepared: Vectors, vectors: jax.Array) -> None:
         copies.wait(self.smem.arrived.at[SCALES], 0)
         shape, tile = vectors.shape, Tile.spanning(vectors.shape[1])
         scales, right = (tile.load_columns(self.held.columns.at[i], shape) for i in range(2))
@@ -101,24 +103,27 @@ class CompressedCheckpoint:
         unit = jnp.max(jnp.abs(vectors), axis=1) * (1 / FULL_SCALE) + TINY
         integers = nearest(vectors * tile.rows(reciprocal(unit), shape))
         for i, digits in enumerate([(integers + 128) >> 8, integers]):
-            store(prepared.digits.at[i, :, : shape[1]], digits)
+            store(prepared.digits.at[:, i, : shape[1]], digits)
         store(prepared.factors.at[0], unit)
         store(prepared.factors.at[1], jnp.sum(vectors * right, axis=1))
 
-    def multiply(self, prepared: Vectors, products_smem: Ref) -> None:
+    def multiply(self, probes: Probing, prepared: Vectors, products_smem: Ref) -> None:
         copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
-        shape = self.held.rows.shape[0], prepared.factors.shape[1]
+        held, shape = self.held, (BAND, count := round_up(probes.vectors, 4))
+        unit, along = (JOINED.load_columns(prepared.factors.at[i, :count], shape) for i in range(2))
 
-        def share(strip: int) -> jax.Array:
-            columns = slice(strip * STRIP, (strip + 1) * STRIP)
-            digits = [prepared.digits.at[i, :, columns] for i in range(2)]
-            integers = integer_matmul(self.held.codes.at[strip], digits)
-            return integers.astype(F32) * MMA.rows(self.held.steps(strip), shape)
+        def share(rows: pl.Slice, strip: int) -> jax.Array:
+            codes = held.codes.at[strip, rows]
+            integers = digit_product(codes, prepared.digits, count, strip * STRIP)
+            return integers.astype(F32) * JOINED.load_rows(held.rows.at[rows, strip], shape)
 
-        first, *rest = map(share, range(self.held.strips))
-        unit, along = (MMA.load_columns(prepared.factors.at[i], shape) for i in range(2))
-        products = sum(rest, first) * unit + MMA.rows(self.held.left(), shape) * along
-        store(products_smem.at[:, : shape[1]], products)
+        # Unrolled for more probes, it is slower.
+        @pl.loop(0, held.rows.shape[0] // BAND, unroll=count == 4)
+        def _band(i: jax.Array) -> None:
+            rows = pl.ds(pl.multiple_of(jnp.int32(i) * BAND, BAND), BAND)
+            first, *rest = (share(rows, strip) for strip in range(held.strips))
+            left = JOINED.load_rows(held.rows.at[rows, held.strips], shape)
+            store(products_smem.at[rows, :count], sum(rest, first) * unit + left * along)
 
     def fold(
         self, history: History, update: Update | None = None, *, multiplied: bool = True
@@ -127,7 +132,8 @@ class CompressedCheckpoint:
 
         def rewrite(state: Strips, keys: jax.Array, staged: Staged) -> None:
             left, changes = self._survey(history, update, keys, staged)
-            pl.when(changes)(lambda: self.held.round(state, left, staged.sums, self.stored, self.V))
+            scratch = staged.sums, staged.vectors.at[3]
+            pl.when(changes)(lambda: self.held.round(state, left, scratch, self.stored, self.V))
 
             @pl.when(~changes)
             def _only_decay() -> None:
@@ -188,7 +194,7 @@ class CompressedCheckpoint:
         `left` is one step of power iteration from `right`, which leaves the old codes out.
         """
         held, V, (depth, K) = self.held, self.V, keys.shape
-        tile, facts_smem = Tile.spanning(K), staged.sums.at[2]
+        tile, facts_smem = Tile.spanning(K), staged.sums.at[0]
         scales, right = (load(held.columns.at[i], tile.per_column) for i in range(2))
         right, inverses = right * scales, reciprocal(scales)
         direction = (right + TINY) * reciprocal(jnp.max(jnp.abs(right)))

@@ -1,160 +1,173 @@
 """The dot products of a step's probes with the history's keys, and with one another.
 
-Column p of `dots_smem` gets probe p's: a row for each ring entry, and then one for each probe. Each
-is of normalised probes, and includes the decay between the two. Those with a dead entry or a later
-token hold anything.
+Probe 2 t is the k of token t, and probe 2 t + 1 its q. Column p of `dots_smem` gets probe p's: a
+row for each ring entry, and then one for each probe. Each includes the decay between the two.
+Those with a dead entry or a later token hold anything.
+
+The probes meet the checkpoint and the ring's keys without the factors that are one number for a
+whole probe. Their product is its *reach*, which `solve` applies to the sum of both results.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
+from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import commit_smem
+from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import BF16, Tile, floats, full, load
-from pallas_kernels.mosaic.products.tensor_cores import exact_terms, significant_pairs, split
-from pallas_kernels.mosaic.warps import quarters, store_row_products
-from pallas_kernels.ring.records import History
+from pallas_kernels.mosaic.layouts import WARP, Tile, floats, iota, load
+from pallas_kernels.mosaic.products import tf32
+from pallas_kernels.mosaic.warps import on_warps, sync_warp
+from pallas_kernels.ring.inputs import Inputs
+from pallas_kernels.ring.records import GATEKEEPER, History
 
 _DOTS = Tile.by_rows(lanes=8, vector=1)
+#: The rows of `Probes.facts`. The first two have a column for each token, and the rest for each
+#: probe: its log decay since the history, what normalises it, and its reach.
+BETAS, LOG_DECAYS, PATHS, SCALES, REACHES = range(5)
+FACTS = floats(5, WARP)
 
 
 class Probes(NamedTuple):
-    """A row for each probe."""
+    inputs: Inputs
+    #: A row for each probe, before it is normalised, and a dtype that holds those.
+    raw: Ref
+    exact: DTypeLike
+    facts: Ref
 
-    #: As the tokens have them, before they are normalised.
-    raw_smem: Ref
-    #: What normalises each.
-    scales: jax.Array
-    #: The log decay since the history.
-    paths: jax.Array
-    tokens: int
-    #: The bfloat16 terms that hold a raw probe, and the most that are worth multiplying.
-    terms: int
-    precision: int
-
-
-def dot_rows(depth: int, count: int) -> int:
-    return depth + round_up(count, 16)
+    def measure(self, raw: jax.Array) -> jax.Array:
+        """The probes' scales, which it also stores. In `Tile.spanning`, warp t has token t's."""
+        (count, K), rule = raw.shape, self.inputs.rule
+        is_query = (iota(count, Tile.spanning(K).per_row) & 1) == 1
+        scales = jnp.where(is_query, jnp.float32(rule.query_scale(K)), jnp.float32(1))
+        if rule.l2norm:
+            scales *= gates.inverse_norm(jnp.sum(raw * raw, axis=1))
+        store(self.facts.at[SCALES, :count], scales)
+        return scales
 
 
 class HeadGate(NamedTuple):
     """GDN's decay is one number for each pair, so the tensor cores multiply the raw vectors."""
 
-    #: For each row of the dots: its log decay until the history ends, and its scale.
-    logs: Ref
-    scales: Ref
-    #: Three warps' shares of the raw products. The other one's waits in the dots' place.
+    probes: Probes
+    #: Each warp's share of the raw products: a row for each probe, and then for each ring entry.
     shares: Ref
 
     @staticmethod
-    def scratch(depth: int, count: int, K: int) -> list[Any]:
-        rows = dot_rows(depth, count)
-        return [floats(2, rows), floats(3, rows, count)]
+    def scratch(depth: int, count: int, K: int) -> Any:
+        return floats(4, count + depth, count)
 
-    @classmethod
-    def of(cls, vectors: Ref, shares: Ref) -> "HeadGate":
-        return cls(vectors.at[0], vectors.at[1], shares)
+    def share(self) -> list[jax.Array]:
+        """Stores the gates, before a `sync`. Returns the log decays that it does not store."""
+        inputs, facts = self.probes.inputs, self.probes.facts
 
-    def share(self, history: History, paths: Sequence[jax.Array]) -> None:
-        """Before a `sync`, and then `decays`."""
-        assert history.ages is not None
-        store(self.logs.at[: history.depth], history.ages)
-        store(self.scales.at[: history.depth], full((history.depth,), 1, _DOTS.per_row))
-        for p, path in enumerate(paths):
-            store(self.logs.at[history.depth + p], -path)
+        @on_warps(GATEKEEPER)
+        def _gates() -> None:
+            inputs.share_gates(facts.at[BETAS], facts.at[LOG_DECAYS])
+            sync_warp()
+            paths = inputs.paths([facts[LOG_DECAYS, t] for t in range(inputs.size)])
+            for p in range(2 * inputs.size):
+                facts[PATHS, p] = paths[p // 2]
 
-    def decays(self, history: History, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-        """The probes' paths, and the history's decay."""
-        own = self.logs.at[history.depth : history.depth + shape[0]]
-        return -load(own, Tile.spanning(shape[1]).per_row), history.decay
+        return []
 
     def take_dots(
-        self, history: History, probes: Probes, await_history: Callable[[], None], dots_smem: Ref
+        self,
+        history: History,
+        prepare: Callable[[jax.Array], None],
+        await_keys: Callable[[], None],
+        dots_smem: Ref,
     ) -> None:
-        """Includes a `commit_smem`. The dots need one more `sync`."""
-        (count, K), depth, shape = probes.raw_smem.shape, history.depth, dots_smem.shape
-        own, keys_smem = slice(depth, depth + count), history.smem.keys
+        """Also has the checkpoint `prepare` its vectors. A `sync` must follow."""
+        probes, facts, depth = self.probes, self.probes.facts, history.depth
+        (count, K), keys_smem = probes.raw.shape, history.smem.keys
 
-        def terms(ref: Ref, exact: int) -> list[jax.Array]:
-            if ref.dtype == BF16:
-                return [load(ref, quarters(K), BF16)]
-            return split(load(ref, quarters(K)), min(exact, probes.precision))
+        @on_warps(0, probes.inputs.size)
+        def _vectors() -> None:
+            prepare(raw := load(probes.raw, Tile.spanning(K).layout))
+            paths = load(facts.at[PATHS, :count], Tile.spanning(K).per_row)
+            store(facts.at[REACHES, :count], probes.measure(raw) * jnp.exp(paths))
 
-        def multiply(left: list[jax.Array], rows: slice) -> None:
-            pairs = significant_pairs(left, right, probes.precision)
-            store_row_products(dots_smem.at[rows], self.shares.at[:, rows], pairs)
+        own = tf32.terms(load(probes.raw, tf32.quarters(K)), probes.exact)
+        tf32.store_shares(self.shares.at[:, :count], own, own)
+        await_keys()
+        keys = tf32.terms(load(keys_smem, tf32.quarters(K)), keys_smem.dtype)
+        tf32.store_shares(self.shares.at[:, count:], keys, own)
+        sync()
+        dots = self._total(pl.ds(count, depth))
+        store(dots_smem.at[:depth], dots * history.weights(_DOTS, dots.shape))
 
-        store(self.scales.at[own], probes.scales)
-        right = terms(probes.raw_smem, probes.terms)
-        multiply(right, own)
-        await_history()
-        multiply(terms(keys_smem, exact_terms(keys_smem.dtype)), slice(depth))
-        commit_smem()
-        others = (load(self.shares.at[i], _DOTS.layout) for i in range(3))
-        since = _DOTS.load_rows(self.logs, shape) - _DOTS.load_columns(self.logs.at[own], shape)
-        scales = _DOTS.load_rows(self.scales, shape)
-        scales *= _DOTS.load_columns(self.scales.at[own], shape)
-        store(dots_smem, sum(others, load(dots_smem, _DOTS.layout)) * scales * jnp.exp(since))
+        @on_warps(0, (probes.inputs.size + 1) // 2)
+        def _among_probes() -> None:
+            dots = self._total(pl.ds(0, round_up(count, 16)))
 
-    def scale(self, history: History, p: int) -> jax.Array:
-        return self.scales[history.depth + p]
+            def pair(fact: int) -> tuple[jax.Array, jax.Array]:
+                earlier, later = (facts.at[fact, :size] for size in dots.shape)
+                return _DOTS.load_rows(earlier, dots.shape), _DOTS.load_columns(later, dots.shape)
+
+            (before, after), (left, right) = pair(PATHS), pair(SCALES)
+            store(dots_smem.at[depth:], dots * left * right * jnp.exp(after - before))
+
+    def _total(self, rows: pl.Slice) -> jax.Array:
+        first, *rest = (load(self.shares.at[warp, rows], _DOTS.layout) for warp in range(4))
+        return sum(rest, first)
 
 
 class ChannelGates(NamedTuple):
     """`HeadGate` for KDA, whose decay differs in each channel. The threads share the work."""
 
-    #: A row for each probe's path, and then the history's decay.
+    probes: Probes
+    #: A row for each probe's log decay since the history, and then the history's decay.
     paths: Ref
-    scales: Ref
 
     @staticmethod
-    def scratch(depth: int, count: int, K: int) -> list[Any]:
-        return [floats(count + 2, K)]
+    def scratch(depth: int, count: int, K: int) -> Any:
+        return floats(count + 1, K)
 
-    @classmethod
-    def of(cls, vectors: Ref) -> "ChannelGates":
-        return cls(vectors, vectors.at[vectors.shape[0] - 1])
-
-    def share(self, history: History, paths: Sequence[jax.Array]) -> None:
-        store(self.paths.at[self.paths.shape[0] - 2], history.decay)
-        for p, path in enumerate(paths):
+    def share(self) -> list[jax.Array]:
+        inputs = self.probes.inputs
+        on_warps(GATEKEEPER)(lambda: inputs.share_gates(self.probes.facts.at[BETAS], None))
+        logs = [gate.log_decay(inputs.rule) for gate in inputs.channel_gates]
+        for p, path in enumerate(path for path in inputs.paths(logs) for _ in "kq"):
             store(self.paths.at[p], path)
-
-    def decays(self, history: History, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-        tile = Tile.spanning(shape[1])
-        paths = load(self.paths.at[: shape[0]], tile.layout)
-        return paths, tile.load_columns(self.paths.at[shape[0]], shape)
+        return logs
 
     def take_dots(
-        self, history: History, probes: Probes, await_history: Callable[[], None], dots_smem: Ref
+        self,
+        history: History,
+        prepare: Callable[[jax.Array], None],
+        await_keys: Callable[[], None],
+        dots_smem: Ref,
     ) -> None:
-        (count, K), depth = probes.raw_smem.shape, history.depth
-        tile, shape = Tile.spanning(K), (count, K)
-        store(self.scales.at[:count], probes.scales)
-        commit_smem()
-        await_history()
-        keys = history.keys()
-        normalized = load(probes.raw_smem, tile.layout) * tile.rows(probes.scales, shape)
+        probes, depth, shape = self.probes, history.depth, self.probes.raw.shape
+        count, tile, tokens = shape[0], Tile.spanning(shape[1]), probes.inputs.size
+        store(self.paths.at[count], history.decay)
+        sync()
+        raw, paths = (load(x, tile.layout) for x in (probes.raw, self.paths.at[:count]))
+        scales = probes.measure(raw)
+        store(probes.facts.at[REACHES, :count], scales)
+        on_warps(0, tokens)(
+            lambda: prepare(raw * jnp.exp(paths) * tile.load_columns(self.paths.at[count], shape))
+        )
+        sync()
+        await_keys()
+        keys, normalized = history.keys(), raw * tile.rows(scales, shape)
 
         def dots(matrix: jax.Array, x: jax.Array) -> jax.Array:
             return jnp.sum(matrix * tile.columns(x, matrix.shape), axis=1)
 
-        @pl.loop(0, probes.tokens, unroll=math.gcd(probes.tokens, 2))
+        @pl.loop(0, tokens, unroll=math.gcd(tokens, 2))
         def _token(t: jax.Array) -> None:
             here = load(self.paths.at[2 * t], tile.per_column)
             # Rows of later tokens would grow; the minimum keeps those unused sums finite.
-            since = jnp.minimum(tile.columns(here, shape) - probes.paths, 0.0)
-            earlier = normalized * jnp.exp(since)
+            earlier = normalized * jnp.exp(jnp.minimum(tile.columns(here, shape) - paths, 0.0))
             for p in (2 * t, 2 * t + 1):
-                x, scale = load(probes.raw_smem.at[p], tile.per_column), self.scales[p]
+                x, scale = load(probes.raw.at[p], tile.per_column), probes.facts[SCALES, p]
                 store(dots_smem.at[depth : depth + count, p], dots(earlier, x) * scale)
-                store(dots_smem.at[:depth, p], dots(keys, x * jnp.exp(here)) * scale)
-
-    def scale(self, history: History, p: int) -> jax.Array:
-        return self.scales[p]
+                store(dots_smem.at[:depth, p], dots(keys, x * jnp.exp(here)))

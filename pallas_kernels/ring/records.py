@@ -1,6 +1,8 @@
 """Reads and appends ring records."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,25 +13,37 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import gather, sync
+from pallas_kernels.mosaic.intrinsics import Index, agree, gather, sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import BAND, THREADS, Tile, full, iota, load, swizzled
+from pallas_kernels.mosaic.layouts import (
+    BAND,
+    THREADS,
+    WARP,
+    Tile,
+    floats,
+    full,
+    iota,
+    load,
+    per_thread,
+    swizzled,
+)
+from pallas_kernels.mosaic.rows import store_rows
+from pallas_kernels.mosaic.target import has
+from pallas_kernels.mosaic.warps import on_warps, warp_cumsum
 from pallas_kernels.ring.rounding import Head
 from pallas_kernels.spec import Array, Device, Heads, Ring, is_compressed
 
+Vectors = Sequence[jax.Array]
 #: The most of a checkpoint that is in shared memory at once, so that Hopper's SM holds two blocks.
 #: A smaller GPU takes less, to leave the second figure for all else.
+
 SLAB_BYTES, OTHER_BYTES = 72 * 1024, 64 * 1024
-#: A row and a column for each record.
-_PAIRS = Tile.spanning(16)
+#: Until a block's first barrier each warp has a job of its own, so that their loads overlap:
+#: the copies, the tokens' gates, the records' ages, and prefetching for later blocks.
+COPIER, GATEKEEPER, HISTORIAN, SCOUT = range(4)
 #: The barriers of a ring kernel.
 CHECKPOINT, DELTAS, KEYS, LOG_DECAYS, SCALES = range(5)
 ARRIVED = copies.Barriers(count=5, copies=1)
-
-
-def factor(log: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """exp(log) for records or probes, from a value for each row (GDN) or each element (KDA)."""
-    return jnp.exp(log) if log.ndim == 2 else Tile.spanning(shape[1]).rows(jnp.exp(log), shape)
 
 
 class Memory(NamedTuple):
@@ -40,7 +54,8 @@ class Memory(NamedTuple):
     state: Ref
     deltas: Ref
     keys: Ref
-    #: Only KDA has this.
+    #: For KDA each record's log decay since it was written, in each channel. For GDN a row with
+    #: the decay itself, and a row that starts with the checkpoint's.
     ages: Ref
     arrived: Ref = None
 
@@ -52,7 +67,7 @@ class Memory(NamedTuple):
         depth = round_up(ring.length, 16)  # The tensor cores fold 16 records at once.
         deltas, keys, ages = (plgpu.SMEM((depth, x.shape[-1]), x.dtype) for x in ring[:3])
         state = Head.scratch(pool) if is_compressed(pool) else swizzled((rows, heads.K), pool.dtype)
-        return cls(state, deltas, keys, ages if heads.kda else None)
+        return cls(state, deltas, keys, ages if heads.kda else floats(2, WARP))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +78,6 @@ class History:
     count: jax.Array
     #: The checkpoint's decay since it was written: a scalar, or a channel a thread for KDA.
     decay: jax.Array
-    #: Each record's log decay since it was written. KDA keeps it in shared memory.
-    ages: jax.Array | None
 
     @property
     def depth(self) -> int:
@@ -76,10 +89,15 @@ class History:
 
     def keys(self) -> jax.Array:
         """Each key times the decay since it was written."""
-        layout = Tile.spanning(self.smem.keys.shape[1]).layout
-        keys = load(self.smem.keys, layout)
-        ages = load(self.smem.ages, layout) if self.ages is None else self.ages
-        return self._live(keys * factor(ages, keys.shape))
+        tile = Tile.spanning(self.smem.keys.shape[1])
+        keys = load(self.smem.keys, tile.layout)
+        if self.decay.ndim:
+            return self._live(keys * jnp.exp(load(self.smem.ages, tile.layout)))
+        return self._live(keys * self.weights(tile, keys.shape))
+
+    def weights(self, tile: Tile, shape: tuple[int, ...]) -> jax.Array:
+        """For GDN, each record's decay since it was written."""
+        return tile.load_rows(self.smem.ages.at[0, : self.depth], shape)
 
     def _live(self, x: jax.Array) -> jax.Array:
         tile = Tile.spanning(x.shape[1])
@@ -103,44 +121,76 @@ class Records:
         keys = ring.keys.at[slot, self.heads.key_head(head)]
         return ring.deltas.at[slot, head], keys, ring.log_decays.at[slot, head]
 
-    def fetch(self, count: jax.Array) -> None:
-        """Starts loading the first `count` records, and never touches the rest."""
-        smem, (deltas, keys, logs) = self.smem, self.entries
-        copies.copy_rows_in(keys, count, smem.keys, smem.arrived.at[KEYS])
-        copies.copy_rows_in(deltas, count, smem.deltas, smem.arrived.at[DELTAS])
+    def fetch(
+        self,
+        cursor: jax.Array,
+        fetch_checkpoint: Callable[[], None],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> History:
+        """Starts loading the first `cursor` records, and then the checkpoint. Includes a `sync`.
+
+        Work on the ring thus overlaps the checkpoint's transfer. A kernel starts its own loads
+        before this, or they wait behind that transfer, and first uses them `meanwhile`.
+        From here on it uses the history's `count`, on which all its warps agree. A `cursor` that
+        does not fit the ring gives a history of NaN. The deltas and keys may be used after `wait`.
+        """
+        smem, length = self.smem, self.ring.length
+
+        def start() -> None:
+            (deltas, keys, logs), count = self.entries, jnp.clip(cursor, 0, length)
+            copies.copy_rows_in(keys, count, smem.keys, smem.arrived.at[KEYS])
+            copies.copy_rows_in(deltas, count, smem.deltas, smem.arrived.at[DELTAS])
+            if self.heads.kda:
+                copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
+            fetch_checkpoint()
+
+        on_warps(COPIER)(start) if has("TMA") else start()
+        if not self.heads.kda:
+            on_warps(HISTORIAN)(lambda: self._age(cursor))
+        meanwhile()
+        count = agree(jnp.minimum(cursor, length))
+        decay = gates.decay(self._age_channels(count)) if self.heads.kda else smem.ages[1, 0]
+        return History(smem, count, jnp.where(cursor == count, decay, jnp.nan))
+
+    def wait(self, parts: Sequence[int] = (KEYS, DELTAS)) -> None:
+        for part in parts:
+            copies.wait(self.smem.arrived.at[part], 0)
+
+    def write(
+        self, first: jax.Array, count: Index, deltas: Vectors, keys: Vectors, log_decays: Vectors
+    ) -> None:
+        """The first `count` of some records, from the entry `first` on."""
+        own_deltas, shared_keys, logs = self.entries
+        store_rows(own_deltas, first, count, deltas)
+        pl.when(self.heads.leads(self.head))(lambda: store_rows(shared_keys, first, count, keys))
         if self.heads.kda:
-            copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
+            store_rows(logs, first, count, log_decays)
+            return
 
-    def load_logs(self) -> jax.Array | None:
-        """GDN's log decays, dead ones too. They are few, and so need not wait for the cursor."""
-        if self.heads.kda:
-            return None
-        entry = iota(self.smem.keys.shape[0], _PAIRS.per_column)
-        return gather(self.entries[2], [entry], entry < self.ring.length, _PAIRS.per_column)
+        @on_warps(HISTORIAN)
+        def _scalars() -> None:
+            for i, log in enumerate(log_decays):
+                pl.when(i < count)(functools.partial(store, logs.at[first + i], log))
 
-    def history(self, count: jax.Array, logs: jax.Array | None) -> History:
-        """Follows `fetch`. The deltas and keys may be used after `wait`."""
-        total, ages = self._channel_ages(count) if logs is None else self._ages(count, logs)
-        return History(self.smem, count, gates.decay(total), ages)
+    def set_cursor(self, fields: dict[int, Index]) -> None:
+        @on_warps(COPIER)
+        def _store() -> None:
+            for field, value in fields.items():
+                self.ring.cursors[self.slot, self.head, field] = jnp.int32(value)
 
-    def wait(self) -> None:
-        copies.wait(self.smem.arrived.at[KEYS], 0)
-        copies.wait(self.smem.arrived.at[DELTAS], 0)
+    def _age(self, count: jax.Array) -> None:
+        """A lane for each record. Its loads are small, so they do not wait for `count`."""
+        entries = iota(WARP), iota(WARP) + 1
+        logs = [
+            gather(self.entries[2], [i], i < self.ring.length, per_thread(WARP)) for i in entries
+        ]
+        own, following = (jnp.where(i < count, x, 0.0) for i, x in zip(entries, logs, strict=True))
+        ages = warp_cumsum(following, reverse=True)
+        store(self.smem.ages.at[0], jnp.exp(ages))
+        store(self.smem.ages.at[1], gates.decay(ages + own))
 
-    def write(self, entry: jax.Array, delta: jax.Array, key: jax.Array, log: jax.Array) -> None:
-        deltas, keys, logs = self.entries
-        store(deltas.at[entry], delta)
-        store(logs.at[entry], log)
-        pl.when(self.heads.leads(self.head))(lambda: store(keys.at[entry], key))
-
-    def _ages(self, count: jax.Array, logs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shape = (self.smem.keys.shape[0],) * 2
-        logs = jnp.where(iota(shape[1], _PAIRS.per_column) < count, logs, 0.0)
-        row, column = _PAIRS.indices(shape)
-        later = jnp.where(column > row, _PAIRS.columns(logs, shape), 0.0)
-        return jnp.sum(logs), jnp.sum(later, axis=1)
-
-    def _channel_ages(self, count: jax.Array) -> tuple[jax.Array, None]:
+    def _age_channels(self, count: jax.Array) -> jax.Array:
+        """Returns the sum of all log decays."""
         copies.wait(self.smem.arrived.at[LOG_DECAYS], 0)
 
         def age(i: jax.Array, later: jax.Array) -> jax.Array:
@@ -151,4 +201,4 @@ class Records:
             store(entry, later)
             return later + log
 
-        return pl.loop(0, count, init_carry=full((self.heads.K,), 0))(age), None
+        return pl.loop(0, count, init_carry=full((self.heads.K,), 0))(age)

@@ -10,14 +10,15 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common import gates
 from pallas_kernels.common.fusion import Fusion
 from pallas_kernels.common.head_blocks import Block
-from pallas_kernels.common.tokens import load_token
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import agree, sync
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import I32, floats, full
 from pallas_kernels.mosaic.target import is_live
+from pallas_kernels.mosaic.warps import sync_warp
 from pallas_kernels.ring.block import RingBlock, launch_ring
 from pallas_kernels.ring.checkpoint import Update
+from pallas_kernels.ring.inputs import Inputs
 from pallas_kernels.ring.solve import solve
 from pallas_kernels.spec import (
     DRAFTS,
@@ -59,31 +60,27 @@ def replay_decode(
         block: Block, r: RingBlock, tokens: Tokens, force_flush: Ref, write_pos: Ref, out: Ref
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
-        slot, out = block.slots[row], out.at[row, 0, head]
+        slot, out = block.slot, out.at[row, 0, head]
         which, conv_slot = r.which(block, slot), r.conv_slot(block, slot)
+        inputs = Inputs(block, tokens, rule, row)
+        fusion = r.around and Fusion(block, r.around, inputs.tokens[0], norm)
+        sync_warp()  # Or the compiler would start those loads only once the slot has arrived.
         live = steps = is_live(slot, pool)
         if r.around and r.conv_slots is not None:
             live = steps = live & is_live(conv_slot, r.around.conv_state)
         if cursors is None:
             steps &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
 
-        @block.when(steps)
+        @pl.when(steps)
         def _step() -> None:
-            count = write_pos[row] if cursors is None else cursors[which, head, LENGTH]
+            cursor = write_pos[row] if cursors is None else cursors[which, head, LENGTH]
             forced = force_flush is not None and force_flush[row] != 0
-            token = load_token(tokens, row, head, heads, rule)
-            if fusion := r.around and Fusion(block, conv_slot, r.around, token, norm):
-                token = fusion.token
-            checkpoint, records, history = r.fetch(block, slot, count)
-            count = history.count
-            flushes = (count >= ring.length - 1) | forced
-
-            def await_history() -> None:
-                block.done_reading()
-                records.wait()
-
-            solution = solve(checkpoint, history, [token], None, heads, rule, await_history)
-            [output], [delta], [key] = solution.outputs, solution.deltas, solution.keys
+            checkpoint, records = r.head(block)
+            if fusion:
+                fusion.load_state(conv_slot)
+            history, solution = solve(block, r, cursor, inputs, fusion)
+            [output], [delta], [key], [log_decay] = solution
+            flushes = (history.count >= ring.length - 1) | forced
             if fusion:
                 fusion.advance_conv()
             if fusion and norm:
@@ -91,14 +88,13 @@ def replay_decode(
                 output = pl.run_scoped(normalize, floats(heads.V))
             store(out, output)
             if cursors is not None:
-                cursors[which, head, LENGTH] = jnp.where(flushes, 0, count + 1)
-                cursors[which, head, DRAFTS] = jnp.int32(0)
+                records.set_cursor({LENGTH: jnp.where(flushes, 0, history.count + 1), DRAFTS: 0})
             # A key is appended past the entries that the group's other blocks read.
-            pl.when(~flushes)(lambda: records.write(count, delta, key, token.log_decay))
+            pl.when(~flushes)(lambda: records.write(history.count, 1, *solution[1:]))
 
             @pl.when(flushes)
             def _flush() -> None:
-                checkpoint.fold(history, Update(gates.decay(token.log_decay), delta, key))
+                checkpoint.fold(history, Update(gates.decay(log_decay), delta, key))
 
         pl.when(~steps)(lambda: store(out, full(out.shape, jnp.where(live, jnp.nan, 0.0))))
 
@@ -120,7 +116,7 @@ def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tupl
     """Folds each slot's committed records into its checkpoint. No draft moves."""
 
     def body(block: Block, r: RingBlock) -> None:
-        slot, cursors = block.slots[block.row], r.ring.cursors
+        slot, cursors = block.slot, r.ring.cursors
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
@@ -131,7 +127,8 @@ def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tupl
 
             @pl.when(pending > 0)
             def _fold() -> None:
-                checkpoint, records, history = r.fetch(block, slot, count)
+                checkpoint, records = r.head(block)
+                history = records.fetch(count, checkpoint.fetch)
                 records.wait()
                 checkpoint.fold(history, multiplied=False)
                 cursors[slot, block.head, LENGTH] = jnp.int32(0)

@@ -22,14 +22,14 @@ from pallas_kernels.mosaic.warps import store_column_sums
 from pallas_kernels.spec import LEAST_ENERGY, TINY, Array, Compressed, state_shape
 
 STRIP = 32
-#: The scratch of `Head.round`: each warp's share of two sums for each column, and one more vector.
-SUMS = floats(3, 4, STRIP)
+#: Each warp's share of two sums for each column.
+SUMS = floats(2, 4, STRIP)
 #: From a strip's number to its part of a state, in the tensor cores' layout.
 Strips = Callable[[jax.Array], jax.Array]
 
 
 def reciprocal(x: jax.Array) -> jax.Array:
-    return lax.square(lax.rsqrt(x + TINY))
+    return lax.square(lax.rsqrt(jnp.abs(x) + TINY))
 
 
 def nearest(x: jax.Array) -> jax.Array:
@@ -99,11 +99,15 @@ class Head(NamedTuple):
         scales, right = (MMA.load_columns(self.columns.at[i, columns], shape) for i in range(2))
         return (codes * MMA.rows(self.steps(strip), shape) + MMA.rows(left, shape) * right) * scales
 
-    def round(self, state: Strips, left: jax.Array, sums_smem: Ref, target: Ref, V: int) -> None:
+    def round(
+        self, state: Strips, left: jax.Array, scratch: tuple[Ref, Ref], target: Ref, V: int
+    ) -> None:
         """Makes `state` this head, and stores it. `left` has a length of one or zero.
 
-        `state` may read the strip that it is asked for from this head.
+        `state` may read the strip that it is asked for from this head. The scratch is `SUMS` and a
+        vector.
         """
+        sums_smem, inverse_smem = scratch[0], scratch[1].at[:STRIP]
         left, shape = existing(left.astype(BF16).astype(F32), V), self.codes.shape[1:]
 
         @pl.loop(0, self.strips)
@@ -117,9 +121,9 @@ class Head(NamedTuple):
             inverse = lax.rsqrt(mean + TINY)
             store(self.columns.at[0, columns], (mean + TINY) * inverse)
             store(self.columns.at[1, columns], along * inverse + _dither(along))
-            store(sums_smem.at[2, 0], inverse)
+            store(inverse_smem, inverse)
             sync()
-            values *= MMA.load_columns(sums_smem.at[2, 0], shape)
+            values *= MMA.load_columns(inverse_smem, shape)
             values -= MMA.rows(left, shape) * MMA.load_columns(self.columns.at[1, columns], shape)
             # A step that is rounded down by bfloat16's most still leaves the codes under 127.5.
             steps = (jnp.max(jnp.abs(values), axis=1) * (1 / 127)).astype(BF16)

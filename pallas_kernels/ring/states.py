@@ -40,12 +40,13 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
     _, HV, V, K = state_shape(pool)
 
     def body(block: Block, r: RingBlock, out: Ref) -> None:
-        slot, out = block.slots[block.row], out.at[block.row, block.head]
+        slot, out = block.slot, out.at[block.row, block.head]
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
             count = r.ring.cursors[slot, block.head, LENGTH]
-            checkpoint, records, history = r.fetch(block, slot, count)
+            checkpoint, records = r.head(block)
+            history = records.fetch(count, checkpoint.fetch)
             assert isinstance(checkpoint, CompressedCheckpoint)
             records.wait()
             widen_head(checkpoint, history, out)
@@ -63,7 +64,7 @@ def write(pool: InPlace, cursors: InPlace, slots: Array, states: Array) -> tuple
     _, HV, V, K = state_shape(pool)
 
     def body(block: Block, cursors: Ref, states: Ref, *scratch: Any) -> None:
-        slot, head = block.slots[block.row], block.head
+        slot, head = block.slot, block.head
 
         @pl.when(is_live(slot, pool))
         def _live() -> None:
@@ -101,9 +102,9 @@ def round_head(source: Ref, target: Ref, held: Head, sums: Ref, vector: Ref) -> 
             values = state(strip)
             store_column_sums(sums.at[0], values * MMA.rows(left, shape))
             sync()
-            store(sums.at[2, 0], column_totals(sums.at[0]))
+            store(sums.at[1, 0], column_totals(sums.at[0]))
             sync()
-            return total + jnp.sum(values * MMA.load_columns(sums.at[2, 0], shape), axis=1)
+            return total + jnp.sum(values * MMA.load_columns(sums.at[1, 0], shape), axis=1)
 
         total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, MMA.per_row))
         store(vector, total)
@@ -111,7 +112,7 @@ def round_head(source: Ref, target: Ref, held: Head, sums: Ref, vector: Ref) -> 
         return unit_rows(vector, V)
 
     left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, MMA.per_row))
-    held.round(state, left, sums, target, V)
+    held.round(state, left, (sums, vector), target, V)
 
 
 def _write_strips(target: Ref, state: Strips) -> None:

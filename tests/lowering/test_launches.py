@@ -287,6 +287,29 @@ def test_the_engines_conv_is_one_launch_on_their_own_memory(worker, name):
     assert addresses <= set(launch.parameters) and not copies and not launch.stack_bytes
 
 
+def ring_step(driver, name, dtype):
+    gdn, x = api(), tensors(3, 3 if name != "verify" else 6)
+    options = {"checkpoint_dtype": dtype} if dtype == "int8" else {}
+    states = empty(SLOTS, HV, SIZE, SIZE, dtype="float32" if options else dtype)
+    like = gdn.ReplayCache.create(states.to("meta"), num_key_heads=H, **options)
+    for key in RING.split():
+        part = getattr(like, key)
+        x[key] = empty(*part.shape, dtype=str(part.dtype).removeprefix("torch."))
+    driver.take()
+    call(name, x)
+    return driver.take()
+
+
+@pytest.mark.parametrize("name", ["replay", "fused-replay", "verify"])
+@pytest.mark.parametrize(("dtype", "blocks"), [("float32", 2), ("bfloat16", 4), ("int8", 5)])
+def test_the_ring_blocks_that_fit_an_sm(worker, name, dtype, blocks):
+    """Hopper's has 228 KiB, of which each block reserves one more, 2^16 registers and 64 barriers."""
+    [launch] = worker.run(ring_step, name, dtype)
+    assert blocks * (launch.shared_bytes + 1024) <= 228 * 1024
+    assert blocks * 128 * -(-launch.registers // 8) * 8 <= 2**16 and not launch.stack_bytes
+    assert 0 < blocks * launch.barriers <= 64
+
+
 def compiles(driver, name, sizes):
     """How many kernels these sizes need between them, and each size's launches."""
     made = []

@@ -32,7 +32,8 @@ enum { MAX_PARAMETERS = 512 };
 struct kernel {
   char *name;
   size_t cubin_bytes;
-  unsigned registers, stack_bytes, shared_limit, num_parameters, parameter_bytes[MAX_PARAMETERS];
+  unsigned registers, barriers, stack_bytes, shared_limit;
+  unsigned num_parameters, parameter_bytes[MAX_PARAMETERS];
 };
 
 int mock_capability = 90, mock_launch_result = SUCCESS;
@@ -145,7 +146,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 
 // An entry of a .nv.info section. Only those of format SIZED have a payload.
 enum { SIZED = 4 };
-enum { INFO_FRAME = 0x11, INFO_PARAMETER = 0x17, INFO_REGISTERS = 0x2f };
+enum { INFO_FRAME = 0x11, INFO_PARAMETER = 0x17, INFO_REGISTERS = 0x2f, INFO_BARRIERS = 0x4c };
 struct info {
   uint8_t format, kind;
   uint16_t payload_bytes;
@@ -155,6 +156,7 @@ struct info {
 static void scan_info(struct kernel *kernel, const char *section, size_t size) {
   for (size_t at = 0; at < size; at += sizeof(struct info)) {
     const struct info *info = (const void *)(section + at);
+    if (info->kind == INFO_BARRIERS) kernel->barriers = info->payload_bytes;  // A value, in its place.
     if (info->format != SIZED) continue;
     at += info->payload_bytes;
     if (info->kind == INFO_REGISTERS) kernel->registers = info->payload[1];
@@ -249,6 +251,7 @@ int cuLaunchKernelEx(const struct config *config, const struct kernel *kernel,
   put_number("device", current_context - 1);
   put_number("cubin_bytes", kernel->cubin_bytes);
   put_number("registers", kernel->registers);
+  put_number("barriers", kernel->barriers);
   put_number("stack_bytes", kernel->stack_bytes);
   fputs(",\"parameters\":[", journal);
   for (unsigned i = 0; i < kernel->num_parameters; i++) {

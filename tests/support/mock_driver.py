@@ -49,6 +49,8 @@ class Launch:
     descriptors: list[Descriptor]
     cubin_bytes: int
     registers: int
+    #: The hardware's barriers that a block reserves.
+    barriers: int
     #: Registers spill to the stack.
     stack_bytes: int
 

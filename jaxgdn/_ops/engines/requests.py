@@ -19,7 +19,7 @@ from pallas_kernels.decode import fused
 from pallas_kernels.engines import accept, keepers
 from pallas_kernels.engines.spec import RequestRing, RingOwners, Running
 from pallas_kernels.ring import verify
-from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.limits import ring_obstacle
 from pallas_kernels.ring.replay import replay_decode
 from pallas_kernels.spec import (
     FLOATS,

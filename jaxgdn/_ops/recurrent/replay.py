@@ -11,7 +11,7 @@ from jaxgdn._ops.recurrent.ring_checks import RING_FAULTS, check_ring
 from jaxgdn._ops.recurrent.rowwise import rowwise
 from jaxgdn._state.cache import AnyCache, parts
 from pallas_kernels.ring import replay
-from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.limits import ring_obstacle
 from pallas_kernels.spec import (
     Array,
     Checkpoints,

@@ -11,7 +11,7 @@ from jaxgdn._ops.recurrent import slots_reference as xla_slots
 from jaxgdn._ops.recurrent.ring_checks import check_ring, cursors_in_range
 from jaxgdn._ops.recurrent.rowwise import rowwise
 from pallas_kernels.ring import states as kernels
-from pallas_kernels.ring.block import ring_obstacle
+from pallas_kernels.ring.limits import ring_obstacle
 from pallas_kernels.spec import Array, Cursors, Operand, Ring, Slots, Updated, state_shape
 
 CompressedPool = Annotated[Array, Operand("slots HV V K", ("int8",), "vectors", role="states")]

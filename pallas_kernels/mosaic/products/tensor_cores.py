@@ -6,19 +6,16 @@ those exactly and add in float32.
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import with_registers
-from pallas_kernels.mosaic.layouts import BF16, F32, I8, I32, MMA, full, load
+from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full, load
 from pallas_kernels.mosaic.target import has, interpreting
 
 Operand = jax.Array | Ref
@@ -58,14 +55,12 @@ def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.bitcast_convert_type(bits, F32), lax.bitcast_convert_type(0x7F000000 - bits, F32)
 
 
-def significant_pairs(
-    left: Sequence[Operand], right: Sequence[Operand], terms: int = 0
-) -> list[Pair]:
-    """The products of two splits that reach the precision of `terms`, or of the longer one.
+def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:
+    """The products of two splits that reach the precision of the longer one.
 
     Smallest first, because the tensor cores truncate the running sum.
     """
-    orders = reversed(range(terms or max(len(left), len(right))))
+    orders = reversed(range(max(len(left), len(right))))
     return [
         (x, right[order - i])
         for order in orders
@@ -75,61 +70,26 @@ def significant_pairs(
 
 
 def matmul(pairs: Iterable[Pair], start: jax.Array | None = None) -> jax.Array:
-    """`start` plus each `left @ right`. Right operands are in shared memory."""
-    return matmuls((pairs, start))[0]
-
-
-def integer_matmul(left_smem: Ref, digits_smem: Sequence[Ref]) -> jax.Array:
-    """`left @ right.T` in int32, from int8. `right` comes as digits of base 256, highest first."""
-    shape = left_smem.shape[0], digits_smem[0].shape[0]
-    left = load(left_smem, plgpu.Layout.MMA_LHS(I8), I8)
-    total = full(shape, 0, MMA.layout, I32)
-    for digit_smem in digits_smem:
-        if interpreting():
-            total = total * 256 + jnp.dot(left, digit_smem[...].T, preferred_element_type=I32)
-        else:
-            total = plgpu.mma(total * 256, left, load(digit_smem.T, plgpu.Layout.MMA_RHS(I8), I8))
-    return total
-
-
-def matmuls(*sums: tuple[Iterable[Pair], jax.Array | None]) -> list[jax.Array]:
-    """Several `matmul`s, all issued before any is awaited."""
-    products = [list(pairs) for pairs, _ in sums]
-    starts = [
-        full((pairs[0][0].shape[0], pairs[0][1].shape[1]), 0, MMA.layout)
-        if start is None
-        else start
-        for pairs, (_, start) in zip(products, sums, strict=True)
-    ]
-    if interpreting():  # Its wgmma cannot take a left operand from registers.
-        return [
-            sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
-            for pairs, start in zip(products, starts, strict=True)
-        ]
+    """`start` plus each `left @ right`. All are in shared memory."""
+    pairs = list(pairs)
+    if start is None:
+        start = full((pairs[0][0].shape[0], pairs[0][1].shape[1]), 0, MMA.layout)
+    if interpreting():
+        return sum((jnp.dot(x[...], y[...], preferred_element_type=F32) for x, y in pairs), start)
     if not has("wgmma"):
-        return [functools.reduce(_add_by_warps, *x) for x in zip(products, starts, strict=True)]
+        return functools.reduce(_add_by_warps, pairs, start)
 
-    def accumulate(totals: list[Ref]) -> None:
-        for total, pairs in zip(totals, products, strict=True):
-            for left, right in pairs:
-                plgpu.wgmma(total, left, right)
+    def accumulate(total: Ref) -> None:
+        for left, right in pairs:
+            plgpu.wgmma(total, left, right)
 
-    return pl.run_state(accumulate)([plgpu.ACC.init(start) for start in starts])
+    return pl.run_state(accumulate)(plgpu.ACC.init(start))
 
 
 def _add_by_warps(total: jax.Array, pair: Pair) -> jax.Array:
     """Each warp loads its own rows of the left operand, and all of the right one."""
-    (left, right), layout = pair, plgpu.Layout.MMA_LHS(BF16)
-
-    @plgpu.inline_mgpu(
-        arg_types=(MMA.layout,), return_type=plgpu.ShapeDtypeStruct(left.shape, BF16, layout=layout)
-    )
-    def rename(_: Any, array: Any) -> Any:
-        """The two layouts put the same elements in the same registers."""
-        like = mgpu.FragmentedArray.splat(mgpu.c(0, array.mlir_dtype), left.shape, layout.to_mgpu())
-        return with_registers(like, [*array.registers.flat], None)
-
-    left = rename(left) if in_registers(left) else load(left, layout, BF16)
+    left, right = pair
+    left = load(left, plgpu.Layout.MMA_LHS(BF16), BF16)
     return plgpu.mma(total, left, load(right, plgpu.Layout.MMA_RHS(BF16), BF16))
 
 
