@@ -181,7 +181,7 @@ def _project(x: Inputs, **use: Any) -> Pairs:
 
 
 def _routing(x: Inputs, **use: Any) -> Pairs:
-    for count in (3, 700):
+    for count in (3, 50, 700):
         logits = x.normal(count, EXPERTS, dtype="f")
         ids: Array = np.argsort(-logits, kind="stable")[:, :TOP_K].astype(np.int32)
         weights = np.exp(wide(np.take_along_axis(logits, ids, axis=1)))

@@ -1,5 +1,6 @@
-"""Top-k gating. A warp owns a token, and takes its best remaining expert k times."""
+"""Top-k gating. A warp owns a token: it scores the experts, ranks them, and weighs the best k."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,24 +12,21 @@ from pallas_kernels.common import gates
 from pallas_kernels.moe import sort
 from pallas_kernels.moe.ranking import (
     LEAST,
-    first_maximum,
+    best,
     in_best_groups,
     key_of,
     ranked,
+    runs_shape,
     score_of,
-    winner,
 )
-from pallas_kernels.moe.sort import WARPS, Buffers, Sort
+from pallas_kernels.moe.sort import WARPS
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync
-from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch
-from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, full, iota, per_thread
-from pallas_kernels.mosaic.target import Live, fixed
+from pallas_kernels.mosaic.intrinsics import await_inputs, pick, scatter
+from pallas_kernels.mosaic.launch import Output, ceil_div, launch
+from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, iota, per_thread
+from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.warps import warp_max, warp_sum
-from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Array, Gating, Sorting
-
-#: Up to here one block gates and sorts faster than two launches.
-FUSED_TOKENS = WARPS
+from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Array, Gating
 
 
 class Router(NamedTuple):
@@ -53,68 +51,38 @@ def obstacle(logits: Array, gating: Gating, **_: Any) -> str | None:
 
 
 def topk_gating(logits: Array, bias: Array | None, *, gating: Gating) -> tuple[Array, ...]:
-    def body(block: jax.Array, r: Router) -> None:
+    def body(block: jax.Array, r: Router, runs_smem: Ref) -> None:
         await_inputs()
-        _gate(r, gating, block)
+        gate(r, gating, block * WARPS, runs_smem)
 
-    blocks = ceil_div(logits.shape[0], WARPS)
-    return launch(body, Router.of(logits, bias, gating), name="moe_gating", blocks=blocks)
-
-
-def route(logits: Array, bias: Array | None, *, gating: Gating) -> tuple[Array, ...]:
-    tokens, sorting = logits.shape[0], Sorting(logits.shape[1])
-    if fixed(tokens > FUSED_TOKENS):
-        weights, ids = topk_gating(logits, bias, gating=gating)
-        return weights, ids, *sort.permute_prepare(ids, sorting=sorting)
-    few = Sort.of(tokens * gating.top_k, sorting)
-
-    def body(block: jax.Array, router: Router, r: Buffers, ids_smem: Ref, *outputs: Ref) -> None:
-        few.clear(r)
-        await_inputs()
-        _gate(router, gating, 0, ids_smem)
-        sync()
-        few.place(r, ids_smem, block, None, *outputs)
-
-    ids_smem = plgpu.SMEM((FUSED_TOKENS * gating.top_k,), I32)
-    buffers = Router.of(logits, bias, gating), few.buffers(), ids_smem, *few.outputs()
-    return launch(body, *buffers, name="moe_route", blocks=1)
+    buffers = Router.of(logits, bias, gating), plgpu.SMEM(runs_shape(logits.shape[1]), I32)
+    return launch(body, *buffers, name="moe_gating", blocks=ceil_div(logits.shape[0], WARPS))
 
 
-def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None:
-    """Gates four tokens. Lane j of a warp ends with its token's j-th expert."""
-    experts, layout = r.logits.shape[1], per_thread()
-    lane, token = iota(THREADS) & 31, group * WARPS + (iota(THREADS) >> 5)
-    ids = [lane + i for i in range(0, experts, WARP)]
+def gate(
+    r: Router,
+    gating: Gating,
+    first: jax.Array,
+    runs_smem: Ref,
+    pass_on: Callable[[jax.Array, jax.Array, jax.Array], None] = lambda *_: None,
+) -> None:
+    """Gates four tokens from the `first` on. Lane j of a warp ends with its token's j-th expert.
+
+    Before the weights are worked out, `pass_on` gets each thread's route, its expert, and whether
+    there is such a route.
+    """
+    experts, lane = r.logits.shape[1], iota(THREADS) & (WARP - 1)
+    token, ids = first + (iota(THREADS) >> 5), [lane + i for i in range(0, experts, WARP)]
 
     def logit(expert: jax.Array) -> jax.Array:
-        x = gather(r.logits, [token, expert], (token < r.tokens) & (expert < experts), layout)
-        return x.astype(F32)
+        row, column = jnp.minimum(token, r.tokens - 1), jnp.minimum(expert, experts - 1)
+        return pick(r.logits, row, column).astype(F32)
 
-    logits = scores = [logit(expert) for expert in ids]
-    if gating.scoring == "sigmoid":
-        faint = [FAINT_SCORE * lax.rsqrt(-x) for x in logits]
-        scores = [
-            jnp.where(x < FAINT_LOGIT, y, gates.sigmoid(x))
-            for x, y in zip(logits, faint, strict=True)
-        ]
-        if r.bias is not None:
-            biases = [gather(r.bias, [e], e < experts, layout).astype(F32) for e in ids]
-            scores = [x + bias for x, bias in zip(scores, biases, strict=True)]
-    keys = [jnp.where(e < experts, key_of(x), LEAST) for e, x in zip(ids, scores, strict=True)]
-    if gating.groups and gating.top_groups and gating.top_groups < gating.groups:
-        keys = in_best_groups(keys, ids, experts // gating.groups, gating.groups, gating.top_groups)
-
-    def take(
-        j: jax.Array, carry: tuple[list[jax.Array], jax.Array]
-    ) -> tuple[list[jax.Array], jax.Array]:
-        keys, chosen = carry
-        best = winner(keys, ids)
-        # Keep the array first: Mosaic treats the result of `where(mask, scalar, x)` as unsigned.
-        keys = [jnp.where(e != best, key, LEAST) for e, key in zip(ids, keys, strict=True)]
-        return keys, jnp.where(lane == j, best, chosen)
-
-    _, chosen = lax.fori_loop(0, gating.top_k, take, (keys, full((THREADS,), 0, dtype=I32)))
+    logits = [logit(expert) for expert in ids]
+    key, chosen = best(_keys(r, gating, logits, ids), gating.top_k, runs_smem)
     mine = lane < gating.top_k
+    exists = mine & (token < r.tokens)
+    pass_on(token * gating.top_k + lane, chosen, exists)
     if gating.scoring == "sigmoid":
         # sigmoid(x) = exp(min(x, 0)) sigmoid(|x|), and a common factor leaves the ratios alone.
         x = logit(chosen)
@@ -125,8 +93,8 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
             )
         weight = jnp.exp(low) * gates.sigmoid(jnp.abs(x))
     else:
-        top = score_of(warp_max(first_maximum(keys, ids)[0]))
-        weight = jnp.exp(ranked(logit(chosen)) - top)
+        top = score_of(warp_max(key))
+        weight = jnp.exp(score_of(key) - top)
         if not gating.renormalize:
             terms = [
                 jnp.where(e < experts, jnp.exp(ranked(x) - top), 0.0)
@@ -136,8 +104,24 @@ def _gate(r: Router, gating: Gating, group: Count, ids_smem: Ref = None) -> None
     if gating.renormalize:
         total = warp_sum(jnp.where(mine, weight, 0.0))
         weight /= jnp.where(total > 0, total, 1.0)
-    mine &= token < r.tokens
-    scatter(r.topk_weights, [token, lane], weight * gating.scale, mine, layout)
-    scatter(r.topk_ids, [token, lane], chosen, mine, layout)
-    if ids_smem is not None:
-        scatter(ids_smem, [token * gating.top_k + lane], chosen, mine, layout)
+    scatter(r.topk_weights, [token, lane], weight * gating.scale, exists, per_thread())
+    scatter(r.topk_ids, [token, lane], chosen, exists, per_thread())
+
+
+def _keys(
+    r: Router, gating: Gating, logits: list[jax.Array], ids: list[jax.Array]
+) -> list[jax.Array]:
+    """What the experts are ranked by."""
+    experts, scores = r.logits.shape[1], logits
+    if gating.scoring == "sigmoid":
+        scores = [
+            jnp.where(x < FAINT_LOGIT, FAINT_SCORE * lax.rsqrt(-x), gates.sigmoid(x))
+            for x in logits
+        ]
+        if r.bias is not None:
+            biases = [pick(r.bias, jnp.minimum(e, experts - 1)).astype(F32) for e in ids]
+            scores = [x + bias for x, bias in zip(scores, biases, strict=True)]
+    keys = [jnp.where(e < experts, key_of(x), LEAST) for e, x in zip(ids, scores, strict=True)]
+    if gating.groups and gating.top_groups and gating.top_groups < gating.groups:
+        return in_best_groups(keys, ids, experts // gating.groups, gating.groups, gating.top_groups)
+    return keys

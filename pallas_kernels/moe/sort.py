@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter, sync, tally
+from pallas_kernels.mosaic.intrinsics import await_inputs, pick, scatter, sync, tally
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch, round_up
 from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live, fixed, rounded
@@ -96,7 +96,7 @@ class Sort:
         @pl.loop(0, batches)
         def _batch(i: jax.Array) -> None:
             positions = [first + (i * batch + j) * WARP for j in range(batch)]
-            values = [gather(ids, [jnp.minimum(p, last)], _all(), per_thread()) for p in positions]
+            values = [pick(ids, jnp.minimum(p, last)) for p in positions]
             for position, value in zip(positions, values, strict=True):
                 expert = jnp.where(position <= last, jnp.clip(value, -1, experts), experts)
                 visit(position, expert + 1)
@@ -109,7 +109,7 @@ class Sort:
     def count(self, r: Buffers, ids: Ref, block: Any) -> list[jax.Array]:
         """Each warp's count for each bin. Follows `clear`."""
         warp = iota(THREADS) >> 5
-        self.walk(r, ids, block, lambda _, bin: tally(r.cursors_smem, [warp, bin], _all()))
+        self.walk(r, ids, block, lambda _, bin: tally(r.cursors_smem, [warp, bin]))
         sync()
         return [load(r.cursors_smem.at[warp], dtype=I32) for warp in range(WARPS)]
 
@@ -130,7 +130,7 @@ class Sort:
         def visit(position: jax.Array, bin: jax.Array) -> None:
             index, spare = [iota(THREADS) >> 5, bin], self.sorting.num_experts + 1
             rank, same = warp_rank(bin, spare.bit_length())
-            cursor = gather(r.cursors_smem, index, _all(), per_thread())
+            cursor = pick(r.cursors_smem, *index)
             sync_warp()  # Every lane has read its cursor before the first of its bin moves it.
             scatter(r.cursors_smem, index, cursor + same, rank == 0, per_thread())
             sync_warp()
@@ -180,11 +180,6 @@ class Sort:
         scatter(offsets, [expert, 0] if wide else [expert], starts, exists, layout)
         if wide:
             scatter(offsets, [expert, 1], starts * 0, exists, layout)
-
-
-def _all() -> jax.Array:
-    """A mask that the compiler removes."""
-    return iota(THREADS) >= 0
 
 
 def obstacle(ids: int, num_experts: int) -> str | None:

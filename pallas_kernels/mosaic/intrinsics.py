@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.layouts import I32, THREADS, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.layouts import I32, THREADS, iota, per_thread, swizzle_transforms
 from pallas_kernels.mosaic.target import has, interpreting
 
 Index = jax.Array | int
@@ -172,6 +172,16 @@ def scatter(
     _at_each_register(store, ref, indices, layout, mask, value, writes=True)
 
 
+def pick(ref: Ref, *indices: Index) -> jax.Array:
+    """A `gather` of one element by every thread."""
+    return gather(ref, indices, _every_thread(), per_thread())
+
+
+def put(ref: Ref, *indices: Index, value: jax.Array) -> None:
+    """A `scatter` of one element by every thread."""
+    scatter(ref, indices, value, _every_thread(), per_thread())
+
+
 def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> None:
     """A store to swizzled shared memory that may have bank conflicts, which JAX 0.11 refuses."""
     if interpreting():
@@ -202,18 +212,51 @@ def select_vectors(mask: jax.Array, x: jax.Array, y: jax.Array, layout: Layout) 
     return select(mask, x, y)
 
 
-def tally(counts: Ref, indices: Sequence[Index], mask: jax.Array) -> None:
-    """Atomically adds one to `counts[indices]` for each thread whose `mask` holds."""
+def tally(counts: Ref, indices: Sequence[Index], amount: Index = 1) -> None:
+    """Each thread atomically adds its `amount` to `counts[indices]`."""
+    amounts = jnp.broadcast_to(jnp.asarray(amount, I32), (THREADS,))
     if interpreting():
-        counts[...] = counts[...].at[_dropped(counts, indices, mask)].add(1, mode="drop")
+        counts[...] = counts[...].at[_in_bounds(counts, indices, _every_thread())].add(amounts)
         return
 
-    def add(pointer: ir.Value, live: ir.Value) -> None:
-        one = mgpu.c(1, ir.IntegerType.get_signless(32))
-        with mgpu.when(first_element(live)):
-            llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, one, llvm.AtomicOrdering.monotonic)
+    def add(pointer: ir.Value, register: ir.Value) -> None:
+        order = llvm.AtomicOrdering.monotonic
+        llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, first_element(register), order)
 
-    _at_each_register(add, counts, indices, per_thread(), mask, writes=True)
+    _at_each_register(add, counts, indices, per_thread(), amounts, writes=True)
+
+
+def scatter_to_first_block(
+    smem: Ref, index: jax.Array, value: jax.Array, mask: jax.Array, barrier: Ref
+) -> None:
+    """A `scatter` of one int32 a thread, into the shared memory of the cluster's first block.
+
+    Each word counts as four of the bytes that `barrier` expects there. It has no twin, so the
+    interpreter must do without the cluster.
+    """
+    ptx = """{
+        .reg .b32 word, barrier; .reg .pred live; setp.ne.u32 live, $3, 0;
+        mad.lo.s32 word, $2, 4, $0; mapa.shared::cluster.u32 word, word, 0;
+        mapa.shared::cluster.u32 barrier, $1, 0;
+        @live st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [word], $4, [barrier];
+    }"""
+
+    @plgpu.inline_mgpu(arg_types=([ref_type(writes=True)] * 2, [per_thread()] * 3))
+    def send(_: Any, memrefs: Any, arrays: Any) -> None:
+        words = [first_element(x.registers.item()) for x in arrays]
+        run_ptx(ptx, [*map(mgpu.utils.memref_ptr, memrefs), *words], "r,r,r,r,r,~{memory}")
+
+    send([smem, barrier], [index, mask.astype(I32), value])
+
+
+def expect_from_cluster(barrier: Ref, size: Index) -> None:
+    """Makes a new `barrier` wait for `size` bytes too. Every thread of the cluster calls this."""
+    expect = "mbarrier.expect_tx.shared::cta.b64 [$0], $1; fence.mbarrier_init.release.cluster;"
+    types = ref_type(writes=True), SCALAR
+    in_one = ptx_function(expect, "r,r,~{memory}", *types, among=mgpu.ThreadSubset.BLOCK)
+    in_one(barrier, jnp.asarray(size, I32))
+    # No block may send before the first has set up its barrier.
+    ptx_function("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "~{memory}")()
 
 
 def size_of(ref: Ref) -> int:
@@ -305,6 +348,11 @@ def _at_each_register(
         return None
 
     return run(ref, *arrays)
+
+
+def _every_thread() -> jax.Array:
+    """A mask that the compiler removes."""
+    return iota(THREADS) >= 0
 
 
 def _in_bounds(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:

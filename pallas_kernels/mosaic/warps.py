@@ -58,6 +58,27 @@ def warp_max(x: jax.Array) -> jax.Array:
     return _lane_ptx("redux.sync.max.s32 $0, $1, -1;", x, 1)[0]
 
 
+def warp_ballot(mask: jax.Array) -> jax.Array:
+    """For one flag a thread, those of its warp as an int32, in which lane j has bit j."""
+    if interpreting():
+        return warp_sum(mask.astype(I32) << (jnp.arange(THREADS, dtype=I32) % WARP))
+    return _lane_ptx("setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;", mask.astype(I32), 1)[
+        0
+    ]
+
+
+def warp_previous(x: jax.Array) -> jax.Array:
+    """For one word a thread, that of the lane before. The first lane keeps its own."""
+    if interpreting():
+        return x.reshape(-1, WARP)[:, jnp.maximum(jnp.arange(WARP) - 1, 0)].ravel()
+    return _lane_ptx("shfl.sync.up.b32 $0, $1, 1, 0, -1;", x, 1)[0]
+
+
+def count_bits(x: jax.Array) -> jax.Array:
+    """How many are set, in one int32 a thread."""
+    return lax.population_count(x) if interpreting() else _lane_ptx("popc.b32 $0, $1;", x, 1)[0]
+
+
 def warp_sum(x: jax.Array) -> jax.Array:
     """For one int32 or float32 a thread, the sum over its warp."""
     if interpreting():

@@ -320,6 +320,13 @@ def test_prefill_has_two_forms_for_any_tokens_and_requests(worker):
         assert {rows, tokens} <= set(last.parameters)
 
 
+def test_routing_takes_one_launch_of_one_cluster_up_to_64_tokens(worker):
+    for tokens in 5, 33, 64:
+        [made], _ = worker.run(launches, "route", 1, tokens)
+        assert made.grid[0] == made.cluster[0] == 8 and tokens in made.parameters
+        assert made.grid[0] * made.block[0] >= 32 * tokens  # A warp for each.
+
+
 def test_routing_has_at_most_ten_forms_up_to_batch_512(worker):
     def form(made):
         return tuple((x.kernel, x.cubin_bytes) for x in made)
@@ -402,7 +409,7 @@ def after_warm_up_for_sglang(driver):
 
 
 def test_warm_up_covers_sglangs_names_sliced_inputs_and_routing(worker):
-    assert worker.run(after_warm_up_for_sglang) == (11, 0)
+    assert worker.run(after_warm_up_for_sglang) == (9, 0)
 
 
 def from_disk(driver):

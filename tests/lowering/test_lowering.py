@@ -71,6 +71,7 @@ def others():
             1,
         ),
         "route-groups": (lambda x, **o: jaxgdn.route(x, 4, **o), (logits[:2],), grouped, 1),
+        "route-64": (lambda x, **o: jaxgdn.route(x, 8, **o), (logits[:64],), {}, 1),
         "route-many": (lambda x, **o: jaxgdn.route(x, 8, **o), (logits,), {}, 3),
         "permute": (lambda *x, **o: jaxgdn.moe_permute(*x, 5, **o), (x, ids), {}, 2),
         "unpermute": (jaxgdn.moe_unpermute, (logits[:6], ids.ravel(), ids, x[:, :2]), {}, 1),
@@ -154,7 +155,8 @@ def test_mosaic_lowers_for_cuda(name):
 @needs_mosaic
 @pytest.mark.portability
 @pytest.mark.parametrize(
-    "name", [name for name in CALLS if "bfloat16" in name or name in ("split", "route-many")]
+    "name",
+    [name for name in CALLS if "bfloat16" in name or name in ("split", "route-64", "route-many")],
 )
 def test_mosaic_lowers_in_x64_mode(name):
     with jax.enable_x64():

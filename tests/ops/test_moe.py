@@ -129,6 +129,33 @@ def test_route(tokens, experts, top_k, options, backend):
         np.testing.assert_array_equal(got, want)
 
 
+def check_route(tokens, experts, top_k, backend):
+    """Its tokens have no ties, a few, many, or nothing else. Some favour neighbouring experts."""
+    rng, kind = np.random.default_rng(tokens), np.arange(tokens)[:, None] % 6
+    x = rng.standard_normal((tokens, experts))
+    odd = rng.choice([np.nan, -np.inf, 0.0, -0.0], x.shape, p=[0.48, 0.5, 0.01, 0.01])
+    kinds = x, np.round(8 * x), np.round(x), 0 * x, np.sort(x), odd
+    logits = cast(np.choose(kind, kinds), "float32")
+    ids = np.argsort(-np.where(np.isnan(logits), -1e30, logits), axis=1, kind="stable")[:, :top_k]
+    routing = jaxgdn.route(logits, top_k, backend=backend)
+    for got, want in zip(routing[1:], (ids, *sorted_routes(ids, experts, False)), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(6, 1024, 32), (34, 128, 1), (33, 384, 7), (6, 3, 3)]
+)
+def test_route_with_every_kind_of_tie(tokens, experts, top_k, backend):
+    check_route(tokens, experts, top_k, backend)
+
+
+@backends("xla", "mosaic", "mosaic-portable")
+@pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 32, 33, 64, 65])
+def test_route_on_both_sides_of_each_change_of_kernel(tokens, backend):
+    check_route(tokens, 512, 10, backend)
+
+
 @every_backend
 @pytest.mark.parametrize(
     ("tokens", "experts", "groups", "top_groups"), [(4, 256, 8, 4), (9, 120, 3, 2), (7, 60, 10, 3)]

@@ -13,6 +13,7 @@ from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.moe import reference as xla
 from pallas_kernels.moe import gating as gating_kernel
 from pallas_kernels.moe import permute as permute_kernel
+from pallas_kernels.moe import route as route_kernel
 from pallas_kernels.moe import sort
 from pallas_kernels.spec import Array, Gating, Operand, Sorting
 
@@ -113,7 +114,7 @@ GATING = Operation(
 ROUTE = Operation(
     "route",
     _route,
-    *backends.mosaic(gating_kernel.route, obstacle=_route_obstacle),
+    *backends.mosaic(route_kernel.route, obstacle=_route_obstacle),
     backends.xla(xla.route),
 )
 PERMUTE = Operation(
@@ -202,7 +203,7 @@ def route(
     top_groups: int | None = None,
     backend: BackendName = "auto",
 ) -> Routing:
-    """`topk_gating` and then `moe_permute_prepare`, in one launch for a few tokens."""
+    """`topk_gating` and then `moe_permute_prepare`, in one launch for up to 64 tokens."""
     gating = Gating(top_k, scoring, renormalize, scale, groups, top_groups)
     return Routing(*front.run(ROUTE, logits, bias, gating=gating, backend=backend))
 
