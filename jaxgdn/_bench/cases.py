@@ -158,7 +158,7 @@ SUITES = {
     ],
     "moe": _grid("moe", [1, 64, 1024, 8192, 32768, 327680], states=["int32"])
     + _grid("moe", [64, 8192], ["8-of-256", "one-expert"], ["int32"])
-    + _grid("moe", [1, 8, 1024], ["route"], ["int32"])
+    + _grid("moe", [1, 8, 64, 1024, 8192], ["route"], ["int32"])
     + _grid("moe", [8192], ["permute", "unpermute"], ["int32"]),
 }
 #: The cases that are timed from JAX. A CPU times only these, and not the whole layers.

@@ -61,14 +61,15 @@ SUBJECTS = {
             "layer": steps.sglang_layer,
             "projected": steps.sglang_projected,
             "conv": prompts.sglang_conv,
-            "moe": steps.sglang_moe("moe_permute_prepare"),
+            "moe": steps.sglang_sort,
         },
         lambda case: _sharded_gdn(case) or _usual_count(case),
     ),
     **{
-        f"sglang-align-{block}": Subject({"moe": steps.sglang_moe("moe_align_block_size", block)})
+        f"sglang-align-{block}": Subject({"moe": partial(steps.sglang_align, block=block)})
         for block in (1, 16, 64)
     },
+    "sglang-align-single": Subject({"moe": steps.sglang_align_single_token}),
     "flashinfer": Subject(
         {
             "decode": steps.flashinfer_decode,

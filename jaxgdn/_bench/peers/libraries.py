@@ -37,6 +37,8 @@ _SGLANG = [
         )
     ),
     "sglang.kernels.ops.mamba.causal_conv1d_triton",
+    "sglang.kernels.ops.moe.moe_fused_gate",
+    "sglang.kernels.ops.moe.moe_align_single_token",
     "sglang.kernels.ops.moe.moe_permute_prepare",
     "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size",
 ]

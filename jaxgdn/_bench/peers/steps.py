@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, RING, Case
-from jaxgdn._bench.peers.libraries import Builder, Finder
+from jaxgdn._bench.peers.libraries import Finder
 from jaxgdn._bench.workloads import Workload, between_projections, expert_ids
 
 
@@ -121,14 +121,41 @@ def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     return Workload(None, None, list(range(case.layers)), step, 3, commit)
 
 
-def sglang_moe(name: str, *block: int) -> Builder:
-    def build(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
-        if case.variant in ("route", "permute", "unpermute"):
-            return None
-        prepare, ids = find(name), expert_ids(case, arrays)
-        return Workload(None, None, [None], lambda *_: prepare(ids, *block, case.experts[0]))
+def sglang_sort(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    if case.has("route", "permute", "unpermute"):
+        return None
+    prepare, ids = find("moe_permute_prepare"), expert_ids(case, arrays)
+    return Workload(None, None, [None], lambda *_: prepare(ids, case.experts[0]))
 
-    return build
+
+def sglang_align(case: Case, arrays: Arrays, find: Finder, block: int) -> Workload | None:
+    if case.has("permute", "unpermute"):
+        return None
+    align, ids = find("moe_align_block_size"), _sglang_ids(case, arrays, find)
+    return Workload(None, None, [None], lambda *_: align(ids(), block, case.experts[0]))
+
+
+def sglang_align_single_token(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+    """The align of its Marlin experts, at their smallest block. It needs ids that all differ."""
+    if not case.has("route") or case.batch > 1:
+        return None
+    align, ids = find("moe_align_single_token"), _sglang_ids(case, arrays, find)
+    return Workload(None, None, [None], lambda *_: align(ids(), 8))
+
+
+def _sglang_ids(case: Case, arrays: Arrays, find: Finder) -> Callable[[], Any]:
+    """For `route` they come from the kernel that SGLang's `fused_topk` calls."""
+    if not case.has("route"):
+        ids = expert_ids(case, arrays)
+        return lambda: ids
+    (experts, top), gate = case.experts, find("moe_fused_gate")
+    logits = arrays.normal(case.batch, experts, dtype="float32")
+    bias = None
+    try:
+        gate(logits, bias, top, scoring_func="softmax")
+    except AttributeError:  # 0.5.19 needs a bias.
+        bias = logits.new_zeros(experts)
+    return lambda: gate(logits, bias, top, scoring_func="softmax")[1]
 
 
 def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
