@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jaxgdn._core import contracts
 from jaxgdn._models.layer import Layer, checked_heads
 from jaxgdn._models.order import Order
-from jaxgdn._models.state import LayerState
+from jaxgdn._models.state import LayerState, TakenState
 from jaxgdn._state.cache import ReplayCache
 
 __all__ = ["Specs", "channel_order", "reorder_layer"]
@@ -55,7 +55,7 @@ class Specs:
     def of(self, tree: Any) -> Any:
         """The specs of a pool, a `ReplayCache`, a `LayerState` or a `Layer`."""
         spec: Any = self.by_row_and_head
-        if isinstance(tree, ReplayCache):
+        if isinstance(tree, ReplayCache | TakenState):
             return jax.tree.map(lambda _: spec, tree)
         if isinstance(tree, LayerState):
             drafts: Any = None if tree.conv_drafts is None else P(self.rows, None, self.heads)

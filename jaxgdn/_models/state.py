@@ -13,6 +13,7 @@ from jaxgdn._ops.recurrent.reading import checked_slots, read_states, rows_of
 from jaxgdn._ops.recurrent.slots import COPY, PUT, RESET
 from jaxgdn._state.cache import ReplayCache, join, split
 from jaxgdn._state.serialization import Format
+from pallas_kernels.spec import is_compressed
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +48,7 @@ class LayerState:
         """As `jaxgdn.copy_slots`, for the conv too."""
         held = *split(self.recurrent), self.conv, self.conv_drafts
         pool, ring, conv, drafts = from_jax.run(COPY, *held, sources, destinations, backend="xla")
-        return LayerState(conv, join(pool, ring), drafts, _mark=self._mark)
+        return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring), conv_drafts=drafts)
 
     def take(self, slots: jax.Array) -> "LayerState":
         """A copy of the sequences in `slots`, as plain arrays with one slot for each row.
@@ -57,24 +58,27 @@ class LayerState:
         """
         slots = checked_slots(self.recurrent, self.conv, slots)
         states = read_states(self.recurrent, slots, backend="xla")
-        taken = LayerState(rows_of(self.conv, slots), states, _mark=self._mark)
+        pool, _ = split(self.recurrent)
+        checkpoints = rows_of(pool, slots) if is_compressed(pool) else None
+        taken = _state(rows_of(self.conv, slots), states, checkpoints=checkpoints, _mark=self._mark)
         return taken._reordered(None) if taken._is_whole(self._mark) else taken
 
     def put(self, slots: jax.Array, taken: "LayerState") -> "LayerState":
         """Makes `slots` continue the sequences that `take` gave, from the device or the host.
 
         They may come from a state of any size, ring or dtype. Whatever `slots` held is dropped.
+        Between states of one dtype, a sequence with no pending records moves unchanged.
         """
         if not isinstance(taken, LayerState) or isinstance(taken.recurrent, ReplayCache):
             given = "one with a ring" if isinstance(taken, LayerState) else type(taken).__name__
             raise TypeError(f"`taken` must be a LayerState from `take`, got {given}")
-        held = *split(self.recurrent), self.conv
+        pool, ring = split(self.recurrent)
+        operands = pool, ring, self.conv, slots, taken.recurrent
+        checkpoints = taken._checkpoints_for(pool)
         if taken._mark != self._mark:
-            from_jax.validate(PUT, *held, slots, taken.recurrent, taken.conv, backend="xla")
+            from_jax.validate(PUT, *operands, taken.conv, checkpoints, backend="xla")
             taken = taken._reordered(self._mark)
-        pool, ring, conv = from_jax.run(
-            PUT, *held, slots, taken.recurrent, taken.conv, backend="xla"
-        )
+        pool, ring, conv = from_jax.run(PUT, *operands, taken.conv, checkpoints, backend="xla")
         return dataclasses.replace(self, conv=conv, recurrent=join(pool, ring))
 
     def flush(self, slots: jax.Array, *, dispatcher: Dispatcher | None = None) -> "LayerState":
@@ -84,6 +88,10 @@ class LayerState:
             return self
         cache = (dispatcher or Dispatcher()).flush(self.recurrent, slots)
         return dataclasses.replace(self, recurrent=cache)
+
+    def _checkpoints_for(self, pool: jax.Array) -> jax.Array | None:
+        """For what `take` gives: the bytes that `pool` can take as they are, if there are any."""
+        return None
 
     def _in_order(self, mark: Order | None) -> "LayerState":
         """For a layer with this `mark`. An empty state fits any, which only its values can show."""
@@ -113,6 +121,29 @@ class LayerState:
         return dataclasses.replace(self, conv=conv, _mark=mark)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakenState(LayerState):
+    """What `take` gives for an 8-bit cache. Rounding its states anew would add to their error.
+
+    Attributes:
+      checkpoints: The rows' bytes. `put` uses those of a head only if they hold its `recurrent`.
+    """
+
+    checkpoints: jax.Array
+
+    def _checkpoints_for(self, pool: jax.Array) -> jax.Array | None:
+        shape = *self.recurrent.shape[:1], *pool.shape[1:]
+        fits = (self.checkpoints.shape, self.checkpoints.dtype) == (shape, pool.dtype)
+        return self.checkpoints if fits and is_compressed(pool) else None
+
+
+def _state(*fields: Any, checkpoints: jax.Array | None = None, **named: Any) -> LayerState:
+    if checkpoints is None:
+        return LayerState(*fields, **named)
+    return TakenState(*fields, checkpoints=checkpoints, **named)
+
+
 def _refuse_order(wrong: Any) -> Any:
     if wrong:
         raise ValueError(
@@ -122,6 +153,13 @@ def _refuse_order(wrong: Any) -> Any:
     return wrong
 
 
-Format(
-    LayerState, "jaxgdn.LayerState", ("order",), {"order": AnyOrder()}, {"order": read_order}
-).register()
+for _kind in LayerState, TakenState:
+    Format(
+        _kind,
+        f"jaxgdn.{_kind.__name__}",
+        static=("order",),
+        added={"order": AnyOrder()},
+        readers={"order": read_order},
+        optional=("checkpoints",),
+        build=_state,
+    ).register()

@@ -49,6 +49,13 @@ def widen(heads: jax.Array) -> jax.Array:
     return ((codes * steps).reshape(*codes.shape[:-2], -1) + left * right) * scales
 
 
+def holds(heads: jax.Array, states: jax.Array) -> jax.Array:
+    """For each head, whether it widens to its state. Devices may differ in the last bits."""
+    codes, steps, left, right, scales = _unpack(heads)
+    terms = (abs(codes * steps).reshape(states.shape) + abs(left * right)) * scales
+    return (abs(widen(heads) - states) <= 2**-21 * terms).all(axis=(-2, -1))
+
+
 @jax.jit(inline=True)
 def compress_rows(states: jax.Array) -> jax.Array:
     """One row at a time, so that the temporaries and the bits do not depend on their number."""

@@ -26,7 +26,9 @@ class Format:
     `static` names the entries of its static data, in their order. `added` has the defaults of the
     entries that came after the first release. They are stored only where they differ, and a node
     that was stored with no static data takes that of Flax's target. `readers` turn some entries
-    from JSON into their own types. For Flax, the node must be a registered dataclass.
+    from JSON into their own types. For Flax, the node must be a registered dataclass. It
+    restores the `optional` arrays that were saved, whichever the target has, and `build` then
+    takes the place of `kind`.
     """
 
     kind: type
@@ -34,6 +36,8 @@ class Format:
     static: tuple[str, ...] = ()
     added: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    optional: tuple[str, ...] = ()
+    build: Callable[..., Any] | None = None
 
     def register(self, *, with_flax: bool = True) -> None:
         jax.export.register_pytree_node_serialization(
@@ -67,6 +71,9 @@ class Format:
 
     def _restore(self, target: Any, saved: Any) -> Any:
         children, values = _flatten(target)
+        names = [x.name for x in dataclasses.fields(target) if x.name not in children]
+        children = {key: x for key, x in children.items() if key not in self.optional}
+        children |= {key: None for key in self.optional if isinstance(saved, dict) and key in saved}
         given = isinstance(saved, dict) and "static" in saved and self.static
         keys = [*children, "static"] if given or set(self.static) - set(self.added) else [*children]
         wrong = f"the saved data at {flax.current_path()!r} does not fit the target's {self.name}"
@@ -76,9 +83,8 @@ class Format:
         found = {key: flax.from_state_dict(x, saved[key], key) for key, x in children.items()}
         for key, child in found.items():
             require(not isinstance(child, dict), f"{wrong}, whose `{key}` is an array")
-        names = [x.name for x in dataclasses.fields(target) if x.name not in children]
         values = self._load(saved["static"]) if given else values
-        return self.kind(**found, **dict(zip(names, values, strict=True)))
+        return (self.build or self.kind)(**found, **dict(zip(names, values, strict=True)))
 
 
 def _flatten(node: Any) -> tuple[dict[str, Any], Any]:

@@ -55,7 +55,9 @@ def test_one_cache_through_every_operation(kda, backend):
     assert_close(out, oracle.gated_norm(want, z[:, None], gain), EIGHT_BITS)
 
     gdn.flush(cache, *on(ints(9)), **use)
-    gdn.reset(gdn.copy_slots(cache, *on(ints(0), ints(5))), *on(ints(0)))
+    copies = gdn.read_states(gdn.copy_slots(cache, *on(ints(0), ints(5))), *on(ints(0, 5)), **use)
+    assert copies[0].equal(copies[1])
+    gdn.reset(cache, *on(ints(0)))
     reference.pool[5], reference.pool[0] = reference.pool[0], 0
     states = gdn.read_states(cache, *on(np.arange(10)), **use)
     for got, want in zip(states, reference.pool, strict=True):

@@ -1,5 +1,7 @@
 """A layer whose state has 8-bit checkpoints."""
 
+import dataclasses
+import functools
 import pickle
 
 import jax
@@ -55,6 +57,99 @@ def test_a_sequence_moves_between_formats():
     state = state.put(ints(1), plain.take(ints(0))).copy_slots(ints(1), ints(2)).flush(ints(2))
     assert_close(decode(layer, X[6:7], state, ints(2))[0][0], want[6], 1e-2)
     assert not state.reset(ints(2)).take(ints(2)).recurrent.any()
+
+
+@functools.cache
+def prefilled(family="qwen3_next"):
+    """A layer, and its state with a sequence in slot 1 and nothing pending."""
+    sizes = {"num_key_heads": 2, "num_value_heads": 4, "key_size": 32, "value_size": 64}
+    layer = jaxgdn.Layer.random(jax.random.key(0), X.shape[1], family=family, **sizes)
+    return layer, layer.prefill(X[:9], layer.init_state(3, **EIGHT), ints(1), offsets(9))[1]
+
+
+def through_flax(taken, target):
+    serialization = pytest.importorskip("flax.serialization")
+    return serialization.from_bytes(target, serialization.to_bytes(taken))
+
+
+def through_an_export(taken):
+    pytest.importorskip("flatbuffers")
+    exported = jax.export.export(jax.jit(lambda x: x))(taken)
+    return jax.export.deserialize(exported.serialize()).call(taken)
+
+
+ROADS = {
+    "directly": lambda taken, _: taken,
+    "pickle": lambda taken, _: pickle.loads(pickle.dumps(jax.device_get(taken))),
+    "flax": lambda taken, _: through_flax(taken, taken),
+    "flax-into-floats": lambda taken, layer: through_flax(taken, layer.init_state(1)),
+    "export": lambda taken, _: through_an_export(taken),
+}
+
+
+@pytest.mark.parametrize("road", ROADS)
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
+def test_a_state_with_nothing_pending_moves_unchanged(family, road):
+    layer, state = prefilled(family)
+    other = layer.init_state(2, ring_length=8, checkpoint_dtype="int8")
+    moved = other.put(ints(0), ROADS[road](state.take(ints(1)), layer))
+    np.testing.assert_array_equal(moved.recurrent.pool[0], state.recurrent.pool[1])
+    np.testing.assert_array_equal(moved.conv[0], state.conv[1])
+
+
+def test_only_the_first_move_rounds_pending_records_and_no_copy_does():
+    layer, state = prefilled()
+    _, state = decode(layer, X[9:10], state, ints(1))
+    want = state.take(ints(1)).recurrent
+    copied = state.copy_slots(ints(1), ints(2))
+    np.testing.assert_array_equal(copied.take(ints(2)).recurrent, want)
+    move = jax.jit(lambda x, slots: x.put(slots[1:], x.take(slots[:1])))
+    first = state = move(state, ints(1, 0))
+    assert_close(first.take(ints(0)).recurrent, want, 1e-2)
+    for i in range(10):
+        state = move(state, ints(i % 3, (i + 1) % 3))
+    np.testing.assert_array_equal(state.recurrent.pool[1], first.recurrent.pool[0])
+
+
+def test_put_follows_states_that_were_changed_after_take():
+    _, state = prefilled()
+    taken = state.take(ints(1, 1))
+    halved = taken.recurrent.at[0, 2, 5].multiply(0.5)
+    moved = state.put(ints(0, 2), dataclasses.replace(taken, recurrent=halved))
+    assert_close(moved.take(ints(0)).recurrent[0, 2], halved[0, 2], 1e-2)
+    kept = (moved.recurrent.pool[ints(0, 2)] == state.recurrent.pool[1]).all(axis=(2, 3))
+    assert kept.tolist() == [[True, True, False, True], [True] * 4]
+    fewer = dataclasses.replace(taken, conv=taken.conv[:1], recurrent=taken.recurrent[1:])
+    assert_close(state.put(ints(0), fewer).take(ints(0)).recurrent, fewer.recurrent, 1e-2)
+
+
+def test_what_was_saved_without_the_bytes_still_opens():
+    _, state = prefilled()
+    taken = state.take(ints(1))
+    restored = through_flax(jaxgdn.LayerState(taken.conv, taken.recurrent), taken)
+    assert_close(state.put(ints(0), restored).take(ints(0)).recurrent, taken.recurrent, 1e-2)
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Manual"])
+def test_a_divided_state_moves_unchanged(kind):
+    layer, whole = prefilled()
+    state = jaxgdn.sharding.reorder_layer(layer, 2).init_state(2, **EIGHT)
+    state, taken = jax.device_get((state.put([1], whole.take([1])), whole.take([1])))
+    mesh = jax.make_mesh(
+        (2,), ("tp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    specs = jaxgdn.sharding.Specs(heads="tp")
+    assert jax.tree.leaves(specs.of(taken)) == [P(None, "tp")] * 3
+
+    def move(state):
+        return state.put([0], state.take([1]))
+
+    if kind == "Manual":
+        move = jax.shard_map(move, in_specs=(specs.of(state),), out_specs=specs.of(state))
+    with jax.set_mesh(mesh):
+        shardings = jax.tree.map(lambda x: jax.NamedSharding(mesh, x), specs.of(state))
+        moved = jax.device_get(jax.jit(move)(jax.device_put(state, shardings)))
+    np.testing.assert_array_equal(moved.recurrent.pool[0], whole.recurrent.pool[1])
 
 
 def test_a_new_state_is_made_without_floats():

@@ -43,6 +43,7 @@ def _put(
     slots: Slots,
     taken_recurrent: Annotated[Array, Operand("rows HV V K")],
     taken_conv: Annotated[Array, Operand("rows C W-1")],
+    taken_checkpoints: Annotated[Array, Operand("rows HV height K", ("int8",))] | None,
 ) -> tuple[()]:
     return _reset(pool, ring, conv, slots)
 

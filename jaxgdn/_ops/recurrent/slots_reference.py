@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxgdn._ops.indexing import clear, is_live, read, write
-from jaxgdn._state.compressed import compress_rows
+from jaxgdn._ops.indexing import clear, is_live, read, where_rows, write
+from jaxgdn._state.compressed import compress_rows, holds
 from pallas_kernels.spec import InPlace, Ring, is_compressed
 
 
@@ -22,17 +22,24 @@ def fill(
     slots: jax.Array,
     states: jax.Array,
     windows: jax.Array,
+    checkpoints: jax.Array | None,
 ) -> tuple[()]:
+    """Where 8-bit `checkpoints` hold the `states`, they are written and nothing is rounded."""
     write(conv, slots, windows)
-    return write_states(pool, ring and ring.cursors, slots, states)
+    if is_compressed(pool):
+        heads = compress_rows(states)
+        if checkpoints is not None:
+            heads = where_rows(holds(checkpoints, states), checkpoints, heads)
+        states = heads
+    write(pool, slots, states)
+    if ring:
+        clear(ring.cursors, slots)
+    return ()
 
 
-def write_states(
-    pool: InPlace, cursors: InPlace | None, slots: jax.Array, states: jax.Array
-) -> tuple[()]:
-    write(pool, slots, compress_rows(states) if is_compressed(pool) else states)
-    if cursors:
-        clear(cursors, slots)
+def write_states(pool: InPlace, cursors: InPlace, slots: jax.Array, states: jax.Array) -> tuple[()]:
+    write(pool, slots, compress_rows(states))
+    clear(cursors, slots)
     return ()
 
 
