@@ -65,7 +65,7 @@ def _vectors(rng: np.random.Generator, kind: str, steps: int, size: int) -> np.n
     return x * np.exp((kind == "outliers") * rng.standard_normal(size))
 
 
-def _draw(inputs: list[Input], steps: int, size: int, kda: bool) -> tuple[Any, ...]:
+def draw(inputs: list[Input], steps: int, size: int, kda: bool) -> tuple[Any, ...]:
     """q, k, v [steps, heads, size], beta [steps, heads], g [heads, size or 1], and the states."""
     rng, heads = np.random.default_rng(0), []
     for x in inputs:
@@ -79,7 +79,8 @@ def _draw(inputs: list[Input], steps: int, size: int, kda: bool) -> tuple[Any, .
     return tuple(np.stack(x, axis, dtype=np.float32) for x, axis in columns)
 
 
-def _exact(q: Any, k: Any, v: Any, beta: Any, g: Any, state: Any) -> np.ndarray:
+def exact(q: Any, k: Any, v: Any, beta: Any, g: Any, state: Any) -> tuple[np.ndarray, ...]:
+    """The last states, and all outputs."""
     with jax.enable_x64():
         q, k, v, beta, g, state = (jnp.asarray(x, "float64") for x in (q, k, v, beta, g, state))
         q, k = (x / jnp.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
@@ -90,7 +91,7 @@ def _exact(q: Any, k: Any, v: Any, beta: Any, g: Any, state: Any) -> np.ndarray:
             state += (beta * (v[:, 0] - (state * k).sum(-1)))[..., None] * k
             return state, (state * q).sum(-1)
 
-        return np.asarray(jax.lax.scan(step, state, (q, k, v, beta))[1])
+        return tuple(map(np.asarray, jax.lax.scan(step, state, (q, k, v, beta))))
 
 
 def _served(drawn: tuple[Any, ...], dtype: str, ring: Any, backend: str) -> np.ndarray:
@@ -115,12 +116,12 @@ def errors(
     inputs: list[str], formats: list[str], ends: list[int], size: int, kda: bool, backend: str
 ) -> dict[str, np.ndarray]:
     """For each format, [ends, inputs]."""
-    drawn = _draw([INPUTS[name] for name in inputs], max(ends), size, kda)
+    drawn = draw([INPUTS[name] for name in inputs], max(ends), size, kda)
 
     def norms(x: np.ndarray) -> np.ndarray:
         return np.array([np.linalg.norm(x[end - WINDOW : end], axis=(0, 2)) for end in ends])
 
-    want = _exact(*drawn)
+    _, want = exact(*drawn)
     return {x: norms(_served(drawn, *FORMATS[x], backend) - want) / norms(want) for x in formats}
 
 

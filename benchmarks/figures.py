@@ -23,7 +23,7 @@ MODULES = {
     **{f"live_{name}": f"live.{name}" for name in ("speed", "start", "check")},
     **{f"live_vllm_{name}": f"live.{name} --engine vllm" for name in ("speed", "check")},
     **{name: name for name in ("resources", "temporaries", "accuracy")},
-    **{f"{name}_accuracy": f"{name}_accuracy" for name in ("prefill", "checkpoint", "serve")},
+    **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "serve")},
 }
 PARTS = [*SUITES, *MODULES]
 

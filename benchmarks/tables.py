@@ -308,9 +308,25 @@ def int8() -> str:
             for x in (gdn, runs[True, 4096], runs[False, 32768])
         )
         errors = (error(errors[name]) for errors in gdn.values())
-        lines.append([name, *errors, *(f"**{x:.2f}**" if x > 1 else f"{x:.2f}" for x in shares)])
+        lines.append([name, *errors, *map(_share, shares)])
     header = ["Input", *gdn, "Share", "In KDA", "After 32,768"]
     return markdown(gpu("checkpoint_accuracy"), header, lines)
+
+
+@table
+def pieces() -> str:
+    found, header = load("pieces_accuracy"), ["Input"]
+    lines = {name: [name] for name in found["rows"][0]["int8"]}
+    for row in found["rows"]:
+        header += [f"bfloat16, {row['tokens']:,} a call", "int8", "Share"]
+        for name, line in lines.items():
+            half, eight = row["bfloat16"][name], row["int8"][name]
+            line += [error(half), error(eight), _share(eight / half)]
+    return markdown(gpu("pieces_accuracy"), header, list(lines.values()))
+
+
+def _share(x: float) -> str:
+    return f"**{x:.2f}**" if x > 1 else f"{x:.2f}"
 
 
 @table
