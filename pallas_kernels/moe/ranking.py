@@ -42,6 +42,13 @@ def first_maximum(keys: list[jax.Array], ids: list[jax.Array]) -> tuple[jax.Arra
     return jnp.maximum(low, high), jnp.where(high > low, high_id, low_id)
 
 
+def winner(keys: list[jax.Array], ids: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The warp's largest key, and the lowest id that has it."""
+    own, where = first_maximum(keys, ids)
+    top = warp_max(own)
+    return top, -warp_max(jnp.where(own == top, -where, LEAST))
+
+
 def runs_shape(experts: int) -> tuple[int, int]:
     """Of the shared memory for `best`. Runs start an odd number of words apart, in other banks."""
     return WARPS, WARP * (ceil_div(experts, WARP) | 1)
@@ -55,6 +62,8 @@ def best(keys: list[jax.Array], count: int, runs_smem: Ref) -> tuple[jax.Array, 
     that, because an id would more than double the work. A lane looks its own up at the end.
     """
     lane, warp = iota(THREADS) & (WARP - 1), iota(THREADS) >> 5
+    if count == 1:
+        return winner(keys, [lane + i * WARP for i in range(len(keys))])
     length, stride = len(keys), runs_smem.shape[1] // WARP
     for i, key in enumerate(keys):
         runs, rest = divmod(i * WARP, length)
@@ -125,9 +134,7 @@ def in_best_groups(
     def sum_of_best_two(group: int) -> jax.Array:
         own = [jnp.where(inside, keys[i], LEAST) for i, inside in members(group).items()]
         own_ids = [ids[i] for i in members(group)]
-        most, where = first_maximum(own, own_ids)
-        top = warp_max(most)
-        first = -warp_max(jnp.where(most == top, -where, LEAST))
+        top, first = winner(own, own_ids)
         rest = [jnp.where(e != first, key, LEAST) for e, key in zip(own_ids, own, strict=True)]
         return key_of(score_of(top) + score_of(warp_max(first_maximum(rest, own_ids)[0])))
 
