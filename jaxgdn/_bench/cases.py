@@ -12,6 +12,8 @@ HEADS = Heads(H=16, HV=32, K=128, V=128)
 #: Kimi-Linear, and OLMo-Hybrid.
 KDA_HEADS, WIDE_HEADS = Heads(32, 32, 128, 128, kda=True), Heads(H=30, HV=30, K=96, V=192)
 RING, DRAFTS, ACCEPTED, CONV = 16, 4, 3, 4
+#: A ring's lengths before each round of a cycle of verify. The last round folds.
+HISTORIES = range(ACCEPTED, RING, ACCEPTED)
 HIDDEN = 2048
 #: The suite "model" runs this many layers of Qwen3.5-4B's hidden size in one program.
 MODEL_LAYERS, MODEL_HIDDEN = 12, 2560
@@ -40,6 +42,11 @@ class Case:
         counts = {"tp4": 8, "tp8": 4, "h4": 4, "h96": 96}
         HV = next((count for word, count in counts.items() if self.has(word)), heads.HV)
         return dataclasses.replace(heads, H=HV // heads.group, HV=HV)
+
+    @property
+    def staggered(self) -> bool:
+        """Whether the rows fold on different steps, as in a server. A layer's always do."""
+        return self.has("staggered", "replay")
 
     @property
     def lower_bound(self) -> float | None:
@@ -86,7 +93,7 @@ class Case:
 
     @property
     def bytes(self) -> float:
-        """The least that one call reads and writes, leaving out a decode step's activations."""
+        """The least that one call reads and writes, leaving out activations and conv states."""
         return 2 * self.weights + self._bytes_between_projections
 
     @property
@@ -137,7 +144,8 @@ SUITES = {
     "verify": _grid("verify", [8, 64, 256])
     + _grid("verify", [8, 256], ["commit-each-layer", "ragged", "padded"], ["bfloat16"])
     + [Case("verify", 64, variant="wide")]
-    + _grid("verify", [8, 64, 256], states=["int8"]),
+    + _grid("verify", [8, 64, 256], states=["int8"])
+    + _grid("verify", [64, 256], ["staggered"], ["bfloat16", "int8"]),
     "layer": _grid("layer", [1, 8, 64, 256], ["", "replay"])
     + _grid("layer", [8, 64, 256], ["replay"], ["int8"]),
     "projected": _grid("projected", [1, 8, 64], states=["float32"]),

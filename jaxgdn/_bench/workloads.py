@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, MODEL_HIDDEN, RING, Case
+from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, HISTORIES, MODEL_HIDDEN, RING, Case
 from jaxgdn._core.backends import BackendName
 from pallas_kernels.spec import CHUNK
 
@@ -46,10 +46,6 @@ def replay(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     def step(cache: Any, tokens: Any, slots: Any) -> Any:
         return api.replay_decode(*tokens, cache, slots, backend=backend)
 
-    if case.variant == "staggered":
-        cursors = np.zeros(cache.cursors.shape)
-        cursors[slots, :, 0] = arrays.rng.permutation(slots.size).reshape(*slots.shape, 1) % RING
-        cache = dataclasses.replace(cache, cursors=arrays.of(cursors))
     return Workload(cache, tokens, [*map(arrays.of, slots)], step, RING)
 
 
@@ -76,7 +72,7 @@ def verify(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
         return cache if each_layer else api.commit(cache, *every, backend=backend)
 
     tokens = arrays.tokens(case, int(lengths.sum()))
-    return Workload(cache, tokens, [*map(arrays.of, slots)], step, 5, end_round)
+    return Workload(cache, tokens, [*map(arrays.of, slots)], step, len(HISTORIES), end_round)
 
 
 def layer(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
@@ -127,6 +123,8 @@ def model(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     layers = [jax.tree.map(jnp.copy, first) for _ in range(case.layers)]
     kind = {"checkpoint_dtype" if case.state == "int8" else "dtype": case.state}
     states = [x.init_state(case.batch, ring_length=ring, **kind) for x in layers]
+    caches = (_staggered(case, arrays, x.recurrent, np.arange(case.batch)) for x in states)
+    states = [dataclasses.replace(x, recurrent=y) for x, y in zip(states, caches, strict=True)]
     rows = [arrays.of(arrays.rng.permutation(case.batch))]
     if case.has("prefill"):
         rows.append(arrays.of(np.arange(case.batch + 1) * case.length))
@@ -229,7 +227,18 @@ def _cache(case: Case, arrays: Arrays) -> tuple[Any, np.ndarray]:
         "kda": case.heads.kda,
     }
     options |= {"checkpoint_dtype": "int8"} if case.state == "int8" else {}
-    return arrays.api.ReplayCache.create(pool, **options), slots
+    return _staggered(case, arrays, arrays.api.ReplayCache.create(pool, **options), slots), slots
+
+
+def _staggered(case: Case, arrays: Arrays, cache: Any, slots: np.ndarray) -> Any:
+    """Spreads the rings' lengths evenly over those of a cycle, if the case asks for that."""
+    if not case.staggered:
+        return cache
+    lengths = HISTORIES if case.suite == "verify" else range(RING)
+    cursors = np.zeros(cache.cursors.shape)
+    phases = arrays.rng.permutation(slots.size).reshape(*slots.shape, 1) % len(lengths)
+    cursors[slots, :, 0] = np.array(lengths)[phases]
+    return dataclasses.replace(cache, cursors=arrays.of(cursors))
 
 
 BUILDERS = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, RING, Case
+from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HISTORIES, RING, Case
 from jaxgdn._bench.peers.libraries import Finder
 from jaxgdn._bench.workloads import Workload, between_projections, expert_ids
 
@@ -43,7 +43,7 @@ def _packed_step(case: Case, arrays: Arrays, find: Finder, pool: Any) -> tuple[A
     )
     g = -arrays.normal(len(pool), heads.HV, RING, *[heads.K] * kda, dtype="float32").abs() / 16
     phase = arrays.rng.permutation(max(case.batch, RING))[: case.batch]
-    phase *= case.variant == "staggered"
+    phase *= case.staggered
     cursors = [arrays.of((phase + i) % RING) for i in range(RING)]
     next_cursor = itertools.cycle(c for c in cursors for _ in range(case.layers))
     held = A_log, dt_bias, scale, pool, d, k, g, out
@@ -171,13 +171,14 @@ def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | No
 
 def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     """Its kernel folds as ours does. The caller moves its cursors, and that is not timed."""
-    if case.variant or case.floats != "bfloat16":
+    if case.variant not in ("", "staggered") or case.floats != "bfloat16":
         return None
     verify, entries = find("gated_delta_rule_mtp_ucache_flush"), find("RING_SLOTS")
     (pool, slots), heads, B = arrays.pool(case), case.heads, case.batch
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, B * DRAFTS)
     q, k, v = (x.contiguous() for x in split_heads(case, qkv, B))
-    histories = [arrays.of([ACCEPTED * i] * B) for i in range(1, 6)]
+    phases, rounds = arrays.rng.permutation(B) * case.staggered, len(HISTORIES)
+    histories = [arrays.of(np.take(HISTORIES, phases + i, mode="wrap")) for i in range(rounds)]
     history = itertools.cycle(h for h in histories for _ in range(case.layers))
     options = {
         "q": q,
@@ -199,4 +200,4 @@ def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | No
         gates = A_log, a.view(B, DRAFTS, -1), dt_bias
         return verify(*gates, initial_state_indices=slots, hist_len=next(history), **options)
 
-    return each_layer(arrays, slots, step, rounds=5)
+    return each_layer(arrays, slots, step, rounds=rounds)
