@@ -96,6 +96,9 @@ class Checkpoint:
         """The first row of each slab."""
         return range(0, self.pool.shape[2], self.smem.state.shape[0])
 
+    def fetch_scales(self) -> None:
+        """It has none."""
+
     def fetch(self, first_row: int = 0) -> None:
         corner = self.slot, self.head, first_row, 0
         slab_smem = self.smem.state.at[: self._height(first_row)]

@@ -87,9 +87,12 @@ class CompressedCheckpoint:
     def stored(self) -> Ref:
         return self.pool.at[self.slot, self.head]
 
+    def fetch_scales(self) -> None:
+        copies.copy_bytes_in(self.stored, self.held.pieces(self.V)[0], self.smem.arrived.at[SCALES])
+
     def fetch(self) -> None:
-        for pieces, barrier in zip(self.held.pieces(self.V), (SCALES, CHECKPOINT), strict=True):
-            copies.copy_bytes_in(self.stored, pieces, self.smem.arrived.at[barrier])
+        _, codes = self.held.pieces(self.V)
+        copies.copy_bytes_in(self.stored, codes, self.smem.arrived.at[CHECKPOINT])
 
     def scratch(self, probes: Probing) -> Vectors:
         digits = plgpu.SMEM((probes.rows, 2, self.pool.shape[3] + SKEW), I8)

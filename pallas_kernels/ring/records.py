@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,16 @@ COPIER, GATEKEEPER, HISTORIAN, SCOUT = range(4)
 #: The barriers of a ring kernel.
 CHECKPOINT, DELTAS, KEYS, LOG_DECAYS, SCALES = range(5)
 ARRIVED = copies.Barriers(count=5, copies=1)
+
+
+class Fetched(Protocol):
+    """A checkpoint, as `Records.fetch` knows it."""
+
+    def fetch_scales(self) -> None:
+        """Starts copying the little that is needed at once, if there is any."""
+
+    def fetch(self) -> None:
+        """Starts copying the rest."""
 
 
 class Memory(NamedTuple):
@@ -124,7 +134,7 @@ class Records:
     def fetch(
         self,
         cursor: jax.Array,
-        fetch_checkpoint: Callable[[], None],
+        checkpoint: Fetched,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> History:
         """Starts loading the first `cursor` records, and then the checkpoint. Includes a `sync`.
@@ -137,12 +147,13 @@ class Records:
         smem, length = self.smem, self.ring.length
 
         def start() -> None:
+            checkpoint.fetch_scales()
             (deltas, keys, logs), count = self.entries, jnp.clip(cursor, 0, length)
             copies.copy_rows_in(keys, count, smem.keys, smem.arrived.at[KEYS])
             copies.copy_rows_in(deltas, count, smem.deltas, smem.arrived.at[DELTAS])
             if self.heads.kda:
                 copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
-            fetch_checkpoint()
+            checkpoint.fetch()
 
         on_warps(COPIER)(start) if has("TMA") else start()
         if not self.heads.kda:

@@ -81,7 +81,7 @@ def solve(
             for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
                 store(raw_smem.at[p], x)
 
-        history = records.fetch(cursor, checkpoint.fetch, share)
+        history = records.fetch(cursor, checkpoint, share)
         prepare = functools.partial(checkpoint.prepare, probing, prepared)
         gate.take_dots(history, prepare, await_keys, dots_smem)
         sync()

@@ -303,7 +303,7 @@ def ring_step(driver, name, dtype):
 @pytest.mark.parametrize("name", ["replay", "fused-replay", "verify"])
 @pytest.mark.parametrize(("dtype", "blocks"), [("float32", 2), ("bfloat16", 4), ("int8", 5)])
 def test_the_ring_blocks_that_fit_an_sm(worker, name, dtype, blocks):
-    """Hopper's has 228 KiB, of which each block reserves one more, 2^16 registers and 64 barriers."""
+    """Hopper's has 2^16 registers, 64 barriers, and 228 KiB, of which a block reserves one."""
     [launch] = worker.run(ring_step, name, dtype)
     assert blocks * (launch.shared_bytes + 1024) <= 228 * 1024
     assert blocks * 128 * -(-launch.registers // 8) * 8 <= 2**16 and not launch.stack_bytes
