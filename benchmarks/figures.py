@@ -25,21 +25,31 @@ MODULES = {
     **{name: name for name in ("resources", "temporaries", "accuracy")},
     **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "serve")},
 }
-PARTS = [*SUITES, *MODULES]
+#: A part of its own repeats these selections, on another model of GPU than the rest.
+SECOND_GPU = "decode:- replay:staggered verify:- verify:staggered layer:replay model:-:jaxgdn"
+SECOND_GPU += " model:replay:jaxgdn moe:route"
+PARTS = [*SUITES, "second_gpu", *MODULES]
+
+
+def bench(selections: Sequence[str], peers: Sequence[str]) -> tuple[dict[str, Any], list[Any]]:
+    """The header and the rows of a run of `jaxgdn bench`."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        options = [*selections, "--json", file.name, *(f"--peer={peer}" for peer in peers)]
+        subprocess.run([sys.executable, "-m", "jaxgdn", "bench", *options], cwd=ROOT, check=False)
+        header = json.loads(file.read() or '{"rows": []}')
+    return header, header.pop("rows")
 
 
 def measure(parts: Sequence[str], peers: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each part, and the text of its results. That is empty if its benchmark failed."""
     if suites := [part for part in parts if part in SUITES]:  # Together they keep every core busy.
-        with tempfile.NamedTemporaryFile("r") as file:
-            options = [*suites, "--json", file.name, *(f"--peer={peer}" for peer in peers)]
-            command = [sys.executable, "-m", "jaxgdn", "bench", *options]
-            subprocess.run(command, cwd=ROOT, check=False)
-            header = json.loads(file.read() or '{"rows": []}')
-        rows = header.pop("rows")
+        header, rows = bench(suites, peers)
         for suite in suites:
             own = [row for row in rows if row["suite"] == suite]
             yield suite, report.as_text(header, own) if own else ""
+    if "second_gpu" in parts:
+        header, rows = bench(SECOND_GPU.split(), peers)
+        yield "second_gpu", report.as_text(header, rows) if rows else ""
     paths = [os.environ.get("PYTHONPATH", ""), *(peer.partition("=")[2] for peer in peers)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     for part in filter(MODULES.__contains__, parts):
@@ -71,7 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, refused = parser.parse_args(argv), 0
     if unknown := set(options.parts) - {*PARTS, "all", "none"}:
         parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(PARTS)}")
-    parts = [x for x in PARTS if {x, "all"} & set(options.parts or ["all"])]
+    named = set(options.parts or ["all"])
+    parts = [x for x in PARTS if x in named or ("all" in named and x != "second_gpu")]
     if parts and not has_a_gpu():
         parser.error("the benchmark needs an NVIDIA GPU. The part `none` only rewrites the figures")
     for part, text in measure(parts, options.peer):

@@ -61,11 +61,18 @@ def library(row: Row) -> str:
 
 
 def kernels(
-    suite: str, variants: Sequence[str] = ("-",), prepared: bool = False
+    suite: str, variants: Sequence[str] = ("-",), prepared: bool = False, part: str = ""
 ) -> dict[str, dict[str, Row]]:
-    """By case, each library's fastest release and mode. `prepared` says which peers count."""
+    """By case, each library's fastest release and mode. `prepared` says which peers count.
+
+    The results are the suite's own, unless another `part` is named.
+    """
     cases: dict[str, dict[str, Row]] = {}
-    rows = [row for row in load(suite)["rows"] if row["timer"] == "kernel"]
+    rows = [
+        row
+        for row in load(part or suite)["rows"]
+        if (row["suite"], row["timer"]) == (suite, "kernel")
+    ]
     rows = [
         x
         for x in rows

@@ -143,6 +143,25 @@ def portable(*suites: str) -> str:
     return markdown(gpu(*suites), header, lines)
 
 
+@table
+def second_gpu(*selections: str) -> str:
+    """Each selection is SUITE:VARIANT:BATCHES. A `model` is timed from JAX, with no peer."""
+    lines, rows = [], load(part := "second_gpu")["rows"]
+    for suite, variant, batches in (selection.split(":") for selection in selections):
+        cases = measured.kernels(suite, [variant], part=part)
+        if suite == "model":
+            own = (x for x in rows if (x["suite"], x["variant"] or "-") == (suite, variant))
+            cases = {label(x): {"jaxgdn": x} for x in own if x["timer"] == "loop"}
+        for name, case in cases.items():
+            ours, peer = case["jaxgdn"], measured.strongest(case)
+            if str(ours["batch"]) in batches.split(","):
+                rival = [measured.library(peer) if peer else "", time(peer), ratio(peer, ours)]
+                lines.append([f"{suite}, {name}", time(ours), f"{ours['share']:.0%}", *rival])
+    return markdown(
+        gpu(part), ["Case", "jaxgdn", "Of limit", "Fastest peer", "Time", "Ratio"], lines
+    )
+
+
 def _from_jax(suite: str) -> dict[str, dict[tuple[str, str], Row]]:
     """By case, and then by timer and subject."""
     cases: dict[str, dict[tuple[str, str], Row]] = {}
