@@ -78,7 +78,8 @@ class Keeper(NamedTuple):
             checkpoint: Any = Checkpoint(pool, self.smem, self._state(slot), head)
             if compressed is not None:
                 checkpoint = CompressedCheckpoint(compressed, self.smem, which, head)
-            history = records.fetch(count, checkpoint)
+            records.fetch(count, checkpoint)
+            history = records.history(count)
             records.wait()
             if compressed is None:
                 checkpoint.fold(history, multiplied=False, into=self._state(target))

@@ -9,6 +9,9 @@ A token needs only S k and S q, so a step reads S0 once and writes one small rec
 formed, and written back, only when the ring is full.
 
 A block owns one value head of one row. S0 goes straight to shared memory by TMA while the threads
-work on the records; the tensor cores then multiply it, in split bfloat16 with float32 accuracy.
-Vectors are held one channel a thread. GDN is KDA with the same gate in every channel.
+work on the records, and is then multiplied with float32 accuracy. Vectors are held one channel a
+thread. GDN is KDA with the same gate in every channel.
+
+An SM holds only two to five blocks, so a kernel is as fast as a block's longest chain of dependent
+instructions and loads is short. Scalar work is therefore done once, by one warp, beside the rest.
 """

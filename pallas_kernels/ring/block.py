@@ -18,14 +18,7 @@ from pallas_kernels.mosaic.warps import on_warps
 from pallas_kernels.ring.checkpoint import Checkpoint
 from pallas_kernels.ring.compressed import CompressedCheckpoint
 from pallas_kernels.ring.records import ARRIVED, SCOUT, Memory, Records
-from pallas_kernels.spec import (
-    Array,
-    ConvAndNorm,
-    Heads,
-    InPlace,
-    Ring,
-    is_compressed,
-)
+from pallas_kernels.spec import Array, ConvAndNorm, Heads, InPlace, Ring, is_compressed
 
 
 def checkpoint_of(
@@ -63,11 +56,6 @@ class RingBlock(NamedTuple):
     def records(self, block: Block, which: jax.Array) -> Records:
         return Records(self.ring, self.smem, block.heads, which, block.head)
 
-    def ahead(self, block: Block, blocks: int, rows: Ref) -> jax.Array:
-        """The entry of `rows` for the row that starts at least `blocks` blocks later, or -1."""
-        later = block.row + ceil_div(blocks, block.heads.HV)
-        return lax.cond(later < self.rows, lambda: rows[later], lambda: jnp.int32(-1))
-
     def head(self, block: Block) -> tuple[Checkpoint | CompressedCheckpoint, Records]:
         checkpoint = checkpoint_of(block.pool, self.smem, block.slot, block.head)
         return checkpoint, self.records(block, self.which(block, block.slot))
@@ -81,7 +69,8 @@ class RingBlock(NamedTuple):
         @on_warps(SCOUT)
         def _prefetch() -> None:
             rows = block.slots if self.requests is None else self.requests
-            which = self.ahead(block, 2 * resident_blocks(), rows)
+            later = block.row + ceil_div(2 * resident_blocks(), block.heads.HV)
+            which = lax.cond(later < self.rows, lambda: rows[later], lambda: jnp.int32(-1))
             refs = [x.at[which, block.head] for x in small]
             pl.when(is_live(which, cursors))(lambda: prefetch(*refs, by_warp=True))
 
@@ -101,6 +90,7 @@ def launch_ring(
 ) -> tuple[Array, ...]:
     """`launch_heads` for `body(block, ring_block, *refs)`.
 
+    With `around`, the first of the `buffers` are the tokens.
     A small batch of a `latency_bound` kernel prefetches whole rings, dead entries included.
     """
     heads = Heads.of(ring, pool)

@@ -26,6 +26,7 @@ from pallas_kernels.mosaic.products import tf32
 from pallas_kernels.mosaic.warps import on_warps, sync_warp
 from pallas_kernels.ring.inputs import Inputs
 from pallas_kernels.ring.records import GATEKEEPER, History
+from pallas_kernels.spec import Heads
 
 _DOTS = Tile.by_rows(lanes=8, vector=1)
 #: The rows of `Probes.facts`. The first two have a column for each token, and the rest for each
@@ -171,3 +172,7 @@ class ChannelGates(NamedTuple):
                 x, scale = load(probes.raw.at[p], tile.per_column), probes.facts[SCALES, p]
                 store(dots_smem.at[depth : depth + count, p], dots(earlier, x) * scale)
                 store(dots_smem.at[:depth, p], dots(keys, x * jnp.exp(here)))
+
+
+def kind_of_gate(heads: Heads) -> type[HeadGate] | type[ChannelGates]:
+    return ChannelGates if heads.kda else HeadGate

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -36,7 +36,6 @@ from pallas_kernels.spec import Array, Device, Heads, Ring, is_compressed
 Vectors = Sequence[jax.Array]
 #: The most of a checkpoint that is in shared memory at once, so that Hopper's SM holds two blocks.
 #: A smaller GPU takes less, to leave the second figure for all else.
-
 SLAB_BYTES, OTHER_BYTES = 72 * 1024, 64 * 1024
 #: Until a block's first barrier each warp has a job of its own, so that their loads overlap:
 #: the copies, the tokens' gates, the records' ages, and prefetching for later blocks.
@@ -131,18 +130,11 @@ class Records:
         keys = ring.keys.at[slot, self.heads.key_head(head)]
         return ring.deltas.at[slot, head], keys, ring.log_decays.at[slot, head]
 
-    def fetch(
-        self,
-        cursor: jax.Array,
-        checkpoint: Fetched,
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> History:
-        """Starts loading the first `cursor` records, and then the checkpoint. Includes a `sync`.
+    def fetch(self, cursor: jax.Array, checkpoint: Fetched) -> None:
+        """Starts loading the first `cursor` records, and then the checkpoint.
 
         Work on the ring thus overlaps the checkpoint's transfer. A kernel starts its own loads
-        before this, or they wait behind that transfer, and first uses them `meanwhile`.
-        From here on it uses the history's `count`, on which all its warps agree. A `cursor` that
-        does not fit the ring gives a history of NaN. The deltas and keys may be used after `wait`.
+        before this, or they wait behind that transfer, and first uses them afterwards.
         """
         smem, length = self.smem, self.ring.length
 
@@ -158,8 +150,14 @@ class Records:
         on_warps(COPIER)(start) if has("TMA") else start()
         if not self.heads.kda:
             on_warps(HISTORIAN)(lambda: self._age(cursor))
-        meanwhile()
-        count = agree(jnp.minimum(cursor, length))
+
+    def history(self, cursor: jax.Array) -> History:
+        """Follows `fetch`, and includes a `sync`. The deltas and keys may be used after `wait`.
+
+        From here on a kernel uses the history's `count`, on which all its warps agree. A `cursor`
+        that does not fit the ring gives a history of NaN.
+        """
+        smem, count = self.smem, agree(jnp.minimum(cursor, self.ring.length))
         decay = gates.decay(self._age_channels(count)) if self.heads.kda else smem.ages[1, 0]
         return History(smem, count, jnp.where(cursor == count, decay, jnp.nan))
 

@@ -128,7 +128,8 @@ def flush(pool: InPlace, ring: Ring, slots: Array, *, drop_drafts: bool) -> tupl
             @pl.when(pending > 0)
             def _fold() -> None:
                 checkpoint, records = r.head(block)
-                history = records.fetch(count, checkpoint)
+                records.fetch(count, checkpoint)
+                history = records.history(count)
                 records.wait()
                 checkpoint.fold(history, multiplied=False)
                 cursors[slot, block.head, LENGTH] = jnp.int32(0)

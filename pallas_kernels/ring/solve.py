@@ -5,7 +5,7 @@ the history, and s over the token's ancestors (and, for q, the token itself):
 
     S_t x = S0 (A * P_t * x) + sum_j d_j (keys_j . (P_t * x)) + sum_s d_s (k_s . (P_t / P_s * x))
 
-The first term is one tensor-core product for all probes. The dot products are in `dots.py`.
+The first term is one product for all probes. The dot products are in `dots.py`.
 Then each thread takes one row of the state through the tokens in order.
 """
 
@@ -26,16 +26,7 @@ from pallas_kernels.mosaic.layouts import BAND, F32, floats, full, load
 from pallas_kernels.ring.block import RingBlock
 from pallas_kernels.ring.checkpoint import Checkpoint, Probing
 from pallas_kernels.ring.compressed import CompressedCheckpoint
-from pallas_kernels.ring.dots import (
-    BETAS,
-    FACTS,
-    LOG_DECAYS,
-    REACHES,
-    SCALES,
-    ChannelGates,
-    HeadGate,
-    Probes,
-)
+from pallas_kernels.ring.dots import BETAS, FACTS, LOG_DECAYS, REACHES, SCALES, Probes, kind_of_gate
 from pallas_kernels.ring.inputs import Inputs
 from pallas_kernels.ring.records import DELTAS, KEYS, History
 from pallas_kernels.spec import Heads
@@ -69,19 +60,13 @@ def solve(
 
     def probe(facts: Ref, prepared: Any, dots_smem: Ref, raw_smem: Ref, own: Ref) -> Any:
         """Lays out what the checkpoint is to multiply, and takes the dots."""
-        gate = (ChannelGates if heads.kda else HeadGate)(
-            Probes(inputs, raw_smem, exact, facts), own
-        )
-        tokens, logs = [], []
-
-        def share() -> None:
-            r.scout(block)
-            logs.extend(gate.share())
-            tokens.extend([fusion.convolve()] if fusion else inputs.tokens)
-            for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
-                store(raw_smem.at[p], x)
-
-        history = records.fetch(cursor, checkpoint, share)
+        gate = kind_of_gate(heads)(Probes(inputs, raw_smem, exact, facts), own)
+        records.fetch(cursor, checkpoint)
+        r.scout(block)
+        logs, tokens = gate.share(), [fusion.convolve()] if fusion else inputs.tokens
+        for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
+            store(raw_smem.at[p], x)
+        history = records.history(cursor)
         prepare = functools.partial(checkpoint.prepare, probing, prepared)
         gate.take_dots(history, prepare, await_keys, dots_smem)
         sync()
@@ -133,7 +118,7 @@ def solve(
 def scratch(checkpoint: Checkpoint | CompressedCheckpoint, heads: Heads, probing: Probing) -> Any:
     """What `solve` holds throughout, and then what its two stages hold in turn."""
     count, depth = probing.rows, checkpoint.smem.keys.shape[0]
-    own = (ChannelGates if heads.kda else HeadGate).scratch(depth, count, heads.K)
+    own = kind_of_gate(heads).scratch(depth, count, heads.K)
     return (
         (FACTS, checkpoint.scratch(probing), floats(depth + round_up(count, 16), count)),
         (floats(count, heads.K), own),

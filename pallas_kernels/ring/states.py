@@ -46,7 +46,8 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
         def _live() -> None:
             count = r.ring.cursors[slot, block.head, LENGTH]
             checkpoint, records = r.head(block)
-            history = records.fetch(count, checkpoint)
+            records.fetch(count, checkpoint)
+            history = records.history(count)
             assert isinstance(checkpoint, CompressedCheckpoint)
             records.wait()
             widen_head(checkpoint, history, out)
