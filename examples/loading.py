@@ -128,8 +128,8 @@ def build(config: Any, source: Any, devices: Any) -> Model:
         kv = [read(f"{name}.{x}_proj", heads * size, hidden) for x in "kv"]
         kv = [x.reshape(heads, size, hidden).repeat(groups // heads, axis=0) for x in kv]
         return {
-            "qkv": place(jnp.concatenate([q, *kv], axis=1), P(AXIS)),
-            "out": place(read(f"{name}.o_proj", hidden, width), P(None, AXIS)),
+            "qkv": place(jnp.concatenate([q, *kv], axis=1).transpose(2, 0, 1), P(None, AXIS)),
+            "out": place(read(f"{name}.o_proj", hidden, width).T, P(AXIS)),
             **{x: place(read(f"{name}.{x}", size)) for x in ("q_norm", "k_norm")},
         }
 
@@ -146,7 +146,12 @@ def build(config: Any, source: Any, devices: Any) -> Model:
         return fused, source.tensor(f"{name}.down_proj", count, hidden, width)
 
     def place_mlp(gate_up: jax.Array, down: jax.Array) -> Any:
-        spec = P(*[None] * (down.ndim - 1), AXIS)
+        """As `jaxgdn.project` takes them, [inputs, outputs]."""
+        gate, up = (place(x.T, P(None, AXIS)) for x in gate_up)
+        return {"gate": gate, "up": up, "down": place(down.T, P(AXIS))}
+
+    def place_experts(gate_up: jax.Array, down: jax.Array) -> Any:
+        spec = P(None, None, AXIS)
         return {"gate_up": place(gate_up, spec), "down": place(down, spec)}
 
     def block(index: int, kind: str) -> Any:
@@ -164,7 +169,7 @@ def build(config: Any, source: Any, devices: Any) -> Model:
             "mlp": place_mlp(*mlp(f"{name}.shared_expert", config.shared_expert_intermediate_size)),
             "shared_gate": place(read(f"{name}.shared_expert_gate", 1, hidden)),
             "router": place(read(f"{name}.gate", count, hidden)),
-            "experts": place_mlp(*experts(f"{name}.experts", count, width)),
+            "experts": place_experts(*experts(f"{name}.experts", count, width)),
         }
 
     kinds = tqdm(config.layer_types, "Loading", unit="layer", disable=None)

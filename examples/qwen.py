@@ -59,7 +59,7 @@ def empty_states(weights: Any, slots: int, length: int, **recurrent: Any) -> lis
     def empty(mixer: Any) -> Any:
         if isinstance(mixer, jaxgdn.Layer):
             return mixer.init_state(slots, **recurrent)
-        shape = slots, len(mixer["qkv"]), length, len(mixer["k_norm"])
+        shape = slots, mixer["qkv"].shape[1], length, len(mixer["k_norm"])
         return (jnp.zeros(shape, mixer["qkv"].dtype),) * 2
 
     return [empty(block["mixer"]) for block in weights["blocks"]]
@@ -118,40 +118,48 @@ def forward(
 
 @jax.jit(static_argnums=0)  # Blocks of one kind are then traced once.
 def block(options: Options, weights: Any, x: jax.Array, state: Any, batch: Batch) -> Any:
+    """The projections do the norms and add the residuals, so a dense block is five launches."""
     mixer = delta_net if isinstance(state, jaxgdn.LayerState) else attention
-    y, state = mixer(options, weights["mixer"], norm(x, weights["before"], options), state, batch)
-    x = residual(x, y)
+    y, state = mixer(options, weights, x, state, batch)
+    x = jax.lax.psum(y, AXIS)
+    if "experts" not in weights:
+        y = mlp(options, weights["mlp"], x, (weights["between"], options.eps, 1), share(x))
+        return jax.lax.psum(y, AXIS), state
     h = norm(x, weights["between"], options)
-    y = mlp(weights["mlp"], h)
-    if "experts" in weights:
-        y = y * jax.nn.sigmoid(h @ weights["shared_gate"].T) + moe(options, weights, h, batch)
-    return residual(x, y), state
+    y = mlp(options, weights["mlp"], h) * jax.nn.sigmoid(h @ weights["shared_gate"].T)
+    return x + jax.lax.psum(y + moe(options, weights, h, batch), AXIS), state
 
 
-def residual(x: jax.Array, y: jax.Array) -> jax.Array:
-    """`x` plus every device's `y`.
-
-    Without the barrier XLA hands the sum to the cuBLAS product that makes `y`, and one of those
-    kernels crashes on a shared GPU. See "Sharing a GPU" in docs/whole_model.md.
-    """
-    return x + jax.lax.optimization_barrier(jax.lax.psum(y, AXIS))
+def share(x: jax.Array) -> jax.Array:
+    """This device's share of a residual, which the sum over the devices must count only once."""
+    return x if jax.lax.axis_size(AXIS) == 1 else jnp.where(jax.lax.axis_index(AXIS) == 0, x, 0)
 
 
-def delta_net(options: Options, layer: jaxgdn.Layer, x: jax.Array, state: Any, batch: Batch) -> Any:
-    dispatcher = jaxgdn.Dispatcher(decode=options.backend, prefill=options.backend)
-    decoding, chunks = batch.slots[: batch.rows], batch.chunks
+def delta_net(options: Options, weights: Any, x: jax.Array, state: Any, batch: Batch) -> Any:
+    layer, decoding, chunks = weights["mixer"], batch.slots[: batch.rows], batch.chunks
+    common = {
+        "norm": (weights["before"], options.eps, 1),
+        "residual": share(x),
+        "dispatcher": jaxgdn.Dispatcher(decode=options.backend, prefill=options.backend),
+    }
     if not chunks:
-        return layer.decode(x, state, decoding, dispatcher=dispatcher)
+        return layer.decode(x, state, decoding, **common)
     rows = chunks.slots, chunks.cu_seqlens, chunks.starts == 0
     saves = {"save_at": chunks.save_at, "save_slots": chunks.save_slots}
-    return layer.step(x, state, decoding, *rows, **saves, dispatcher=dispatcher)
+    return layer.step(x, state, decoding, *rows, **saves, **common)
 
 
 def attention(options: Options, weights: Any, x: jax.Array, cache: Any, batch: Batch) -> Any:
     """`cache` is the keys and the values, each [slots, key heads, length, head size]."""
     slots, heads, length, size = cache[0].shape
+    before, weights, backend = (
+        (weights["before"], options.eps, 1),
+        weights["mixer"],
+        options.backend,
+    )
+    [y] = jaxgdn.project(x, weights["qkv"].reshape(x.shape[1], -1), norm=before, backend=backend)
     # Each key head has its queries, each followed by its gate, and then its key and its value.
-    y = (x @ weights["qkv"].reshape(-1, x.shape[1]).T).reshape(len(x), heads, -1, size)
+    y = y.reshape(len(x), heads, -1, size)
     q = rotate(norm(y[:, :, :-2:2], weights["q_norm"], options), batch.positions, options)
     k = rotate(norm(y[:, :, -2:-1], weights["k_norm"], options), batch.positions, options)
     places = batch.slots[:, None], jnp.arange(heads), batch.positions[:, None]
@@ -183,8 +191,9 @@ def attention(options: Options, weights: Any, x: jax.Array, cache: Any, batch: B
         ).reshape(*packed.shape, *q.shape[1:])
         packed = jnp.where(offsets < counts[:, None], packed, PADDING)
         out = jnp.zeros_like(q).at[: batch.rows].set(out).at[packed].set(more, mode="drop")
-    out *= jax.nn.sigmoid(y[:, :, 1:-2:2])
-    return out.reshape(len(x), -1) @ weights["out"].T, (keys, values)
+    out = (out * jax.nn.sigmoid(y[:, :, 1:-2:2])).reshape(len(x), -1)
+    [out] = jaxgdn.project(out, weights["out"], residual=share(x), backend=backend)
+    return out, (keys, values)
 
 
 def moe(options: Options, weights: Any, x: jax.Array, batch: Batch) -> jax.Array:
@@ -200,13 +209,21 @@ def moe(options: Options, weights: Any, x: jax.Array, batch: Batch) -> jax.Array
     expert = jnp.repeat(jnp.arange(count), tiles, total_repeat_length=most)
     nth = jnp.arange(most) - (tiles.cumsum() - tiles)[expert]
     places = (offsets[expert] + nth * size)[:, None] + jnp.arange(size)
-    out = jax.vmap(mlp)(jax.tree.map(lambda w: w[expert], weights["experts"]), rows[places])
+    out = jax.vmap(run_expert)(jax.tree.map(lambda w: w[expert], weights["experts"]), rows[places])
     places = jnp.where(places < offsets[expert + 1, None], places, PADDING)
     rows = rows.at[places].set(out, mode="drop")
     return jaxgdn.moe_unpermute(rows, src2dst, ids, shares, backend=backend)
 
 
-def mlp(weights: Any, x: jax.Array) -> jax.Array:
+def mlp(
+    options: Options, weights: Any, x: jax.Array, before: Any = None, residual: Any = None
+) -> jax.Array:
+    gate, up, backend = weights["gate"], weights["up"], options.backend
+    [inner] = jaxgdn.project(x, gate, up, norm=before, swiglu=True, backend=backend)
+    return jaxgdn.project(inner, weights["down"], residual=residual, backend=backend)[0]
+
+
+def run_expert(weights: Any, x: jax.Array) -> jax.Array:
     gate, up = jnp.split(x @ weights["gate_up"].reshape(-1, x.shape[1]).T, 2, axis=1)
     return (jax.nn.silu(gate) * up) @ weights["down"].T
 

@@ -18,6 +18,7 @@ from jaxgdn._models.layer import Layer
 from jaxgdn._models.state import LayerState
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.functions import JAX as _JAX
+from jaxgdn._ops.matmul.api import project
 from jaxgdn._ops.moe.api import moe_permute, moe_permute_prepare, moe_unpermute
 from jaxgdn._ops.recurrent.reading import read_states
 from jaxgdn._ops.recurrent.slots import copy_slots, reset
@@ -62,6 +63,7 @@ __all__ = [
     "moe_unpermute",
     "plan_verify",
     "prefill",
+    "project",
     "read_ragged_verify_mode",
     "read_states",
     "replay_decode",

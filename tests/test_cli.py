@@ -56,7 +56,7 @@ def test_check_covers_every_kernel_and_passes(capsys):
     assert main(["check"]) == 0
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| ok |" in line]
     checked = {name for row in rows for name in row[0].removeprefix("| ").split(", ")}
-    internal = "write_states", "project", "chunk_gated_delta_rule"
+    internal = "write_states", "chunk_gated_delta_rule"
     with_kernels = {name for name, x in OPERATIONS.items() if x.has_kernels}
     assert with_kernels & {*jaxgdn.__all__, *internal} == checked
 

@@ -66,7 +66,7 @@ def test_the_listed_signatures_are_the_real_ones():
     for name, listed in calls:
         module = jaxgdn if hasattr(jaxgdn, name.split(".")[0]) else torch_api
         real = inspect.signature(functools.reduce(getattr, name.split("."), module)).parameters
-        parts = [part.partition("=") for part in listed.split(", ") if part != "..."]
+        parts = [part.lstrip("*").partition("=") for part in listed.split(", ") if part != "..."]
         positional = [key for key, equals, _ in parts if not equals]
         assert [key for key in real if key != "self"][: len(positional)] == positional, name
         for key, _, default in parts:

@@ -11,7 +11,6 @@ import numpy as np
 import jaxgdn
 from jaxgdn._cli import reference
 from jaxgdn._cli.reference import wide
-from jaxgdn._ops.matmul.api import project
 from pallas_kernels.spec import Array, Tokens
 
 H, HV, SIZE, RING, EXPERTS, TOP_K = 2, 4, 128, 16, 64, 6
@@ -177,7 +176,7 @@ def _norm(x: Inputs, **use: Any) -> Pairs:
 def _project(x: Inputs, **use: Any) -> Pairs:
     hidden, weights = x.normal(5, 512), (x.normal(512, 1024), x.normal(512, 32))
     want = (wide(hidden) @ wide(weight) for weight in weights)
-    yield from zip(project(*map(jnp.asarray, (hidden, *weights)), **use), want, strict=True)
+    yield from zip(jaxgdn.project(hidden, *weights, **use), want, strict=True)
 
 
 def _routing(x: Inputs, **use: Any) -> Pairs:

@@ -23,7 +23,7 @@ from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.functions import JAX
 from jaxgdn._ops.layer import api as composites
 from jaxgdn._ops.layer.api import Steps
-from jaxgdn._ops.matmul.api import project
+from jaxgdn._ops.matmul.api import Norm, project
 from jaxgdn._ops.norm.api import check_norm
 from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn._state.cache import ReplayCache, compressed_type, ring_types, wants_int8
@@ -40,8 +40,9 @@ class Layer:
     """The parameters, as a pytree. Projections are [inputs, outputs].
 
     The methods take hidden states [tokens, hidden] and return the same, with the new state. Their
-    `dispatcher` chooses the backends. Under `jax.shard_map` by heads, their result is a partial
-    sum: see `jaxgdn.sharding`.
+    `norm` goes before the layer and their `residual` is added after it, both as in
+    `jaxgdn.project`, and `dispatcher` chooses the backends. Under `jax.shard_map` by heads, their
+    result is a partial sum: see `jaxgdn.sharding`.
 
     The layer is KDA if `dt_bias` is [HV, K], and `a_proj` then has HV K outputs. `activation` is
     that of the norm's gate, and `beta_scale` and `lower_bound` are those of `jaxgdn.decode`.
@@ -204,15 +205,17 @@ class Layer:
         *,
         save_at: jax.Array | None = None,
         save_slots: jax.Array | None = None,
+        norm: Norm | None = None,
+        residual: jax.Array | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed sequences, as for `jaxgdn.prefill`. A save holds the conv's window too."""
         (run, backend), state = _backends(dispatcher, "prefill"), self._own(state)
         prompts = Prompts(slots, cu_seqlens, fresh, Saves(save_at, save_slots))
         out, new = self._between_projections(
-            self._project(x, backend), _values(state), prompts, run
+            self._project(x, norm, backend), _values(state), prompts, run
         )
-        return self._project_out(out, backend), jax.tree.map(newest, state, new)
+        return self._project_out(out, residual, backend), jax.tree.map(newest, state, new)
 
     def decode(
         self,
@@ -220,12 +223,16 @@ class Layer:
         state: LayerState,
         slots: jax.Array,
         *,
+        norm: Norm | None = None,
+        residual: jax.Array | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """One token for each row, in one launch between the projections."""
         (run, backend), state = _backends(dispatcher, "decode"), self._own(state)
-        out, state = self._between_projections(self._project(x, backend), state, Steps(slots), run)
-        return self._project_out(out, backend), state
+        _check_residual(x, residual)
+        inputs = self._project(x, norm, backend)
+        out, state = self._between_projections(inputs, state, Steps(slots), run)
+        return self._project_out(out, residual, backend), state
 
     def step(
         self,
@@ -238,6 +245,8 @@ class Layer:
         *,
         save_at: jax.Array | None = None,
         save_slots: jax.Array | None = None,
+        norm: Norm | None = None,
+        residual: jax.Array | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """`decode` for the first rows of `x` and `prefill` for the rest, projected together.
@@ -249,7 +258,7 @@ class Layer:
         prefills = mixed.count_rows("slots", slots) > 0 or not count
         run, backend = _backends(dispatcher, "prefill" if prefills else "decode")
         state = self._own(state)
-        inputs, new = self._project(x, backend), _values(state)
+        inputs, new = self._project(x, norm, backend), _values(state)
         mixed.check_apart(len(new.conv), decode_slots, slots, save_slots)
         contracts.require(count <= len(x), f"`decode_slots` has {count} rows, and `x` {len(x)}")
         if prefills:
@@ -263,7 +272,7 @@ class Layer:
             inputs = tuple(y[:count] for y in inputs)
             first, new = self._between_projections(inputs, new, Steps(decode_slots), run)
             out = jax.lax.dynamic_update_slice_in_dim(out, first[:, 0], 0, axis=0)
-        return self._project_out(out, backend), jax.tree.map(newest, state, new)
+        return self._project_out(out, residual, backend), jax.tree.map(newest, state, new)
 
     def verify(
         self,
@@ -273,21 +282,23 @@ class Layer:
         cu_seqlens: jax.Array,
         *,
         parents: jax.Array | None = None,
+        norm: Norm | None = None,
+        residual: jax.Array | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> tuple[jax.Array, LayerState]:
         """Packed drafts, as for `jaxgdn.verify`. No sequence advances until `commit`."""
         state = self._own(state)
         (run, backend), old = _backends(dispatcher, "verify"), _values(state)
-        (qkv, z, *gates), drafts = self._project(x, backend), _drafts(old)
+        (qkv, z, *gates), drafts = self._project(x, norm, backend), _drafts(old)
         held = self.conv_weight, old.conv, drafts, slots, cu_seqlens
         qkv, drafts = JAX.conv_verify(qkv, *held, parents=parents, backend=backend)
         inputs = qkv, *gates, self.A_log, self.dt_bias, old.recurrent, slots, cu_seqlens
         out, recurrent = run.verify(
             *inputs, max_draft=drafts.shape[1], parents=parents, **self._rule
         )
-        norm = GatedNorm(self.eps, self.activation)
-        out = composites.normed(JAX, out, z, self.norm_weight, norm, backend)
-        out = self._project_out(out, backend)
+        gated = GatedNorm(self.eps, self.activation)
+        out = composites.normed(JAX, out, z, self.norm_weight, gated, backend)
+        out = self._project_out(out, residual, backend)
         new = dataclasses.replace(old, recurrent=recurrent, conv_drafts=drafts)
         return out, jax.tree.map(newest, state, new)
 
@@ -315,11 +326,14 @@ class Layer:
         self._mark.check(len(self.A_log))
         return state._in_order(self._state_mark)
 
-    def _project(self, x: jax.Array, backend: BackendName) -> tuple[jax.Array, ...]:
+    def _project(
+        self, x: jax.Array, norm: Norm | None, backend: BackendName
+    ) -> tuple[jax.Array, ...]:
         """qkv, z, a and b."""
         contracts.shape(Arg.of("x", x), (None, len(self.qkv_proj)), "[tokens, hidden]")
         (z_first, *z_rest), (a_first, *a_rest) = map(jax.tree.leaves, (self.z_proj, self.a_proj))
-        qkv, z, a, b = project(x, self.qkv_proj, z_first, a_first, self.b_proj, backend=backend)
+        weights = self.qkv_proj, z_first, a_first, self.b_proj
+        qkv, z, a, b = project(x, *weights, norm=norm, backend=backend)
         [z] = project(z, *z_rest, backend=backend) if z_rest else [z]
         [a] = project(a, *a_rest, backend=backend) if a_rest else [a]
         heads = self._heads
@@ -345,8 +359,11 @@ class Layer:
         )
         return out, dataclasses.replace(state, conv=conv, recurrent=recurrent)
 
-    def _project_out(self, out: jax.Array, backend: BackendName) -> jax.Array:
-        return project(out.reshape(len(out), len(self.out_proj)), self.out_proj, backend=backend)[0]
+    def _project_out(
+        self, out: jax.Array, residual: jax.Array | None, backend: BackendName
+    ) -> jax.Array:
+        out = out.reshape(len(out), len(self.out_proj))
+        return project(out, self.out_proj, residual=residual, backend=backend)[0]
 
 
 #: The options that came after the first release, with their defaults.
@@ -371,6 +388,12 @@ def _backends(dispatcher: Dispatcher | None, mode: str) -> tuple[Dispatcher, Bac
     """The dispatcher, and the backend that goes with its choice for the other operations."""
     dispatcher = dispatcher or Dispatcher()
     return dispatcher, dispatcher._family(mode)
+
+
+def _check_residual(x: jax.Array, residual: jax.Array | None) -> None:
+    """The out-projection would notice only after a state that is held in refs had advanced."""
+    if residual is not None:
+        contracts.shape(Arg.of("residual", residual), Arg.of("x", x).shape, "[tokens, hidden]")
 
 
 def _drafts(state: LayerState) -> jax.Array:

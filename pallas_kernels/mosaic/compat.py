@@ -32,6 +32,14 @@ def ref_type(*, writes: bool) -> Any:
     return plgpu.RefType(**options)
 
 
+def tile_descriptor(context: Any, matrix: Any, shape: tuple[int, int]) -> Any:
+    """For inline code: what the copy engine needs to move a matrix's tiles of 128-byte rows.
+
+    Mosaic has no public way to get one.
+    """
+    return context._get_tma_desc(matrix, (), None, shape, 128, None)
+
+
 def store(ref: Ref, value: jax.Array) -> None:
     """Stores `value` in `ref`'s dtype, whatever the access pattern.
 

@@ -50,23 +50,6 @@ def agree(count: jax.Array) -> jax.Array:
     return ptx_function(ptx, "=r,r,~{memory}", SCALAR)(count)
 
 
-def meet(barrier: Ref) -> None:
-    """Passes a cluster's barrier, and then sees what the others wrote to global memory before it.
-
-    The barrier alone orders memory only within a block.
-    """
-
-    def fence() -> None:
-        if not interpreting():
-            ptx_function("fence.acq_rel.cluster;", "~{memory}")()
-
-    fence()
-    sync()
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
-    fence()
-
-
 def await_inputs() -> None:
     """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
 
@@ -76,6 +59,11 @@ def await_inputs() -> None:
     if not interpreting() and has("dependent launch"):
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
+
+
+def clock() -> jax.Array:
+    """The SM's count of cycles, which wraps around."""
+    return jnp.int32(0) if interpreting() else ptx_function("mov.b32 $0, %clock;", "=r")()
 
 
 def peek(index: Ref) -> jax.Array:

@@ -28,18 +28,20 @@ def tiles(*counts: int, dtype: DTypeLike) -> Any:
     return swizzled((*counts, *SQUARE), dtype)
 
 
-def get(tile: Ref, dtype: DTypeLike, transposed: bool = False) -> jax.Array:
+def get(tile: Ref, dtype: DTypeLike, transposed: bool = False, rows: int = TILE) -> jax.Array:
     """A tile's bits as `dtype`, in the tensor cores' layout.
 
-    Unless it is `transposed`, each warp reads only its own 16 rows.
+    Unless it is `transposed`, each warp reads only its own 16 rows. It may then also read just the
+    first `rows`, a power of two, which repeat.
     """
     if interpreting():
-        return lax.bitcast_convert_type(tile[...].T if transposed else tile[...], dtype)
+        whole = tile[...] if rows == TILE else jnp.tile(tile[...][:rows], (TILE // rows, 1))
+        return lax.bitcast_convert_type(whole.T if transposed else whole, dtype)
     result = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype(dtype), layout=MMA.layout)
 
     @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
     def run(_: Any, memref: ir.Value) -> Any:
-        element, ptx = mgpu.utils.dtype_to_ir_type(dtype), _matrix_ptx("ld", transposed)
+        element, ptx = mgpu.utils.dtype_to_ir_type(dtype), _matrix_ptx("ld", transposed, rows)
         words = run_ptx(ptx, [mgpu.utils.memref_ptr(memref)], "=r," * 16 + "r,~{memory}")
         like = mgpu.FragmentedArray.splat(mgpu.c(0, element), SQUARE, MMA.layout.to_mgpu())
         return with_words(like, words)
@@ -60,6 +62,21 @@ def put(tile: Ref, value: jax.Array, transposed: bool = False) -> None:
         run_ptx(ptx, [*words_of(array), mgpu.utils.memref_ptr(memref)], "r," * 17 + "~{memory}")
 
     run(tile, value)
+
+
+def scaled(x: jax.Array, weight: jax.Array, plus_one: bool) -> jax.Array:
+    """`x * weight` or `x * (1 + weight)` for bfloat16 tiles, with one rounding and no unpacking."""
+    if interpreting():
+        return (x.astype(F32) * (weight.astype(F32) + plus_one)).astype(BF16)
+    ptx = "fma.rn.bf16x2 $0, $1, $2, $1;" if plus_one else "mul.rn.bf16x2 $0, $1, $2;"
+    result = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype(BF16), layout=MMA.layout)
+
+    @plgpu.inline_mgpu(arg_types=[MMA.layout] * 2, return_type=result)
+    def run(_: Any, *arrays: Any) -> Any:
+        pairs = zip(*map(words_of, arrays), strict=True)
+        return with_words(arrays[0], [next(run_ptx(ptx, pair, "=r,r,r")) for pair in pairs])
+
+    return run(x, weight)
 
 
 def words_of(array: Any) -> list[ir.Value]:
@@ -145,7 +162,7 @@ def above_diagonal() -> jax.Array:
     return run(row)
 
 
-def _matrix_ptx(way: str, transposed: bool) -> str:
+def _matrix_ptx(way: str, transposed: bool, rows: int = TILE) -> str:
     """Between the registers $0 to $15 and the tile $16, 16 of a warp's columns at a time.
 
     Each lane names 16 bytes. Mosaic's own code would keep every such address in a register.
@@ -156,6 +173,8 @@ def _matrix_ptx(way: str, transposed: bool) -> str:
             and.b32 row, t, 7; bfe.u32 x, t, 4, 1; mad.lo.s32 row, x, 8, row;"""
     else:
         ptx += "bfe.u32 piece, t, 4, 1; and.b32 row, t, 15; mad.lo.s32 row, x, 16, row;"
+    if rows < TILE:
+        ptx += f"and.b32 row, row, {rows - 1}; mov.b32 t, row;"
     ptx += """and.b32 x, t, 7; xor.b32 piece, piece, x;
         mad.lo.s32 x, row, 8, piece; shl.b32 first, x, 4;"""
     if way == "st":  # It cannot add a base itself. The shuffle keeps the sums from being reused.

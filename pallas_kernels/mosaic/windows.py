@@ -54,10 +54,10 @@ class Window(NamedTuple):
     rows: Index = TILE
     columns: Index = TILE
 
-    def read(self, tile: Tile = LINES) -> jax.Array:
+    def read(self, tile: Tile = LINES, shape: tuple[int, int] = SQUARE) -> jax.Array:
         if self._is_whole:
             return load(self._whole, tile.layout, self.matrix.dtype)
-        return gather(*self._elements(tile, SQUARE), tile.layout)
+        return gather(*self._elements(tile, shape), tile.layout)
 
     def read_row(self, row: Index = 0) -> jax.Array:
         """As the columns of a tile. The window's width is static, and if that is 32 they repeat."""

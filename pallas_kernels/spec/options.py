@@ -47,6 +47,13 @@ class GatedNorm(NamedTuple):
     activation: str
 
 
+class InputNorm(NamedTuple):
+    """x / sqrt(mean(x^2) + eps) * (offset + weight), before a projection."""
+
+    eps: float
+    offset: float = 0.0
+
+
 class Gating(NamedTuple):
     top_k: int
     scoring: str

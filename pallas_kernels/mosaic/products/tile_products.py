@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, with_registers
+from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, size_of, with_registers
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.products.tensor_cores import in_registers
 from pallas_kernels.mosaic.target import has, interpreting
@@ -75,6 +75,33 @@ def begin(products: Sequence[Product], start: jax.Array | None = None) -> jax.Ar
         return _update(ptx, 1, totals, words)[0]
 
     return issue(starts, operands)
+
+
+def begin_wide(lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Array]) -> list[Any]:
+    """Starts adding `lefts`, side by side, times `rights[i]` to each of up to four `starts`.
+
+    One wgmma instruction serves all of them.
+    """
+    if interpreting():
+        left = jnp.concatenate(lefts, axis=1)
+        terms = (jnp.dot(left, rights[i], preferred_element_type=F32) for i in range(len(starts)))
+        return [x + y for x, y in zip(starts, terms, strict=True)]
+    count, kind, names = len(starts), _kind(rights.dtype), (f"${i}" for i in itertools.count())
+    total = _vector(names, count * _SHARE)
+    ptx = f".reg .b32 b, t; .reg .b64 right; bfe.u32 b, {next(names)}, 4, 14;"
+    ptx += "wgmma.fence.sync.aligned;"
+    for step in range(4 * len(lefts)):
+        ptx += _descriptor("right", "b", 16 * 128 * step, across=size_of(rights.at[0]))
+        ptx += f"""wgmma.mma_async.sync.aligned.m64n{64 * count}k16.f32.{kind}.{kind} {total},
+            {_vector(names, 4)}, right, 1, 1, 1, 1;"""
+    types = [MMA.layout] * count, [MMA.layout] * len(lefts), TILE_TYPE
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=[_RESULT] * count)
+    def issue(_: Any, totals: list[Any], arrays: list[Any], first: ir.Value) -> list[Any]:
+        words = [mgpu.utils.memref_ptr(first), *(word for x in arrays for word in words_of(x))]
+        return _update(f"{{ {ptx} wgmma.commit_group.sync.aligned; }}", count, totals, words)
+
+    return issue([*starts], [*lefts], rights.at[0])
 
 
 def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
@@ -228,8 +255,7 @@ def _vector(names: Iterator[str], size: int) -> str:
     return f"{{{', '.join(itertools.islice(names, size))}}}"
 
 
-def _descriptor(name: str, tile: str, offset: int) -> str:
-    """All in units of 16 bytes: an address, twice the stride of eight rows, and the swizzle."""
-    stride = 8 * 128 >> 4
-    low, high = (offset >> 4) + (stride << 16), stride + (1 << 30)
+def _descriptor(name: str, tile: str, offset: int, across: int = 8 * 128) -> str:
+    """An address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle."""
+    low, high = (offset >> 4) + (across >> 4 << 16), (8 * 128 >> 4) + (1 << 30)
     return f"add.s32 t, {tile}, {low}; mov.b64 {name}, {{t, {high}}};"
