@@ -22,17 +22,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies, target
-from pallas_kernels.mosaic.cluster_sums import SHARE, Exchange, Sums
+from pallas_kernels.mosaic.cluster_sums import SHARE, Boxes, Exchange, Sums
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, await_inputs, clock
+from pallas_kernels.mosaic.intrinsics import Index, await_inputs, clock, sync
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel, warpgroup
-from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, swizzled
-from pallas_kernels.mosaic.products.tile_products import begin_wide, finish, row_squares
+from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load, swizzled
+from pallas_kernels.mosaic.products.tile_products import begin_wide, finish
 from pallas_kernels.mosaic.tile_copies import Source, fetch_tiles, prefetch_tiles
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, scaled
-from pallas_kernels.mosaic.windows import Window, part
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, put, scaled
+from pallas_kernels.mosaic.windows import LINES, Window, part
 from pallas_kernels.projection.plan import Plan, plan_for
 from pallas_kernels.spec import Array, InputNorm
 
@@ -69,30 +70,32 @@ def project(
     blocks, warpgroups = grid[0] * grid[1] * grid[2], plan.workers + 1
     filled = copies.Barriers(plan.stages, copies=1)
     drained = copies.Barriers(plan.stages, warpgroups=plan.workers)
-    exchange = Exchange(plan.splits, plan.workers, plan.height, plan.bands)
+    exchange = Exchange(plan.splits, plan.height, plan.bands)
 
-    def body(number: jax.Array, operands: Operands, ring: Ring, inboxes: Any) -> None:
+    def body(number: jax.Array, operands: Operands, ring: Ring, boxes: Boxes | None) -> None:
         block = Block(plan, operands, ring, norm, swiglu, *unravel(number, grid))
         role = warpgroup(warpgroups)
         filled.initialize(ring.filled)
         drained.initialize(ring.drained)
-        if inboxes:
-            exchange.open(inboxes)
+        if boxes:
+            exchange.open(boxes)
         pl.when(role == plan.workers)(block.feed)
 
         @pl.when(role < plan.workers)
         def _work() -> None:
+            if plan.workers > 1:
+                plgpu.set_max_registers(232, action="increase")
             pl.when((role == 0) & (block.row == 0))(block.prefetch)
             await_inputs()
             rows = Rows(block.row + role * plan.height, plan.height, MMA, TILE)
-            if inboxes:
+            if boxes:
                 first, count = exchange.own_rows()
                 rows = Rows(rows.first + first, count, SHARE, exchange.share)
             residual = block.read_residual(rows)
             sums = block.multiply(role)
-            block.write(exchange.add_up(sums, role, inboxes) if inboxes else sums, residual, rows)
+            block.write(exchange.add_up(sums, boxes) if boxes else sums, residual, rows, role)
 
-        if inboxes:
+        if boxes:
             exchange.close()
 
     def stack(count: int, rows: int) -> Any:
@@ -167,6 +170,8 @@ class Block(NamedTuple):
 
     def feed(self) -> None:
         (x, _, norm_weight, *_), ring = self.operands, self.ring
+        if self.plan.workers > 1:
+            plgpu.set_max_registers(40, action="decrease")
         await_inputs()
 
         @pl.loop(0, self.steps)
@@ -184,25 +189,27 @@ class Block(NamedTuple):
 
     def multiply(self, worker: jax.Array) -> Sums:
         """The products, and with a norm the sum of the squares in each row of `x`."""
-        plan, ring, dtype = self.plan, self.ring, self.ring.x.dtype
-        rows, parts = pl.ds(worker * plan.height, plan.height), range(plan.depth // TILE)
+        plan, ring = self.plan, self.ring
 
-        def add(step: jax.Array, sums: Sums) -> Sums:
-            passed, stage = unravel(step, (self.steps, plan.stages))
-            copies.wait(ring.filled.at[stage], passed)
-            lefts = x = [get(ring.x.at[stage, i, rows], dtype, rows=plan.height) for i in parts]
-            if ring.norm_weight is not None:
-                weights = (get(ring.norm_weight.at[stage, i], dtype, rows=1) for i in parts)
-                lefts = [scaled(*y, self.norm.offset == 1) for y in zip(x, weights, strict=True)]
-            tiles = begin_wide(lefts, ring.weights.at[stage], sums.tiles)
-            squares = None if sums.per_row is None else sums.per_row + row_squares(x)
+        def add(step: jax.Array, carry: Any, is_last: bool = False) -> Any:
+            """The next stage's `x` is prepared while the tensor cores multiply this one's."""
+            (tiles, lefts, squares), stage = carry, lax.rem(step, plan.stages)
+            tiles = begin_wide(lefts, ring.weights.at[stage], tiles)
+            if not is_last:
+                lefts, squares = self._take_x(worker, step + 1, squares)
             tiles = finish(tiles)
             pl.when(step + plan.stages < self.steps)(lambda: copies.arrive(ring.drained.at[stage]))
-            return Sums(tiles, squares)
+            return tiles, lefts, squares
 
-        squares = None if ring.norm_weight is None else full([TILE], 0, MMA.per_row)
-        zeros = Sums([full(SQUARE, 0, MMA.layout)] * plan.bands, squares)
-        return lax.fori_loop(0, self.steps, add, zeros)
+        squares = None if ring.norm_weight is None else full((TILE, 8), 0, MMA.layout)
+        zeros = [full(SQUARE, 0, MMA.layout)] * plan.bands
+        carry, pairs = (zeros, *self._take_x(worker, jnp.int32(0), squares)), (self.steps - 1) // 2
+        # In pairs, because each `x` needs registers that the running product does not read.
+        carry = lax.fori_loop(0, pairs, lambda i, old: add(2 * i + 1, add(2 * i, old)), carry)
+        for step in range(2 * pairs, self.steps):
+            carry = add(jnp.int32(step), carry, is_last=step == self.steps - 1)
+        tiles, _, squares = carry
+        return Sums(tiles, None if squares is None else squares.sum(axis=1))
 
     def read_residual(self, rows: Rows) -> list[jax.Array]:
         if (residual := self.operands.residual) is None:
@@ -210,7 +217,7 @@ class Block(NamedTuple):
         windows = (rows.window(residual, column) for _, column in self._bands())
         return [window.read(rows.tile, (rows.height, TILE)) for window in windows]
 
-    def write(self, sums: Sums, residual: list[jax.Array], rows: Rows) -> None:
+    def write(self, sums: Sums, residual: list[jax.Array], rows: Rows, worker: jax.Array) -> None:
         tiles, outs = sums.tiles, self.operands.outs
         if sums.per_row is not None:
             scale = lax.rsqrt(sums.per_row * (1 / self.operands.x.shape[1]) + self.norm.eps)
@@ -221,6 +228,13 @@ class Block(NamedTuple):
             ]
         if residual:
             tiles = [y + more.astype(F32) for y, more in zip(tiles, residual, strict=True)]
+        if self.plan.height == TILE and self.plan.splits == 1:
+            # Whole lines are stored faster, so the tiles pass through the ring, which is now idle.
+            places = [self._own_x(worker, *divmod(i, self.plan.depth // TILE)) for i in range(len(tiles))]
+            for place, y in zip(places, tiles, strict=True):
+                put(place, y)
+            sync()
+            tiles, rows = [load(x, LINES.layout, x.dtype) for x in places], rows._replace(tile=LINES)
 
         def write(out: Ref, column: jax.Array, y: jax.Array) -> None:
             rows.window(out, column).write(y, rows.tile)
@@ -228,6 +242,27 @@ class Block(NamedTuple):
         for (which, column), y in zip(self._bands(), tiles, strict=True):
             for i, out in enumerate(outs):
                 pl.when(which == i)(functools.partial(write, out, column, y.astype(out.dtype)))
+
+    def _take_x(
+        self, worker: jax.Array, step: jax.Array, squares: jax.Array | None
+    ) -> tuple[list[jax.Array], jax.Array | None]:
+        """Waits for a stage. Returns its `x` times the norm's weight, and adds to `squares`."""
+        plan, ring, lefts = self.plan, self.ring, []
+        passed, stage = unravel(step, (self.steps, plan.stages))
+        copies.wait(ring.filled.at[stage], passed)
+        for i in range(plan.depth // TILE):
+            x = get(self._own_x(worker, stage, i), ring.x.dtype, rows=plan.height)
+            if squares is not None and ring.norm_weight is not None:
+                wide = x.astype(F32)
+                for column in range(0, TILE, 8):
+                    squares += jnp.square(wide[:, column : column + 8])
+                weight = get(ring.norm_weight.at[stage, i], x.dtype, rows=1)
+                x = scaled(x, weight, plus_one=self.norm.offset == 1)
+            lefts.append(x)
+        return lefts, squares
+
+    def _own_x(self, worker: jax.Array, stage: Index, part: int) -> Ref:
+        return self.ring.x.at[stage, part, pl.ds(worker * self.plan.height, self.plan.height)]
 
     def _top(self, step: jax.Array) -> jax.Array:
         """The weights' first row in a step."""

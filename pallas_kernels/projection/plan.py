@@ -42,15 +42,13 @@ def serves_norm(x: Array, weight: Array, dtype: DTypeLike, norm: InputNorm) -> b
 
 
 def plan_for(x: Array, weights: Sequence[Array], swiglu: bool, device: Device) -> Plan:
-    rows = x.shape[0]
-    tall = weights[0].shape[0] > weights[0].shape[1]
-    return Plan(
-        2 if swiglu or not tall else 1,
-        3 if tall else 1,
-        min(2, ceil_div(rows, TILE)),
-        min(TILE, max(8, pl.next_power_of_2(rows))),
-        4,
-        64,
-        8,
-        500,
-    )
+    """Only `splits` decides the order of a sum, so it must not depend on the rows of `x`."""
+    (rows, inputs), total = x.shape, sum(ceil_div(w.shape[1], TILE) for w in weights)
+    fewest = 1 + swiglu
+    splits = max(1, min(device.sms * fewest // total, inputs // (4 * TILE), 8))
+    height = min(TILE, max(8, pl.next_power_of_2(rows)))
+    workers = 2 if rows > TILE and splits == 1 else 1
+    blocks_a_strip = ceil_div(rows, workers * height) * splits
+    widths = range(fewest, 5 if splits == 1 else 3, fewest)
+    bands = next((n for n in widths if ceil_div(total, n) * blocks_a_strip <= device.sms), widths[-1])
+    return Plan(bands, splits, workers, height, 4, TILE, 8, 500)
