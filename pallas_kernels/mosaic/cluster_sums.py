@@ -62,6 +62,11 @@ class Exchange:
         """The last 8 columns hold `per_row`, and also spread the rows over the banks."""
         return self.tiles * TILE + 8
 
+    @property
+    def size(self) -> int:
+        """A bound on the bytes of its shared memory."""
+        return 2 * round_up(4 * self.members * self.share * self.width, 1024)
+
     def scratch(self, blocks: int) -> Boxes:
         shape = self.members * self.share, self.width
         if interpreting():
@@ -94,7 +99,9 @@ class Exchange:
 
         def total(columns: Any, layout: Any) -> jax.Array:
             shares = (pl.ds(i * self.share, self.share) for i in range(self.members))
-            return functools.reduce(operator.add, (load(inbox.at[x, columns], layout) for x in shares))
+            return functools.reduce(
+                operator.add, (load(inbox.at[x, columns], layout) for x in shares)
+            )
 
         tiles = [total(pl.ds(i * TILE, TILE), SHARE.layout) for i in range(self.tiles)]
         return Sums(tiles, total(self.tiles * TILE, SHARE.per_row) if extra else None)
@@ -102,17 +109,19 @@ class Exchange:
     def _send(self, boxes: Boxes) -> Ref:
         """Returns this block's inbox, once it is full."""
         stride = 4 * self.width
-        ptx = f""".reg .b32 place, to, barrier; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], $4;
+        ptx = f""".reg .b32 place, to, barrier;
+            mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], $4;
             mad.lo.s32 place, $3, {stride}, $1;"""
         for owner, first in enumerate(range(0, self.rows, self.share)):
+            size = min(self.share, self.rows - first) * stride
             ptx += f"""mapa.shared::cluster.u32 to, place, {owner};
                 mapa.shared::cluster.u32 barrier, $2, {owner};
                 cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to],
-                    [$0 + {first * stride}], {min(self.share, self.rows - first) * stride}, [barrier];"""
+                    [$0 + {first * stride}], {size}, [barrier];"""
         types, among = [*[ref_type(writes=True)] * 3, SCALAR, SCALAR], mgpu.ThreadSubset.WARPGROUP
         send = ptx_function(f"{{ {ptx} }}", "r,r,r,r,r,~{memory}", *types, among=among)
-        first, count = self.own_rows()
-        send(*boxes, first, count * (self.members * stride))
+        own, count = self.own_rows()
+        send(*boxes, own, count * (self.members * stride))
         copies.wait(boxes.barrier, 0)
         return boxes.inbox
 

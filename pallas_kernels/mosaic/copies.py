@@ -99,21 +99,6 @@ def wait(barrier: Ref, passed: Index) -> None:
     spin(barrier, jnp.asarray(passed, I32))
 
 
-def wait_until(barrier: Ref, deadline: jax.Array) -> jax.Array:
-    """Whether `barrier` is first passed before the `clock` reaches `deadline`, as this warp saw.
-
-    It does not replace a `wait`, and the interpreter does not have it.
-    """
-    ptx = """{
-        .reg .b32 t; .reg .pred passed, early;
-        again: mbarrier.test_wait.parity.shared.b64 passed, [$1], 0;
-        mov.b32 t, %clock; sub.s32 t, t, $2; setp.lt.and.s32 early, t, 0, !passed;
-        @early nanosleep.u32 20; @early bra again;
-        vote.sync.any.pred passed, passed, -1; selp.b32 $0, 1, 0, passed;
-    }"""
-    return ptx_function(ptx, "=r,r,r,~{memory}", _REF, SCALAR)(barrier, deadline) != 0
-
-
 def arrive(barrier: Ref) -> None:
     if interpreting():
         plgpu.barrier_arrive(barrier)

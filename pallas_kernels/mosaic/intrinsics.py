@@ -61,11 +61,6 @@ def await_inputs() -> None:
         plgpu.griddepcontrol_launch_dependents()
 
 
-def clock() -> jax.Array:
-    """The SM's count of cycles, which wraps around."""
-    return jnp.int32(0) if interpreting() else ptx_function("mov.b32 $0, %clock;", "=r")()
-
-
 def peek(index: Ref) -> jax.Array:
     """Reads an int32 before `await_inputs`. It may be stale, so it can only guide a `prefetch`."""
     if interpreting():

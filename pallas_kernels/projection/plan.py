@@ -7,17 +7,22 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from pallas_kernels.mosaic.cluster_sums import Exchange
 from pallas_kernels.mosaic.launch import ceil_div
 from pallas_kernels.mosaic.tiles import TILE
 from pallas_kernels.spec import NARROW, Array, Device, InputNorm
 
 MAX_ROWS = 256
+#: The bytes of weights in all the rings together. With fewer the memory idles. With more, some
+#: blocks get ahead of the others, which then finish alone.
+IN_FLIGHT = 9_000_000
 
 
 class Plan(NamedTuple):
-    #: The bands of 64 columns in a block's strip.
+    #: The bands of 64 columns in a strip, and the strips that a block takes one after another.
     bands: int
-    #: The blocks of a cluster, which divide the strip's rows.
+    turns: int
+    #: The blocks of a cluster, which divide a strip's rows. Those have one turn and one worker.
     splits: int
     #: The warpgroups that multiply, and the rows of `x` that each takes: 8, 16, 32 or 64.
     workers: int
@@ -25,14 +30,17 @@ class Plan(NamedTuple):
     #: The length of the ring, and the strip's rows in each of its stages.
     stages: int
     depth: int
-    #: How many stages' weights to prefetch, and the clock cycles between two of them.
-    head_start: int = 0
-    pace: int = 0
 
 
-def serves(x: Array, weight: Array) -> bool:
+def serves(x: Array, weight: Array, swiglu: bool) -> bool:
+    """Rows are copied 16 bytes at a time.
+
+    cuBLAS is faster past one tile of rows for a weight that is taller than wide, which has few
+    strips, and past two for SwiGLU, whose strips cannot be as even.
+    """
     aligned = all(size > 0 and size % 8 == 0 for size in weight.shape)
-    most = TILE if NARROW < weight.shape[1] < weight.shape[0] else MAX_ROWS
+    is_tall = NARROW < weight.shape[1] < weight.shape[0]
+    most = TILE if is_tall else 2 * TILE if swiglu else MAX_ROWS
     return aligned and 0 < x.shape[0] <= most and weight.dtype in (jnp.bfloat16, jnp.float16)
 
 
@@ -41,14 +49,39 @@ def serves_norm(x: Array, weight: Array, dtype: DTypeLike, norm: InputNorm) -> b
     return x.dtype == weight.dtype == dtype == jnp.bfloat16 and norm.offset in (0, 1)
 
 
+def count_bands(weights: Sequence[Array]) -> int:
+    return sum(ceil_div(weight.shape[1], TILE) for weight in weights)
+
+
 def plan_for(x: Array, weights: Sequence[Array], swiglu: bool, device: Device) -> Plan:
-    """Only `splits` decides the order of a sum, so it must not depend on the rows of `x`."""
-    (rows, inputs), total = x.shape, sum(ceil_div(w.shape[1], TILE) for w in weights)
-    fewest = 1 + swiglu
-    splits = max(1, min(device.sms * fewest // total, inputs // (4 * TILE), 8))
+    """At most one block for each SM, and as little as can be for the busiest."""
+    (rows, inputs), total, narrowest = x.shape, count_bands(weights), 2 if swiglu else 1
+    splits = _count_splits(total // narrowest, inputs, device)
     height = min(TILE, max(8, pl.next_power_of_2(rows)))
     workers = 2 if rows > TILE and splits == 1 else 1
-    blocks_a_strip = ceil_div(rows, workers * height) * splits
-    widths = range(fewest, 5 if splits == 1 else 3, fewest)
-    bands = next((n for n in widths if ceil_div(total, n) * blocks_a_strip <= device.sms), widths[-1])
-    return Plan(bands, splits, workers, height, 4, TILE, 8, 500)
+    panels = ceil_div(rows, workers * height)
+
+    def waves(bands: int) -> int:
+        return ceil_div(ceil_div(total, bands), max(1, device.sms // (panels * splits)))
+
+    # Each strip also reads `x`, which counts as half a band.
+    widths = range(narrowest, 5 if splits == 1 else 3, narrowest)
+    bands = min(reversed(widths), key=lambda bands: waves(bands) * (bands + 0.5))
+    turns, depth = waves(bands) if splits == 1 else 1, 2 * TILE if bands == 1 else TILE
+
+    wanted = round(IN_FLIGHT / (2 * depth * TILE * total * splits / turns))
+    stage_bytes = 2 * depth * (bands * TILE + workers * height + 8)
+    spare = device.smem_bytes - 4096 - (splits > 1) * Exchange(splits, height, bands).size
+    stages = min(max(wanted, 4), spare // stage_bytes, 1 + turns * ceil_div(inputs, splits * depth))
+    return Plan(bands, turns, splits, workers, height, stages, depth)
+
+
+def _count_splits(strips: int, inputs: int, device: Device) -> int:
+    """This alone decides the order of a sum, so it must not depend on the rows of `x`.
+
+    A cluster lies within one group of SMs, so clusters of more than two cannot fill a GPU.
+    """
+    for splits, share in ((8, 0.7), (4, 0.8), (2, 1.0)):
+        if strips * splits <= share * device.sms and inputs >= 4 * TILE * splits:
+            return splits
+    return 1

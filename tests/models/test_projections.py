@@ -1,4 +1,5 @@
 import functools
+import itertools
 import re
 
 import jax
@@ -23,8 +24,8 @@ from jaxgdn import project
 from jaxgdn._core.backends import device_of
 from pallas_kernels import projection
 from pallas_kernels.mosaic.target import Target, building
-from pallas_kernels.projection.plan import Plan
-from pallas_kernels.spec import InputNorm
+from pallas_kernels.projection.plan import Plan, plan_for
+from pallas_kernels.spec import Device, InputNorm
 
 
 def inputs(rows, depth, widths, dtype="bfloat16"):
@@ -79,10 +80,11 @@ def launches(function, *args, **options):
 @pytest.mark.parametrize(
     ("rows", "widths", "parts", "plan"),
     [
-        (131, [72, 8], "norm offset", Plan(2, 1, 2, 64, 2, 64, 2, 100)),
-        (3, [72], "norm residual", Plan(1, 2, 1, 8, 2, 64, 9, 100)),
-        (27, [40, 40], "norm swiglu residual", Plan(2, 2, 1, 32, 2, 128)),
-        (9, [72, 72], "swiglu", Plan(4, 1, 1, 16, 2, 128)),
+        (131, [72, 8], "norm offset", Plan(2, 2, 1, 2, 64, 2, 64)),
+        (3, [72], "norm residual", Plan(1, 1, 2, 1, 8, 2, 64)),
+        (27, [40, 40], "norm swiglu residual", Plan(2, 1, 2, 1, 32, 2, 128)),
+        (9, [72, 72], "swiglu", Plan(4, 1, 1, 1, 16, 2, 128)),
+        (2, [200], "residual", Plan(1, 3, 1, 1, 8, 4, 128)),
     ],
 )
 @pytest.mark.hopper
@@ -117,7 +119,9 @@ def test_the_norm_has_the_range_and_accuracy_of_float32(backend):
         (256, 2560, [8192, 4096, 32, 32], "bfloat16", ""),
         (256, 2560, [8192, 4096, 32, 32], "bfloat16", "norm offset"),
         (64, 4096, [2560], "float16", "residual"),
-        (64, 2560, [9216, 9216], "bfloat16", "norm swiglu"),
+        (128, 2560, [9216, 9216], "bfloat16", "norm swiglu"),
+        (128, 320, [17408, 17408], "bfloat16", "norm swiglu residual"),
+        (256, 2560, [128, 40], "bfloat16", "norm"),
         (64, 1024, [512, 512], "bfloat16", "norm swiglu"),
         (64, 128, [4104], "bfloat16", ""),
     ],
@@ -242,6 +246,21 @@ def test_a_decode_step_is_three_kernels_and_its_block_five():
         assert not re.search(r"stablehlo\.(dot|slice|concatenate|transpose|convert|add|red)", text)
 
 
+@pytest.mark.parametrize("sms", [16, 114, 132])
+def test_every_plan_fits_and_sums_in_one_order(sms):
+    device = Device("a Hopper", (9, 0), sms)
+    for depth, width, swiglu in itertools.product(
+        (8, 520, 4096), (8, 128, 1000, 2560, 4104, 9216, 248320), (False, True)
+    ):
+        weights = [jax.ShapeDtypeStruct((depth, width), jnp.bfloat16)] * (1 + swiglu)
+        batches = (jax.ShapeDtypeStruct((n, depth), jnp.bfloat16) for n in (1, 20, 64, 65, 256))
+        plans = [plan_for(x, weights, swiglu, device) for x in batches]
+        assert len({plan.splits for plan in plans}) == 1
+        # A worker holds one stage while it waits for the next.
+        assert all(plan.stages >= 2 and not plan.bands % (1 + swiglu) for plan in plans)
+        assert all(plan.splits == 1 or plan.turns == plan.workers == 1 for plan in plans)
+
+
 @needs_mosaic
 def test_what_the_kernel_does_not_serve_goes_to_xla():
     def count(x, weights):
@@ -252,6 +271,8 @@ def test_what_the_kernel_does_not_serve_goes_to_xla():
     check(project(x, *weights), x, weights)
     assert count(*inputs(projection.MAX_ROWS + 1, 64, [64])) == (0, 1)
     assert count(*inputs(65, 256, [136])) == (0, 1)
+    x, pair = inputs(129, 64, [64, 64])
+    assert launches(project, x, *pair, swiglu=True, backend="mosaic") == (0, 2)
     assert count(*inputs(2, 64, [64], "float32")) == (0, 1)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "model")
     divided = jax.device_put(weights[0], jax.NamedSharding(mesh, jax.P(None, "model")))
