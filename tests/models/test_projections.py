@@ -168,6 +168,22 @@ def test_gradients_are_right_and_ignore_a_padding_row():
         np.testing.assert_allclose((f64(got) * step).sum(), want, rtol=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.filterwarnings("ignore::jaxgdn.FallbackWarning")
+def test_auto_differentiates_what_the_kernel_would_serve():
+    x, weights = inputs(3, 64, [64, 64])
+    options = around(x, weights, "norm swiglu residual")
+
+    def loss(x, weights, backend):
+        return project(x, *weights, **options, backend=backend)[0].astype(jnp.float32).sum()
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    pairs = (jax.tree.leaves(gradient(x, weights, backend)) for backend in ("auto", "xla"))
+    for got, want in zip(*pairs, strict=True):
+        assert_close(got, want, ROUNDING["bfloat16"])
+
+
 @pytest.mark.parametrize(
     ("widths", "options", "error", "message"),
     [
