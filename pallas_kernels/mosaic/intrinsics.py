@@ -50,14 +50,18 @@ def agree(count: jax.Array) -> jax.Array:
     return ptx_function(ptx, "=r,r,~{memory}", SCALAR)(count)
 
 
-def await_inputs() -> None:
+def await_inputs(starts_early: bool = True) -> None:
     """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
 
     Every kernel calls this before it reads or writes global memory. It is what allows a launch
-    to overlap the kernel before it (programmatic dependent launch).
+    to overlap the kernel before it (programmatic dependent launch), if it `starts_early`.
     """
     if not interpreting() and has("dependent launch"):
-        plgpu.griddepcontrol_wait()
+        # Mosaic asks for a dependent launch only where it sees its own form of the wait.
+        if starts_early:
+            plgpu.griddepcontrol_wait()
+        else:
+            ptx_function("griddepcontrol.wait;", "~{memory}")()
         plgpu.griddepcontrol_launch_dependents()
 
 

@@ -1,6 +1,6 @@
 """Has Hopper's copy engine fetch tiles of dense 16-bit matrices, with zeros beyond their edges.
 
-Pallas's own copies need a matrix of whole tiles, and take no hint for the L2 cache.
+Pallas's own copies need a matrix of whole tiles, which must be known when the kernel is built.
 """
 
 import functools
@@ -30,8 +30,6 @@ class Source(NamedTuple):
     which: Index
     row: Index
     column: Index
-    #: Whether the L2 cache should give up the tile before anything else.
-    read_once: bool = False
 
 
 def fetch_tiles(pairs: Sequence[tuple[Source, Ref]], barrier: Ref) -> None:
@@ -42,13 +40,11 @@ def fetch_tiles(pairs: Sequence[tuple[Source, Ref]], barrier: Ref) -> None:
         copies.arrive(barrier)
         return
     sources, tiles = ([*x] for x in zip(*pairs, strict=True))
-    ptx = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {sum(map(size_of, tiles))};
-        .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"""
-    for i, source in enumerate(sources):
+    ptx = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {sum(map(size_of, tiles))};"
+    for i in range(len(pairs)):
         tile, descriptor, row, column = (f"${4 * i + j}" for j in range(1, 5))
-        hint, policy = (".L2::cache_hint", ", once") if source.read_once else ("", "")
-        ptx += f"""cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{hint}
-            [{tile}], [{descriptor}, {{{column}, {row}}}], [$0]{policy};"""
+        ptx += f"""cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
+            [{tile}], [{descriptor}, {{{column}, {row}}}], [$0];"""
     types = [([ref_type(writes=False)] * len(x.matrices), [SCALAR] * 3, TILE_TYPE) for x in sources]
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), types))
@@ -62,15 +58,13 @@ def fetch_tiles(pairs: Sequence[tuple[Source, Ref]], barrier: Ref) -> None:
                 chosen = llvm.select(is_own, other, chosen)
             operands += [mgpu.utils.memref_ptr(memref), chosen, row, column]
         with one_thread(mgpu.ThreadSubset.WARPGROUP):
-            run_ptx(f"{{ {ptx} }}", operands, "r," + "r,l,r,r," * len(pairs) + "~{memory}")
+            run_ptx(ptx, operands, "r," + "r,l,r,r," * len(pairs) + "~{memory}")
 
-    start(barrier, [([*x.matrices], [jnp.asarray(i, I32) for i in x[1:4]], y) for x, y in pairs])
+    start(barrier, [([*x.matrices], [jnp.asarray(i, I32) for i in x[1:]], y) for x, y in pairs])
 
 
 def _fetch_in_the_interpreter(source: Source, smem: Ref) -> None:
-    place = [
-        start + lax.broadcasted_iota(I32, smem.shape, i) for i, start in enumerate(source[2:4])
-    ]
+    place = [start + lax.broadcasted_iota(I32, smem.shape, i) for i, start in enumerate(source[2:])]
 
     def read(matrix: Ref) -> None:
         inside = (place[0] < matrix.shape[0]) & (place[1] < matrix.shape[1])

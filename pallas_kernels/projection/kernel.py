@@ -9,7 +9,8 @@ the feeder, has the copy engine stream the strip and `x` through a ring. Each of
 workers, takes its rows of `x` into registers, weights them, adds up their squares, and multiplies.
 If there are too few strips to keep the memory busy, a cluster's blocks divide a strip's rows.
 
-Nothing is prefetched before `await_inputs`: that delays the kernel ahead by as much as it saves.
+The kernel does not start before the one ahead of it has ended. Its blocks would crowd onto the SMs
+that were free and share their paths to memory, and a prefetch delays that kernel by what it saves.
 """
 
 import functools
@@ -28,8 +29,9 @@ from pallas_kernels.mosaic import copies, target
 from pallas_kernels.mosaic.cluster_sums import SHARE, Boxes, Exchange, Sums
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, await_inputs, commit_smem, sync
-from pallas_kernels.mosaic.launch import Output, ceil_div, launch, shared_bytes, unravel, warpgroup
-from pallas_kernels.mosaic.layouts import F32, MMA, Tile, floats, full, load, swizzled
+from pallas_kernels.mosaic.launch import Output, ceil_div, launch, unravel, warpgroup
+from pallas_kernels.mosaic.layouts import F32, MMA, Tile, full, load, swizzled
+from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.products.tile_products import begin_wide, finish
 from pallas_kernels.mosaic.tile_copies import Source, fetch_tiles
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, put, scaled
@@ -64,8 +66,7 @@ def project(
     swiglu: bool,
     plan: Plan | None = None,
 ) -> tuple[Array, ...]:
-    device = target.current().device
-    plan = plan or plan_for(x, weights, swiglu, device)
+    plan = plan or plan_for(x, weights, swiglu, target.current().device)
     strips = ceil_div(count_bands(weights), plan.bands * plan.turns)
     grid = strips, ceil_div(x.shape[0], plan.workers * plan.height), plan.splits
     blocks, warpgroups = math.prod(grid), plan.workers + 1
@@ -73,14 +74,14 @@ def project(
     drained = copies.Barriers(plan.stages, warpgroups=plan.workers)
     exchange = Exchange(plan.splits, plan.height, plan.bands)
 
-    def body(block: jax.Array, operands: Operands, ring: Ring, boxes: Boxes | None, _: Ref) -> None:
+    def body(block: jax.Array, operands: Operands, ring: Ring, boxes: Boxes | None) -> None:
         role, (first, panel, split) = warpgroup(warpgroups), unravel(block, grid)
         row = panel * (plan.workers * plan.height)
 
         def take_turns(job: Callable[[Strip], None], registers: int, action: Any) -> None:
             if plan.workers > 1:  # An equal share of the registers is too few for a worker.
                 plgpu.set_max_registers(registers, action=action)
-            await_inputs()
+            await_inputs(starts_early=False)
 
             @pl.loop(0, plan.turns)
             def _turn(turn: jax.Array) -> None:
@@ -121,10 +122,7 @@ def project(
         drained.scratch(),
     )
     boxes = exchange.scratch(blocks) if plan.splits > 1 else None
-    # Blocks that start while the kernel ahead still holds most SMs would pair up on the others.
-    missing = device.smem_bytes // 2 - shared_bytes([ring, boxes])
-    padding = floats(missing // 4) if missing > 0 and not target.interpreting() else None
-    buffers = Operands(x, [*weights], norm_weight, residual, outs), ring, boxes, padding
+    buffers = Operands(x, [*weights], norm_weight, residual, outs), ring, boxes
     made = launch(
         body, *buffers, name="project", blocks=blocks, cluster=plan.splits, warpgroups=warpgroups
     )
@@ -178,8 +176,7 @@ class Strip(NamedTuple):
                     source = Source([norm_weight], 0, 0, top + i * TILE)
                     pairs.append((source, ring.norm_weight.at[stage, i]))
             for i, (matrices, which, column) in enumerate(bands):
-                source = Source(matrices, which, top, column, read_once=True)
-                pairs.append((source, ring.weights.at[stage, i]))
+                pairs.append((Source(matrices, which, top, column), ring.weights.at[stage, i]))
             pl.when(passed > 0)(lambda: copies.wait(ring.drained.at[stage], passed - 1))
             fetch_tiles(pairs, ring.filled.at[stage])
 
@@ -222,7 +219,8 @@ class Strip(NamedTuple):
             tiles = [jax.nn.silu(g) * up for g, up in zip(tiles[::2], tiles[1::2], strict=True)]
         if residual:
             tiles = [y + more.astype(F32) for y, more in zip(tiles, residual, strict=True)]
-        return [y.astype(self.operands.x.dtype) for y in tiles]
+        # Without `narrow`'s barrier each sum would be finished under its own store's branch.
+        return [narrow(y, self.operands.x.dtype) for y in tiles]
 
     def write(self, tiles: list[jax.Array], rows: Rows, worker: jax.Array) -> None:
         """Whole lines are stored faster, so full tiles pass through the last stage's `x`."""

@@ -71,7 +71,8 @@ def plan_for(x: Array, weights: Sequence[Array], swiglu: bool, device: Device) -
 
     wanted = round(IN_FLIGHT / (2 * depth * TILE * total * splits / turns))
     stage_bytes = 2 * depth * (bands * TILE + workers * height + 8)
-    spare = device.smem_bytes - 4096 - (splits > 1) * Exchange(splits, height, bands).size
+    # Each buffer is padded to 1 KiB, and so are the three barriers.
+    spare = device.smem_bytes - 5 * 1024 - (splits > 1) * Exchange(splits, height, bands).size
     stages = min(max(wanted, 4), spare // stage_bytes, 1 + turns * ceil_div(inputs, splits * depth))
     return Plan(bands, turns, splits, workers, height, stages, depth)
 

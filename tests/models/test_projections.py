@@ -278,6 +278,15 @@ def test_every_plan_fits_and_sums_in_one_order(sms):
 
 
 @needs_mosaic
+@pytest.mark.portability
+def test_the_kernel_asks_for_no_early_start():
+    x, [weight] = inputs(2, 64, [64])
+    assert "uses_pdl" not in lower_for_cuda(functools.partial(project, backend="mosaic"), x, weight)
+    norm = functools.partial(jaxgdn.gated_rms_norm, backend="mosaic")
+    assert "uses_pdl" in lower_for_cuda(norm, x, x, x[0])
+
+
+@needs_mosaic
 def test_what_the_kernel_does_not_serve_goes_to_xla():
     def count(x, weights):
         return launches(project, x, *weights, backend="mosaic")
