@@ -50,31 +50,18 @@ def agree(count: jax.Array) -> jax.Array:
     return ptx_function(ptx, "=r,r,~{memory}", SCALAR)(count)
 
 
-def meet(barrier: Ref) -> None:
-    """Passes a cluster's barrier, and then sees what the others wrote to global memory before it.
-
-    The barrier alone orders memory only within a block.
-    """
-
-    def fence() -> None:
-        if not interpreting():
-            ptx_function("fence.acq_rel.cluster;", "~{memory}")()
-
-    fence()
-    sync()
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
-    fence()
-
-
-def await_inputs() -> None:
+def await_inputs(starts_early: bool = True) -> None:
     """Waits for the kernels earlier in the stream, and lets the next one start its prologue.
 
     Every kernel calls this before it reads or writes global memory. It is what allows a launch
-    to overlap the kernel before it (programmatic dependent launch).
+    to overlap the kernel before it (programmatic dependent launch), if it `starts_early`.
     """
     if not interpreting() and has("dependent launch"):
-        plgpu.griddepcontrol_wait()
+        # Mosaic asks for a dependent launch only where it sees its own form of the wait.
+        if starts_early:
+            plgpu.griddepcontrol_wait()
+        else:
+            ptx_function("griddepcontrol.wait;", "~{memory}")()
         plgpu.griddepcontrol_launch_dependents()
 
 
