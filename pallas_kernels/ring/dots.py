@@ -35,6 +35,10 @@ BETAS, LOG_DECAYS, PATHS, SCALES, REACHES = range(5)
 FACTS = floats(5, WARP)
 
 
+def dots_shape(depth: int, count: int) -> tuple[int, int]:
+    return depth + round_up(count, 16), count
+
+
 class Probes(NamedTuple):
     inputs: Inputs
     #: A row for each probe, before it is normalised, and a dtype that holds those.
@@ -57,12 +61,12 @@ class HeadGate(NamedTuple):
     """GDN's decay is one number for each pair, so the tensor cores multiply the raw vectors."""
 
     probes: Probes
-    #: Each warp's share of the raw products: a row for each probe, and then for each ring entry.
+    #: Three warps' shares of the raw products. The other one's waits in the dots' place.
     shares: Ref
 
     @staticmethod
     def scratch(depth: int, count: int, K: int) -> Any:
-        return floats(4, count + depth, count)
+        return floats(3, *dots_shape(depth, count))
 
     def share(self) -> list[jax.Array]:
         """Stores the gates, before a `sync`. Returns the log decays that it does not store."""
@@ -95,18 +99,24 @@ class HeadGate(NamedTuple):
             paths = load(facts.at[PATHS, :count], Tile.spanning(K).per_row)
             store(facts.at[REACHES, :count], probes.measure(raw) * jnp.exp(paths))
 
+        def multiply(left: tf32.Terms, rows: pl.Slice) -> None:
+            tf32.store_shares(dots_smem.at[rows], self.shares.at[:, rows], left, own)
+
+        def total(rows: slice) -> jax.Array:
+            others = (load(self.shares.at[i, rows], _DOTS.layout) for i in range(3))
+            return sum(others, load(dots_smem.at[rows], _DOTS.layout))
+
         own = tf32.terms(load(probes.raw, tf32.quarters(K)), probes.exact)
-        tf32.store_shares(self.shares.at[:, :count], own, own)
+        multiply(own, pl.ds(depth, count))
         await_keys()
-        keys = tf32.terms(load(keys_smem, tf32.quarters(K)), keys_smem.dtype)
-        tf32.store_shares(self.shares.at[:, count:], keys, own)
+        multiply(tf32.terms(load(keys_smem, tf32.quarters(K)), keys_smem.dtype), pl.ds(0, depth))
         sync()
-        dots = self._total(pl.ds(count, depth))
+        dots = total(slice(depth))
         store(dots_smem.at[:depth], dots * history.weights(_DOTS, dots.shape))
 
         @on_warps(0, (probes.inputs.size + 1) // 2)
         def _among_probes() -> None:
-            dots = self._total(pl.ds(0, round_up(count, 16)))
+            dots = total(slice(depth, None))
 
             def pair(fact: int) -> tuple[jax.Array, jax.Array]:
                 earlier, later = (facts.at[fact, :size] for size in dots.shape)
@@ -114,10 +124,6 @@ class HeadGate(NamedTuple):
 
             (before, after), (left, right) = pair(PATHS), pair(SCALES)
             store(dots_smem.at[depth:], dots * left * right * jnp.exp(after - before))
-
-    def _total(self, rows: pl.Slice) -> jax.Array:
-        first, *rest = (load(self.shares.at[warp, rows], _DOTS.layout) for warp in range(4))
-        return sum(rest, first)
 
 
 class ChannelGates(NamedTuple):

@@ -26,7 +26,16 @@ from pallas_kernels.mosaic.layouts import BAND, F32, floats, full, load
 from pallas_kernels.ring.block import RingBlock
 from pallas_kernels.ring.checkpoint import Checkpoint, Probing
 from pallas_kernels.ring.compressed import CompressedCheckpoint
-from pallas_kernels.ring.dots import BETAS, FACTS, LOG_DECAYS, REACHES, SCALES, Probes, kind_of_gate
+from pallas_kernels.ring.dots import (
+    BETAS,
+    FACTS,
+    LOG_DECAYS,
+    REACHES,
+    SCALES,
+    Probes,
+    dots_shape,
+    kind_of_gate,
+)
 from pallas_kernels.ring.inputs import Inputs
 from pallas_kernels.ring.records import DELTAS, KEYS, History
 from pallas_kernels.spec import Heads
@@ -120,7 +129,7 @@ def scratch(checkpoint: Checkpoint | CompressedCheckpoint, heads: Heads, probing
     count, depth = probing.rows, checkpoint.smem.keys.shape[0]
     own = kind_of_gate(heads).scratch(depth, count, heads.K)
     return (
-        (FACTS, checkpoint.scratch(probing), floats(depth + round_up(count, 16), count)),
+        (FACTS, checkpoint.scratch(probing), floats(*dots_shape(depth, count))),
         (floats(count, heads.K), own),
         floats(round_up(heads.V, BAND), count + SKEW),
     )

@@ -78,27 +78,30 @@ def quarters(width: int) -> Layout:
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
 
 
-def store_shares(shares_smem: Ref, left: Terms, right: Terms) -> None:
-    """From `quarters`. Each warp sets its own one of four matrices, whose sum is the product."""
+def store_shares(first_smem: Ref, others_smem: Ref, left: Terms, right: Terms) -> None:
+    """From `quarters`. Each warp stores its share of the sum: one matrix, and a stack of three."""
     pairs, width = significant_pairs(left, right), left[0].shape[1]
     if interpreting():
-        shares_smem[...] = jnp.broadcast_to(_plain(pairs) / 4, shares_smem.shape)
+        first_smem[...] = share = _plain(pairs) / 4
+        others_smem[...] = jnp.broadcast_to(share, others_smem.shape)
         return
 
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), [(quarters(width),) * 2] * len(pairs)))
-    def run(_: Any, memref: ir.Value, arrays: Any) -> None:
-        (warp, row, _), _ = ir.MemRefType(memref.type).get_strides_and_offset()
-        place = f"""{{ .reg .b32 t, x, y; mov.b32 t, %tid.x;
-            shr.u32 x, t, 5; mad.lo.s32 y, x, {4 * warp}, $1;
-            and.b32 x, t, 3; mad.lo.s32 y, x, 8, y;
+    types = [ref_type(writes=True)] * 2, [(quarters(width),) * 2] * len(pairs)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def run(_: Any, memrefs: Any, arrays: Any) -> None:
+        (warp, row, _), _ = ir.MemRefType(memrefs[1].type).get_strides_and_offset()
+        place = f"""{{ .reg .b32 t, x, y; .reg .pred p; mov.b32 t, %tid.x;
+            shr.u32 x, t, 5; setp.eq.u32 p, x, 3; mad.lo.s32 y, x, {4 * warp}, $2;
+            selp.b32 y, $1, y, p; and.b32 x, t, 3; mad.lo.s32 y, x, 8, y;
             bfe.u32 x, t, 2, 3; mad.lo.s32 $0, x, {4 * row}, y; }}"""
         i32 = ir.IntegerType.get_signless(32)
-        corner = llvm.inline_asm(i32, [mgpu.utils.memref_ptr(memref)], place, "=r,r")
+        corner = llvm.inline_asm(i32, [*map(mgpu.utils.memref_ptr, memrefs)], place, "=r,r,r")
         for i, j, half in _multiply(arrays, width // 16):
             ptx = f"st.shared.v2.f32 [$0 + {32 * (i * row + j)}], {{$1, $2}};"
             run_ptx(ptx, [corner, *half], "r,f,f,~{memory}")
 
-    run(shares_smem, pairs)
+    run([first_smem, others_smem], pairs)
 
 
 def _multiply(pairs: Any, columns: int) -> Iterator[tuple[int, int, list[ir.Value]]]:
