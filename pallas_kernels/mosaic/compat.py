@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 OLDEST, FIRST_UNKNOWN = (0, 11, 2), (0, 13)
@@ -32,10 +33,14 @@ def ref_type(*, writes: bool) -> Any:
     return plgpu.RefType(**options)
 
 
+def has_tile_descriptors() -> bool:
+    return hasattr(mgpu.LaunchContext, "_get_tma_desc")
+
+
 def tile_descriptor(context: Any, matrix: Any, shape: tuple[int, int]) -> Any:
     """For inline code: what the copy engine needs to move a matrix's tiles of 128-byte rows.
 
-    Mosaic has no public way to get one.
+    Mosaic has no public way to get one, so ask `has_tile_descriptors` first.
     """
     return context._get_tma_desc(matrix, (), None, shape, 128, None)
 

@@ -85,11 +85,8 @@ def project(
 
             @pl.loop(0, plan.turns)
             def _turn(turn: jax.Array) -> None:
-                job(
-                    Strip(
-                        plan, operands, ring, norm, swiglu, turn * strips + first, turn, row, split
-                    )
-                )
+                place = turn * strips + first, turn, row, split
+                job(Strip(plan, operands, ring, norm, swiglu, *place))
 
         def work(strip: Strip) -> None:
             rows = Rows(row + role * plan.height, plan.height, MMA, TILE)

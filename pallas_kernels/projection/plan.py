@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.cluster_sums import Exchange
+from pallas_kernels.mosaic.compat import has_tile_descriptors
 from pallas_kernels.mosaic.launch import ceil_div
 from pallas_kernels.mosaic.tiles import TILE
 from pallas_kernels.spec import NARROW, Array, Device, InputNorm
@@ -41,7 +42,8 @@ def serves(x: Array, weight: Array, swiglu: bool) -> bool:
     aligned = all(size > 0 and size % 8 == 0 for size in weight.shape)
     is_tall = NARROW < weight.shape[1] < weight.shape[0]
     most = TILE if is_tall else 2 * TILE if swiglu else MAX_ROWS
-    return aligned and 0 < x.shape[0] <= most and weight.dtype in (jnp.bfloat16, jnp.float16)
+    fits = aligned and 0 < x.shape[0] <= most and weight.dtype in (jnp.bfloat16, jnp.float16)
+    return fits and has_tile_descriptors()
 
 
 def serves_norm(x: Array, weight: Array, dtype: DTypeLike, norm: InputNorm) -> bool:

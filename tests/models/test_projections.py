@@ -287,6 +287,13 @@ def test_the_kernel_asks_for_no_early_start():
 
 
 @needs_mosaic
+def test_xla_takes_over_if_mosaic_loses_its_private_descriptors(monkeypatch):
+    monkeypatch.delattr("jax.experimental.mosaic.gpu.LaunchContext._get_tma_desc")
+    x, weights = inputs(2, 64, [64])
+    assert launches(project, x, *weights, backend="mosaic") == (0, 1)
+
+
+@needs_mosaic
 def test_what_the_kernel_does_not_serve_goes_to_xla():
     def count(x, weights):
         return launches(project, x, *weights, backend="mosaic")
