@@ -1,6 +1,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
@@ -88,6 +89,24 @@ def test_matches_the_float64_loop(model, tree, backend):
 def test_long_rings_and_drafts(model, ring_length, max_draft, tree, backend):
     lengths = [max_draft, 0, 1, max_draft - 1]
     check_rounds(model.fresh(), ring_length, max_draft, lengths, 12, tree, backend)
+
+
+@every_backend
+@pytest.mark.parametrize("state", ["float32", "bfloat16"])
+def test_huge_keys_meet_a_huge_state(state, backend):
+    """The kernel multiplies q and k before it normalises them."""
+    model, slots, cu = Model(dtype="bfloat16", state=state), ints(0), offsets(2)
+    pool = jnp.asarray(model.pool(1) * 2.0**50, state)
+    cache = jaxgdn.ReplayCache.create(pool, num_key_heads=1, ring_length=4)
+    oracle = Oracle(cache.pool)
+    for _ in range(2):
+        qkv, *gates = model.tokens(2)
+        tokens = (qkv * 2.0**50).astype(qkv.dtype), *gates
+        out, cache = jaxgdn.verify(*tokens, cache, slots, cu, max_draft=2, backend=backend)
+        assert_close(out, oracle.verify(tokens, slots, cu, None), ROUNDING["bfloat16"])
+        cache = jaxgdn.commit(cache, slots, ints(2), backend=backend)
+        oracle.commit(slots, ints(2))
+    assert_close(true_pool(cache), oracle.pool, ROUNDING[state])
 
 
 @backends("xla")
