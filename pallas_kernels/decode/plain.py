@@ -28,7 +28,6 @@ from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_o
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8
 #: The most state for a block. 16 KiB is as fast from batch 64 on, and 4% slower at batch 8.
-
 BLOCK_BYTES = 8192
 
 

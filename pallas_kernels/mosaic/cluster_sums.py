@@ -19,7 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, commit_smem, ptx_function, scatter
+from pallas_kernels.mosaic.intrinsics import (
+    SCALAR,
+    Index,
+    commit_smem,
+    ptx_function,
+    scatter,
+    sync_cluster,
+)
 from pallas_kernels.mosaic.launch import Output, ceil_div, round_up
 from pallas_kernels.mosaic.layouts import F32, I32, MMA, Tile, floats, load
 from pallas_kernels.mosaic.target import interpreting
@@ -78,11 +85,11 @@ class Exchange:
     def open(self, boxes: Boxes) -> None:
         """Every thread of the cluster calls this before `add_up`."""
         _ARRIVED.initialize(boxes.barrier)
-        _meet()
+        sync_cluster()
 
     def close(self) -> None:
         """Every thread calls this last, so that no block exits while its outbox is being read."""
-        _meet()
+        sync_cluster()
 
     def own_rows(self) -> tuple[jax.Array, jax.Array]:
         """The first row of this block's share, and how many it has."""
@@ -137,9 +144,3 @@ class Exchange:
         plgpu.barrier_wait(boxes.barrier)
         for other in (lax.rem(member + i, self.members) for i in range(1, self.members)):
             boxes.terms[_INBOX, self._nth(other)] = in_transit[first + other, self._nth(member)]
-
-
-def _meet() -> None:
-    """A barrier for all the threads of a cluster, which orders no memory."""
-    if not interpreting():
-        ptx_function("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "~{memory}")()

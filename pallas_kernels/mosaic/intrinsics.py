@@ -29,6 +29,12 @@ def sync() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def sync_cluster() -> None:
+    """A barrier for all the threads of a cluster, which orders no memory."""
+    if not interpreting():
+        ptx_function("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "~{memory}")()
+
+
 def commit_smem() -> None:
     """A `sync` that also shows shared memory to Hopper's tensor cores and its copy engine."""
     plgpu.commit_smem() if interpreting() or has("TMA") else sync()
@@ -161,9 +167,9 @@ def scatter(
     _at_each_register(store, ref, indices, layout, mask, value, writes=True)
 
 
-def pick(ref: Ref, *indices: Index) -> jax.Array:
-    """A `gather` of one element by every thread."""
-    return gather(ref, indices, _every_thread(), per_thread())
+def pick(ref: Ref, *indices: Index, size: int = THREADS) -> jax.Array:
+    """A `gather` of a vector that is dealt out `per_thread`, with no mask."""
+    return gather(ref, indices, _every_thread(size), per_thread(size))
 
 
 def put(ref: Ref, *indices: Index, value: jax.Array) -> None:
@@ -244,8 +250,7 @@ def expect_from_cluster(barrier: Ref, size: Index) -> None:
     types = ref_type(writes=True), SCALAR
     in_one = ptx_function(expect, "r,r,~{memory}", *types, among=mgpu.ThreadSubset.BLOCK)
     in_one(barrier, jnp.asarray(size, I32))
-    # No block may send before the first has set up its barrier.
-    ptx_function("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "~{memory}")()
+    sync_cluster()  # No block may send before the first has set up its barrier.
 
 
 def size_of(ref: Ref) -> int:
@@ -339,9 +344,9 @@ def _at_each_register(
     return run(ref, *arrays)
 
 
-def _every_thread() -> jax.Array:
+def _every_thread(size: int = THREADS) -> jax.Array:
     """A mask that the compiler removes."""
-    return iota(THREADS) >= 0
+    return iota(size) >= 0
 
 
 def _in_bounds(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import Index, gather, scatter
+from pallas_kernels.mosaic.intrinsics import Index, pick, scatter
 from pallas_kernels.mosaic.layouts import iota, per_thread
 from pallas_kernels.mosaic.target import interpreting
 
@@ -23,7 +23,7 @@ def load_rows(matrix: Ref, first: jax.Array, count: Index, size: int) -> list[ja
     if interpreting():
         return [matrix[first + row] for row in rows]
     corner, column = matrix.at[pl.ds(first, 1)], iota(matrix.shape[1])
-    return [gather(corner, [row, column], column >= 0, per_thread(column.size)) for row in rows]
+    return [pick(corner, row, column, size=column.size) for row in rows]
 
 
 def store_rows(matrix: Ref, first: jax.Array, count: Index, rows: Sequence[jax.Array]) -> None:

@@ -44,13 +44,13 @@ class RingBlock(NamedTuple):
     #: Each row's slot in the conv's state, where that may differ from its slot in the pool.
     conv_slots: Ref | None
 
-    def conv_slot(self, block: Block, slot: jax.Array, read: Callable[..., Any] = _read) -> Any:
-        return slot if self.conv_slots is None else read(self.conv_slots.at[block.row])
+    def conv_slot(self, block: Block, read: Callable[..., Any] = _read) -> Any:
+        return block.slot if self.conv_slots is None else read(self.conv_slots.at[block.row])
 
-    def which(self, block: Block, slot: jax.Array, read: Callable[..., Any] = _read) -> jax.Array:
+    def which(self, block: Block, read: Callable[..., Any] = _read) -> jax.Array:
         """The ring of the block's row."""
         if self.requests is None:
-            return slot
+            return block.slot
         return jnp.clip(read(self.requests.at[block.row]), 0, self.ring.deltas.shape[0] - 1)
 
     def records(self, block: Block, which: jax.Array) -> Records:
@@ -58,7 +58,7 @@ class RingBlock(NamedTuple):
 
     def head(self, block: Block) -> tuple[Checkpoint | CompressedCheckpoint, Records]:
         checkpoint = checkpoint_of(block.pool, self.smem, block.slot, block.head)
-        return checkpoint, self.records(block, self.which(block, block.slot))
+        return checkpoint, self.records(block, self.which(block))
 
     def scout(self, block: Block) -> None:
         """A block can fetch nothing without its cursor, so an earlier one brings that to L2."""
@@ -102,10 +102,10 @@ def launch_ring(
         if (around := r.around) and r.conv_slots is None:
             prefetch_conv_state(block, slot, around)
         elif around:
-            own = r.conv_slot(block, slot, peek)
+            own = r.conv_slot(block, peek)
             exists = is_live(own, around.conv_state)
             pl.when(exists)(lambda: prefetch_conv_state(block, own, around))
-        which = r.which(block, slot, peek)
+        which = r.which(block, peek)
         cursor = [] if r.ring.cursors is None else [r.ring.cursors.at[which, block.head]]
 
         def start(with_ring: bool) -> None:

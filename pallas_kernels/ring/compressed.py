@@ -26,7 +26,7 @@ from pallas_kernels.mosaic.products.tensor_cores import (
     matmul,
     significant_pairs,
 )
-from pallas_kernels.ring.checkpoint import Probing, Update, stage, staging
+from pallas_kernels.ring.checkpoint import Probing, Update, nth, stage, staging
 from pallas_kernels.ring.records import CHECKPOINT, SCALES, History, Memory
 from pallas_kernels.ring.rounding import (
     STRIP,
@@ -123,7 +123,7 @@ class CompressedCheckpoint:
         # Unrolled for more probes, it is slower.
         @pl.loop(0, held.rows.shape[0] // BAND, unroll=count == 4)
         def _band(i: jax.Array) -> None:
-            rows = pl.ds(pl.multiple_of(jnp.int32(i) * BAND, BAND), BAND)
+            rows = nth(jnp.int32(i), BAND)
             first, *rest = (share(rows, strip) for strip in range(held.strips))
             left = JOINED.load_rows(held.rows.at[rows, held.strips], shape)
             store(products_smem.at[rows, :count], sum(rest, first) * unit + left * along)

@@ -1,5 +1,6 @@
 """A row's tokens, as one value head sees them."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,11 +9,9 @@ import jax.numpy as jnp
 from pallas_kernels.common.head_blocks import Block
 from pallas_kernels.common.tokens import DecayGate, beta_of, load_tokens
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import gather
-from pallas_kernels.mosaic.layouts import WARP, iota, per_thread
+from pallas_kernels.mosaic.intrinsics import pick
+from pallas_kernels.mosaic.layouts import WARP, iota
 from pallas_kernels.spec import NEGLIGIBLE, Rule, Tokens
-
-_LANES = per_thread(WARP)
 
 
 class Inputs:
@@ -46,10 +45,7 @@ class Inputs:
         A parent that is not an earlier token makes its beta NaN.
         """
         tokens, head, place = self.packed, self.head, jnp.minimum(iota(WARP), self.last)
-
-        def each(ref: Ref, *index: jax.Array) -> jax.Array:
-            return gather(ref, index, iota(WARP) >= 0, _LANES)
-
+        each = functools.partial(pick, size=WARP)
         beta = beta_of(each(tokens.b, self.start + place, head), self.rule)
         if self.tree is not None:
             beta = jnp.where((each(self.tree, place) < place) | (place == 0), beta, jnp.nan)

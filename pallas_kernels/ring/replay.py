@@ -61,7 +61,7 @@ def replay_decode(
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, out = block.slot, out.at[row, 0, head]
-        which, conv_slot = r.which(block, slot), r.conv_slot(block, slot)
+        which, conv_slot = r.which(block), r.conv_slot(block)
         inputs = Inputs(block, tokens, rule, row)
         fusion = r.around and Fusion(block, r.around, inputs.tokens[0], norm)
         sync_warp()  # Or the compiler would start those loads only once the slot has arrived.

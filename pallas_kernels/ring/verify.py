@@ -55,7 +55,7 @@ def verify(
     ) -> None:
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, start = block.slot, packing.start(row)
-        live, which = is_live(slot, pool), r.which(block, slot)
+        live, which = is_live(slot, pool), r.which(block)
         drafts = packing.served(row, live, max_draft)
 
         def fill(token: jax.Array, value: Any) -> None:
