@@ -1,7 +1,7 @@
 """Conv, plain decode and gated norm in one launch.
 
 The norm needs all of a head's outputs, so a block owns a whole head. It does the conv while the
-first rows of the state arrive, and then streams the state through registers.
+first rows of the state arrive, and then streams the rest through registers, from the L2 cache.
 """
 
 from typing import Any
@@ -67,6 +67,8 @@ def fused_decode(
         (keys_smem, values_smem, outputs_smem), head = smem, block.head
         parts = [pl.ds(start, shape[0]) for start in range(0, heads.V, shape[0])]
         upcoming = load(block.pool.at[slot, head, parts[0]], tile.layout, dtype)
+        if len(parts) > 1:
+            prefetch(block.pool.at[slot, head, shape[0] :])
         [raw] = load_tokens(tokens.qkv, heads, head, block.row)
         fusion = Fusion(block, around, raw, norm)
         fusion.load_state(slot)
@@ -92,14 +94,6 @@ def fused_decode(
         return fusion.normalize(outputs_smem) if norm else load(outputs_smem)
 
     out = Output((slots.shape[0], 1, heads.HV, heads.V), tokens.qkv.dtype)
-    buffers = (
-        pool,
-        slots,
-        around,
-        tokens,
-        out,
-        [floats(3, heads.K), floats(heads.V), floats(heads.V)],
-    )
-    return launch_heads(
-        body, *buffers, name="fused_decode", heads=heads, head_start=head_start, meet=True
-    )
+    buffers = pool, slots, around, tokens, out, [floats(3, heads.K), *[floats(heads.V)] * 2]
+    options: dict[str, Any] = {"head_start": head_start, "meet": True, "few_registers": True}
+    return launch_heads(body, *buffers, name="fused_decode", heads=heads, **options)

@@ -23,11 +23,13 @@ from pallas_kernels.mosaic.intrinsics import await_inputs, peek, prefetch, sync
 from pallas_kernels.mosaic.launch import Output, launch, unravel
 from pallas_kernels.mosaic.layouts import F32, Tile, floats, full, load
 from pallas_kernels.mosaic.target import is_live
+from pallas_kernels.mosaic.warps import sync_warp
 from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_obstacle
 
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8
-#: The most state for a block. 16 KiB is as fast from batch 64 on, and 4% slower at batch 8.
+#: The most state for a block. On an H200 half of this is 2% faster in float32 from batch 4 on,
+#: but slower at batch 1 and in 16 bits.
 BLOCK_BYTES = 8192
 
 
@@ -94,22 +96,24 @@ def decode(
 
         await_inputs()
         slot, out = slots[row], out.at[row, 0, head, rows]
+        (q_start, k_start, v_start), qkv = heads.starts(head), tokens.qkv
+        q = load(qkv.at[row, pl.ds(q_start, heads.K)], tile.per_column, qkv.dtype)
+        k = load(qkv.at[row, pl.ds(k_start, heads.K)], tile.per_column, qkv.dtype)
+        v = load(qkv.at[row, pl.ds(v_start + rows.start, block_rows)], tile.per_row, qkv.dtype)
+        b, gate = tokens.b[row, head], DecayGate.load(tokens, row, head)
+        sync_warp()  # Or the compiler would start those loads one by one, to save registers.
 
         @pl.when(is_live(slot, pool))
         def _step() -> None:
-            state, qkv = load(pool.at[slot, head, rows], tile.layout), tokens.qkv
-            q_start, k_start, v_start = heads.starts(head)
-            q = load(qkv.at[row, pl.ds(q_start, heads.K)], tile.per_column)
-            k = load(qkv.at[row, pl.ds(k_start, heads.K)], tile.per_column)
-            v = load(qkv.at[row, pl.ds(v_start + rows.start, block_rows)], tile.per_row)
-            beta = beta_of(tokens.b[row, head], rule)
-            decay = gates.decay(DecayGate.load(tokens, row, head).log_decay(rule))
+            state = load(pool.at[slot, head, rows], tile.layout)
+            beta, decay = beta_of(b, rule), gates.decay(gate.log_decay(rule))
             if heads.kda:  # Each thread has computed one channel's gate, and needs a row's worth.
                 store(decay_smem, decay)
                 sync()
                 decay = tile.load_columns(decay_smem, state.shape)
 
-            state, output, _ = Step(tile, q, k, decay, beta, rule)(state, v)
+            step = Step(tile, q.astype(F32), k.astype(F32), decay, beta, rule)
+            state, output, _ = step(state, v.astype(F32))
             store(pool.at[slot, head, rows], state)
             store(out, output)
 
@@ -117,4 +121,5 @@ def decode(
 
     out = Output((batch, 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     decay_smem, blocks = floats(heads.K) if heads.kda else None, grid[0] * grid[1] * grid[2]
-    return launch(body, tokens, pool, slots, out, decay_smem, name="decode", blocks=blocks)
+    buffers = tokens, pool, slots, out, decay_smem
+    return launch(body, *buffers, name="decode", blocks=blocks, few_registers=True)
