@@ -6,12 +6,13 @@ Loading converts nothing, so a kernel can start its copies before it has to wait
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index
-from pallas_kernels.mosaic.layouts import F32, load
+from pallas_kernels.mosaic.intrinsics import Index, prefetch_at
+from pallas_kernels.mosaic.layouts import F32, WARP, iota, load, per_thread
 from pallas_kernels.mosaic.rows import load_rows
 from pallas_kernels.spec import Heads, Rule, Tokens
 
@@ -53,6 +54,17 @@ def channels(heads: Heads, head: jax.Array) -> list[pl.Slice]:
     """Where a value head's q, k and v lie in a packed token."""
     sizes = heads.K, heads.K, heads.V
     return [pl.ds(start, size) for start, size in zip(heads.starts(head), sizes, strict=True)]
+
+
+def prefetch_tokens(
+    tokens: Tokens, heads: Heads, head: jax.Array, start: jax.Array, end: jax.Array
+) -> None:
+    """For one warp, in which four lanes take each of the first eight tokens of a range."""
+    token, quarter = jnp.minimum(start + (iota(WARP) >> 2), end - 1), iota(WARP) & 3
+    for part in channels(heads, head):
+        prefetch_at(tokens.qkv, [token, part.start + quarter * (part.size // 4)], per_thread(WARP))
+    prefetch_at(tokens.a, [token, head] + [quarter * (heads.K // 4)] * heads.kda, per_thread(WARP))
+    prefetch_at(tokens.b, [token, head], per_thread(WARP))
 
 
 def load_tokens(

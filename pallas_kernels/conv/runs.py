@@ -17,8 +17,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import Index, first_element, gather, scatter, with_registers
+from pallas_kernels.mosaic.intrinsics import Index, gather, scatter
 from pallas_kernels.mosaic.layouts import I32, THREADS, full, per_thread
+from pallas_kernels.mosaic.registers import first_element, with_registers
 from pallas_kernels.mosaic.target import fixed, interpreting
 from pallas_kernels.mosaic.views import View
 from pallas_kernels.spec import Array, InPlace

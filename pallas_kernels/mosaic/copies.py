@@ -7,7 +7,7 @@ copy it. The interpreter gets Pallas's copies and barriers, and checks those for
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ from pallas_kernels.mosaic.intrinsics import (
 from pallas_kernels.mosaic.layouts import I32, THREADS, swizzle_transforms, widest_swizzle
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.thread_copies import Run
+from pallas_kernels.mosaic.warps import on_warps
 
 _REF = ref_type(writes=True)
 _pointer = mgpu.utils.memref_ptr
@@ -106,6 +107,15 @@ def arrive(barrier: Ref) -> None:
         plgpu.inline_mgpu(arg_types=(_REF,))(lambda _, words: _barrier(words).arrive())(barrier)
 
 
+def start_in(copies: Callable[[], None]) -> None:
+    """Every copy in is made within this. With TMA, only a thread of the first warp runs it."""
+    if interpreting() or not has("TMA"):
+        copies()
+        return
+    ptx = "{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }"
+    on_warps(0)(lambda: pl.when(ptx_function(ptx, "=r")() != 0)(copies))
+
+
 def copy_in(source: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
     """Fills the swizzled matrix `smem` from the last two axes of `source`, starting at `corner`.
 
@@ -140,7 +150,7 @@ def copy_rows_in(source: Ref, count: jax.Array, smem: Ref, barrier: Ref) -> None
         @some cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];
     }"""  # noqa: E501
     types = _REF, ref_type(writes=False), SCALAR, _REF
-    ptx_function(ptx, "r,l,r,r", *types, among=mgpu.ThreadSubset.BLOCK)(smem, source, size, barrier)
+    ptx_function(ptx, "r,l,r,r", *types)(smem, source, size, barrier)
 
 
 def copy_bytes_in(source: Ref, pieces: Pieces, barrier: Ref) -> None:
@@ -160,7 +170,7 @@ def copy_bytes_in(source: Ref, pieces: Pieces, barrier: Ref) -> None:
     for i, (offset, smem) in enumerate(pieces, 2):
         ptx += f"""cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
             [${i}], [$0 + {offset}], {size_of(smem)}, [$1];"""
-    _in_one_thread(ptx, source, refs, writes=False)
+    _move_bytes(ptx, source, refs, out=False)
 
 
 def copy_bytes_out(pieces: Pieces, target: Ref) -> None:
@@ -179,7 +189,7 @@ def copy_bytes_out(pieces: Pieces, target: Ref) -> None:
         f"cp.async.bulk.global.shared::cta.bulk_group [$0 + {offset}], [${i}], {size_of(smem)};"
         for i, (offset, smem) in enumerate(pieces, 1)
     )
-    _in_one_thread(f"{ptx} cp.async.bulk.commit_group;", target, [x for _, x in pieces], True)
+    _move_bytes(f"{ptx} cp.async.bulk.commit_group;", target, [x for _, x in pieces], out=True)
 
 
 def copy_out(smem: Ref, target: Ref, corner: Sequence[Index]) -> None:
@@ -225,10 +235,10 @@ def _by_threads(
     copy(array, refs, barriers, limits)
 
 
-def _in_one_thread(ptx: str, array: Ref, smem: Sequence[Ref], writes: bool) -> None:
+def _move_bytes(ptx: str, array: Ref, smem: Sequence[Ref], out: bool) -> None:
     constraints = "l," + "r," * len(smem) + "~{memory}"
-    types = ref_type(writes=writes), *[_REF] * len(smem)
-    ptx_function(f"{{ {ptx} }}", constraints, *types, among=mgpu.ThreadSubset.BLOCK)(array, *smem)
+    types, among = (ref_type(writes=out), *[_REF] * len(smem)), mgpu.ThreadSubset.BLOCK
+    ptx_function(f"{{ {ptx} }}", constraints, *types, among=among if out else None)(array, *smem)
 
 
 def _window(ref: Ref, corner: Sequence[Index], smem: Ref) -> Ref:
@@ -306,9 +316,10 @@ def _copy(array: Ref, corner: Sequence[Index], smem: Ref, barrier: Ref) -> None:
             corner=tuple(arith.index_cast(ir.IndexType.get(), x.registers.item()) for x in at),
         )
         tiles = mgpu.memref_reshape(tiles, box.box)
-        ends = {"src_ref": tiles, "dst_ref": root}
+        ends: dict[str, Any] = {"src_ref": tiles, "dst_ref": root}
         if words:
             ends = {"src_ref": root, "dst_ref": tiles, "barrier": _barrier(words[0])}
+            ends["predicate"] = None
         ctx.async_copy(**ends, gmem_transform=box, swizzle=width)
 
     copy(getattr(array, "ref", array), array, smem, coordinates, barriers)

@@ -12,10 +12,11 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, scf, vector
+from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
 from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, iota, per_thread, swizzle_transforms
+from pallas_kernels.mosaic.registers import first_element, with_registers
 from pallas_kernels.mosaic.target import has, interpreting
 
 Index = jax.Array | int
@@ -190,23 +191,6 @@ def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> No
     store(ref, value)
 
 
-def select_vectors(mask: jax.Array, x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:
-    """`where(mask, x, y)` for a mask that is constant within each vector, which stays packed."""
-    if interpreting():
-        return jnp.where(mask, x, y)
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
-    )
-    def select(_: Any, *arrays: Any) -> Any:
-        registers = zip(*(array.registers.flat for array in arrays), strict=True)
-        return with_registers(
-            arrays[1], [arith.select(first_element(m), a, b) for m, a, b in registers], None
-        )
-
-    return select(mask, x, y)
-
-
 def tally(counts: Ref, indices: Sequence[Index], amount: Index = 1) -> None:
     """Each thread atomically adds its `amount` to `counts[indices]`."""
     amounts = jnp.broadcast_to(jnp.asarray(amount, I32), (THREADS,))
@@ -365,15 +349,6 @@ def _in_bounds(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax
 def _dropped(ref: Ref, indices: Sequence[Index], mask: jax.Array) -> tuple[jax.Array, ...]:
     first, *rest = _in_bounds(ref, indices, mask)
     return jnp.where(mask, first, ref.shape[0]), *rest
-
-
-def with_registers(array: Any, registers: Sequence[ir.Value], is_signed: bool | None) -> Any:
-    grid = np.asarray(registers, dtype=object).reshape(array.registers.shape)
-    return mgpu.FragmentedArray(_registers=grid, _layout=array.layout, _is_signed=is_signed)
-
-
-def first_element(register: ir.Value) -> ir.Value:
-    return vector.extract(register, [], [0])
 
 
 def _strides(memref: ir.Value) -> list[int]:

@@ -78,6 +78,23 @@ class Tile:
 
 #: The layout of tensor-core accumulators and left operands.
 MMA = Tile(plgpu.Layout.WGMMA)
+#: The same rows, and of every 32 columns eight neighbours in place of four scattered pairs.
+#: Shared memory serves those in fewer and wider accesses, without conflicts.
+EIGHTS = Tile(
+    plgpu.Layout.TILED(
+        plgpu.Tiling(((64, 32), (16, 32), (8, 32), (8,), (4,))),
+        warp_dims=(-8,),
+        lane_dims=(-4, -3),
+        vector_dim=-1,
+    )
+)
+#: Those columns for the transpose of a right operand, all of which every warp holds.
+RIGHT_EIGHTS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 32), (8,), (4,))),
+    warp_dims=(plgpu.Replicated(4),),
+    lane_dims=(-4, -3),
+    vector_dim=-1,
+)
 #: The rows that the tensor cores take at once.
 BAND = 64
 

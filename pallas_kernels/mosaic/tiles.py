@@ -13,9 +13,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import SCALAR, ptx_function, run_ptx, with_registers
+from pallas_kernels.mosaic.intrinsics import SCALAR, ptx_function, run_ptx
 from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, iota, swizzle_transforms, swizzled
 from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.registers import with_registers
 from pallas_kernels.mosaic.target import has, interpreting
 
 TILE = 64

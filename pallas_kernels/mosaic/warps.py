@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import (
-    SCALAR,
-    first_element,
-    ptx_function,
-    run_ptx,
-    with_registers,
-)
-from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, per_thread
+from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx
+from pallas_kernels.mosaic.layouts import EIGHTS, I32, THREADS, WARP, full, per_thread
+from pallas_kernels.mosaic.registers import first_element, with_registers
 from pallas_kernels.mosaic.target import interpreting
+
+T = TypeVar("T")
 
 
 def on_warps(first: int, count: int = 1) -> Callable[[Callable[[], None]], None]:
@@ -32,10 +29,30 @@ def on_warps(first: int, count: int = 1) -> Callable[[Callable[[], None]], None]
     """
     if interpreting() or count >= THREADS // WARP:
         return lambda work: work()
-    # The shuffle tells the assembler that the lanes agree.
-    ptx = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
-    warp = ptx_function(ptx, "=r")()
+    warp = _own_warp()
     return pl.when((warp >= first) & (warp < first + count))
+
+
+def for_warp(warp: int, loads: Callable[[], T]) -> T:
+    """Starts loads for later work `on_warps(warp)`. They give scalars, or an element a lane."""
+    if interpreting():
+        return loads()
+
+    def anything(like: jax.ShapeDtypeStruct) -> jax.Array:
+        """After a constant the compiler would widen a value where it is loaded, and wait there."""
+        bits = _own_warp().astype(f"int{8 * like.dtype.itemsize}")
+        return full(like.shape, lax.bitcast_convert_type(bits, like.dtype), dtype=like.dtype)
+
+    results = jax.eval_shape(loads)
+    return lax.cond(_own_warp() == warp, loads, lambda: jax.tree.map(anything, results))
+
+
+@plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
+def _own_warp(_: Any) -> Any:
+    # The shuffle tells the assembler that the lanes agree. Without side effects it is done once.
+    ptx = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
+    warp = llvm.inline_asm(ir.IntegerType.get_signless(32), [], ptx, "=r")
+    return mgpu.FragmentedArray.splat(warp, (), is_signed=True)
 
 
 def warp_rank(keys: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
@@ -110,7 +127,7 @@ def warp_sum(x: jax.Array) -> jax.Array:
 
 
 def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
-    """For 32 columns in the tensor cores' layout: each warp sets its row of float32 [4, 32]."""
+    """For 32 columns in `EIGHTS`: each warp sets its row of float32 [4, 32]."""
     if interpreting():
         sums_smem[...] = x.reshape(-1, 4, 16, WARP).sum(axis=(0, 2))
         return
@@ -122,15 +139,14 @@ def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
         for i in range(half):
             ptx += f"""selp.b32 y, x{i}, x{i + half}, p; selp.b32 z, x{i + half}, x{i}, p;
                 shfl.sync.bfly.b32 y, y, {4 * half}, 31, -1; add.f32 x{i}, y, z;"""
-    ptx += """and.b32 y, t, 3; bfe.u32 z, t, 2, 1; mad.lo.s32 y, y, 2, z; and.b32 z, t, 120;
+    ptx += """and.b32 y, t, 3; bfe.u32 z, t, 2, 3; mad.lo.s32 y, y, 8, z; and.b32 z, t, 96;
         add.s32 y, y, z; mad.lo.s32 y, y, 4, $8; st.shared.b32 [y], x0;"""
 
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), MMA.layout))
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), EIGHTS.layout))
     def run(_: Any, memref: ir.Value, array: Any) -> None:
         add = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
-        by_column = array.registers.reshape(-1, 4, 2).swapaxes(0, 1).reshape(4, -1)
-        pairs = [functools.reduce(add, registers) for registers in by_column]
-        own = [vector.extract(pair, [], [i]) for pair in pairs for i in (0, 1)]
+        halves = [functools.reduce(add, half) for half in array.registers.reshape(-1, 2).T]
+        own = [vector.extract(half, [], [i]) for half in halves for i in range(4)]
         run_ptx(f"{{ {ptx} }}", [*own, mgpu.utils.memref_ptr(memref)], "f," * 8 + "r,~{memory}")
 
     run(sums_smem, x)

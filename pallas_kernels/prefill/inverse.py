@@ -16,10 +16,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import commit_smem, run_ptx, select_vectors, sync
+from pallas_kernels.mosaic.intrinsics import commit_smem, run_ptx, sync
 from pallas_kernels.mosaic.layouts import F32, MMA
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import Product, multiply
+from pallas_kernels.mosaic.registers import select_vectors
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import above_diagonal, get, put, with_words, words_of
 from pallas_kernels.prefill.problem import F16

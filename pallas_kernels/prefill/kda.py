@@ -17,14 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import (
-    Index,
-    commit_smem,
-    gather,
-    scatter,
-    select_vectors,
-    sync,
-)
+from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, scatter, sync
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
 from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two, split
 from pallas_kernels.mosaic.products.tile_products import (
@@ -37,6 +30,7 @@ from pallas_kernels.mosaic.products.tile_products import (
     repeat,
     row_squares,
 )
+from pallas_kernels.mosaic.registers import select_vectors
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, above_diagonal, get, put, row_numbers
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import (

@@ -60,19 +60,24 @@ class RingBlock(NamedTuple):
         checkpoint = checkpoint_of(block.pool, self.smem, block.slot, block.head)
         return checkpoint, self.records(block, self.which(block))
 
-    def scout(self, block: Block) -> None:
-        """A block can fetch nothing without its cursor, so an earlier one brings that to L2."""
+    def scout(self, block: Block, prefetch_inputs: Callable[[jax.Array], None]) -> None:
+        """A block can fetch little without its cursor, so an earlier one brings that to L2.
+
+        In 8 bits it brings the row's inputs too. With larger checkpoints that gains nothing.
+        """
         if (cursors := self.ring.cursors) is None:
             return
         small = [cursors] if block.heads.kda else [cursors, self.ring.log_decays]
+        later = block.row + ceil_div(2 * resident_blocks(), block.heads.HV)
 
-        @on_warps(SCOUT)
-        def _prefetch() -> None:
-            rows = block.slots if self.requests is None else self.requests
-            later = block.row + ceil_div(2 * resident_blocks(), block.heads.HV)
-            which = lax.cond(later < self.rows, lambda: rows[later], lambda: jnp.int32(-1))
+        def start() -> None:
+            which = (block.slots if self.requests is None else self.requests)[later]
+            if is_compressed(block.pool):
+                prefetch_inputs(later)
             refs = [x.at[which, block.head] for x in small]
             pl.when(is_live(which, cursors))(lambda: prefetch(*refs, by_warp=True))
+
+        on_warps(SCOUT)(lambda: pl.when(later < self.rows)(start))
 
 
 def launch_ring(

@@ -18,14 +18,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic import copies
-from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.compat import Layout, Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, store_swizzled, sync
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import (
     BAND,
     BF16,
+    EIGHTS,
     F32,
     MMA,
+    RIGHT_EIGHTS,
     Tile,
     floats,
     load,
@@ -40,10 +42,12 @@ from pallas_kernels.mosaic.products.tensor_cores import (
     split,
 )
 from pallas_kernels.mosaic.windows import publish
-from pallas_kernels.ring.records import CHECKPOINT, History, Memory
+from pallas_kernels.ring.records import CHECKPOINT, LEAD, History, Memory
 
 #: The columns of a panel, unless they do not divide K.
 PANEL = 64
+#: The rows that are fetched before the cursor is known. More would delay the records.
+LEAD_ROWS = 16
 #: Bytes of the 16 records that one tensor-core instruction folds.
 RECORD_SWIZZLE = 32
 #: Spare columns that spread the rows of float32 vectors over the shared-memory banks.
@@ -96,13 +100,11 @@ class Checkpoint:
         """The first row of each slab."""
         return range(0, self.pool.shape[2], self.smem.state.shape[0])
 
-    def fetch_scales(self) -> None:
-        """It has none."""
+    def fetch_lead(self) -> None:
+        self._fetch(0, slice(LEAD_ROWS), LEAD)
 
-    def fetch(self, first_row: int = 0) -> None:
-        corner = self.slot, self.head, first_row, 0
-        slab_smem = self.smem.state.at[: self._height(first_row)]
-        copies.copy_in(self.pool, corner, slab_smem, self.smem.arrived.at[CHECKPOINT])
+    def fetch(self) -> None:
+        self._fetch(LEAD_ROWS, slice(LEAD_ROWS, self._height(0)), CHECKPOINT)
 
     def scratch(self, probes: Probing) -> Any:
         """Room for the probes as rows. For a bfloat16 checkpoint, term after term."""
@@ -128,8 +130,8 @@ class Checkpoint:
         for passed, first_row in enumerate(self.slabs):
             if passed:
                 commit_smem()  # Every warp has finished with the slab that this one replaces.
-                self.fetch(first_row)
-            copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
+                self._fetch_slab(first_row)
+            self._await_slab(passed)
             height = round_up(self._height(first_row), BAND)
             for row in range(0, height, 2 * BAND):
                 rows = min(2 * BAND, height - row)
@@ -193,10 +195,9 @@ class Checkpoint:
             order = self.slabs[::-1] if multiplied else self.slabs
             for i, first_row in enumerate(order):
                 if i:
-                    self.fetch(first_row)
+                    self._fetch_slab(first_row)
                 if i or not multiplied:
-                    passed = i + len(order) - 1 if multiplied else i
-                    copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
+                    self._await_slab(i + len(order) - 1 if multiplied else i)
                 _each_band(self._height(first_row), functools.partial(rewrite, scratch, first_row))
                 copies.await_copies_out()
 
@@ -208,6 +209,17 @@ class Checkpoint:
         keys, deltas = staging(depth, K, self.terms), staging(depth, BAND, delta_terms)
         return floats(4, max(K, round_up(V, BAND))), keys, deltas
 
+    def _fetch(self, first_row: int, rows: slice, barrier: int) -> None:
+        corner = self.slot, self.head, first_row, 0
+        copies.copy_in(self.pool, corner, self.smem.state.at[rows], self.smem.arrived.at[barrier])
+
+    def _fetch_slab(self, first_row: int) -> None:
+        copies.start_in(lambda: self._fetch(first_row, slice(self._height(first_row)), CHECKPOINT))
+
+    def _await_slab(self, passed: int) -> None:
+        for barrier in [CHECKPOINT] if passed else [LEAD, CHECKPOINT]:
+            copies.wait(self.smem.arrived.at[barrier], passed)
+
     def _height(self, first_row: int) -> int:
         """Rows in the slab that starts here."""
         return min(self.smem.state.shape[0], self.pool.shape[2] - first_row)
@@ -217,9 +229,9 @@ def staging(depth: int, width: int, terms: int) -> list[Any]:
     return [swizzled((depth, width), BF16, RECORD_SWIZZLE)] * terms
 
 
-def stage(records: jax.Array, terms_smem: list[Ref]) -> None:
+def stage(records: jax.Array, terms_smem: list[Ref], layout: Layout = None) -> None:
     """Splits deltas or keys into the terms that a fold multiplies."""
-    layout = Tile.spanning(records.shape[1]).layout
+    layout = layout or Tile.spanning(records.shape[1]).layout
     for ref, part in zip(terms_smem, split(records, len(terms_smem)), strict=True):
         store_swizzled(ref.at[:, : records.shape[1]], part, layout, RECORD_SWIZZLE)
 
@@ -250,9 +262,9 @@ def _times_in_tf32(probes: Probing, vectors_smem: Ref, rows_smem: Ref, products:
 
     def panel(start: int) -> jax.Array:
         offset = start % whole
-        tile = load(rows_smem.at[:, pl.ds(start - offset, whole)], tf32.LEFT)
+        tile = load(rows_smem.at[:, pl.ds(start - offset, whole)], EIGHTS.layout)
         left = tf32.terms(tile[:, offset : offset + tf32.PANEL], rows_smem.dtype)
-        right = load(vectors_smem.at[:, pl.ds(start, tf32.PANEL)], tf32.RIGHT)
+        right = load(vectors_smem.at[:, pl.ds(start, tf32.PANEL)], RIGHT_EIGHTS)
         return tf32.panel_product(left, tf32.terms(right, probes.exact))
 
     first, *rest = map(panel, range(0, rows_smem.shape[1], tf32.PANEL))

@@ -16,18 +16,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
-from pallas_kernels.mosaic.compat import Ref, store
+from pallas_kernels.mosaic.compat import Layout, Ref, store
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.launch import round_up
-from pallas_kernels.mosaic.layouts import BAND, F32, I8, MMA, Tile, floats, load
+from pallas_kernels.mosaic.layouts import EIGHTS, F32, I8, MMA, Tile, floats, load
 from pallas_kernels.mosaic.products.digits import JOINED, digit_product
 from pallas_kernels.mosaic.products.tensor_cores import (
     exact_terms,
     matmul,
     significant_pairs,
 )
-from pallas_kernels.ring.checkpoint import Probing, Update, nth, stage, staging
-from pallas_kernels.ring.records import CHECKPOINT, SCALES, History, Memory
+from pallas_kernels.mosaic.registers import relabel
+from pallas_kernels.ring.checkpoint import Probing, Update, stage, staging
+from pallas_kernels.ring.records import CHECKPOINT, LEAD, History, Memory
 from pallas_kernels.ring.rounding import (
     STRIP,
     SUMS,
@@ -87,8 +88,8 @@ class CompressedCheckpoint:
     def stored(self) -> Ref:
         return self.pool.at[self.slot, self.head]
 
-    def fetch_scales(self) -> None:
-        copies.copy_bytes_in(self.stored, self.held.pieces(self.V)[0], self.smem.arrived.at[SCALES])
+    def fetch_lead(self) -> None:
+        copies.copy_bytes_in(self.stored, self.held.pieces(self.V)[0], self.smem.arrived.at[LEAD])
 
     def fetch(self) -> None:
         _, codes = self.held.pieces(self.V)
@@ -99,7 +100,7 @@ class CompressedCheckpoint:
         return Vectors(digits, floats(2, probes.rows))
 
     def prepare(self, probes: Probing, prepared: Vectors, vectors: jax.Array) -> None:
-        copies.wait(self.smem.arrived.at[SCALES], 0)
+        copies.wait(self.smem.arrived.at[LEAD], 0)
         shape, tile = vectors.shape, Tile.spanning(vectors.shape[1])
         scales, right = (tile.load_columns(self.held.columns.at[i], shape) for i in range(2))
         vectors *= scales
@@ -112,21 +113,17 @@ class CompressedCheckpoint:
 
     def multiply(self, probes: Probing, prepared: Vectors, products_smem: Ref) -> None:
         copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
-        held, shape = self.held, (BAND, count := round_up(probes.vectors, 4))
+        held, count = self.held, round_up(probes.vectors, 4)
+        shape = held.rows.shape[0], count
         unit, along = (JOINED.load_columns(prepared.factors.at[i, :count], shape) for i in range(2))
 
-        def share(rows: pl.Slice, strip: int) -> jax.Array:
-            codes = held.codes.at[strip, rows]
-            integers = digit_product(codes, prepared.digits, count, strip * STRIP)
-            return integers.astype(F32) * JOINED.load_rows(held.rows.at[rows, strip], shape)
+        def share(strip: int) -> jax.Array:
+            integers = digit_product(held.codes.at[strip], prepared.digits, count, strip * STRIP)
+            return integers.astype(F32) * JOINED.load_rows(held.rows.at[:, strip], shape)
 
-        # Unrolled for more probes, it is slower.
-        @pl.loop(0, held.rows.shape[0] // BAND, unroll=count == 4)
-        def _band(i: jax.Array) -> None:
-            rows = nth(jnp.int32(i), BAND)
-            first, *rest = (share(rows, strip) for strip in range(held.strips))
-            left = JOINED.load_rows(held.rows.at[rows, held.strips], shape)
-            store(products_smem.at[rows, :count], sum(rest, first) * unit + left * along)
+        first, *rest = map(share, range(held.strips))
+        left = JOINED.load_rows(held.rows.at[:, held.strips], shape)
+        store(products_smem.at[:, :count], sum(rest, first) * unit + left * along)
 
     def fold(
         self, history: History, update: Update | None = None, *, multiplied: bool = True
@@ -154,7 +151,7 @@ class CompressedCheckpoint:
 
         def run(staged: Staged) -> None:
             if not multiplied:
-                copies.wait(self.smem.arrived.at[SCALES], 0)
+                copies.wait(self.smem.arrived.at[LEAD], 0)
                 copies.wait(self.smem.arrived.at[CHECKPOINT], 0)
             scales = load(held.columns.at[0]) * history.decay
             sync()  # The scratch may reuse memory that other warps were still reading.
@@ -167,18 +164,22 @@ class CompressedCheckpoint:
             if since.ndim:
                 since = Tile.spanning(K).load_columns(staged.vectors.at[0, :K], keys.shape)
             keys *= since
-            stage(keys, staged.keys)
+            paired = _paired(K)
+            stage(relabel(keys, Tile.spanning(K).layout, paired), staged.keys, paired)
             stage(history.deltas(pl.ds(0, V)), staged.deltas)
             commit_smem()
             left = held.left()
 
             def state(strip: jax.Array) -> jax.Array:
-                columns, values = columns_of(strip), held.widen(strip, left)
-                if update:
-                    delta = MMA.load_rows(staged.vectors.at[2, :rows], shape)
-                    values += delta * MMA.load_columns(staged.vectors.at[1, columns], shape)
+                columns = columns_of(strip)
+                old = relabel(held.widen(strip, left), EIGHTS.layout, MMA.layout)
                 factors = [x.T for x in staged.deltas], [x.at[:, columns] for x in staged.keys]
-                return matmul(significant_pairs(*factors), values)
+                new = matmul(significant_pairs(*factors), old)
+                values = relabel(new, MMA.layout, EIGHTS.layout)
+                if update:
+                    delta = EIGHTS.load_rows(staged.vectors.at[2, :rows], shape)
+                    values += delta * EIGHTS.load_columns(staged.vectors.at[1, columns], shape)
+                return values
 
             use(state, keys, staged)
 
@@ -225,3 +226,15 @@ class CompressedCheckpoint:
         sync()
         moved = jnp.sum(load(staged.vectors.at[3, :V], Tile.spanning(V).per_column))
         return unit_rows(staged.vectors.at[0, : held.rows.shape[0]], V), moved > 0
+
+
+def _paired(K: int) -> Layout:
+    """Relabelling `Tile.spanning` as this moves columns just as relabelling `EIGHTS` as `MMA` does.
+
+    Of a strip's 16 pairs of columns, pair 4 i + j goes to 4 j + i.
+    """
+    if K % 64:
+        tiling = plgpu.Tiling(((8, 32), (2, 32), (8,), (2,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-6,), lane_dims=(-4, -2, -3), vector_dim=-1)
+    tiling = plgpu.Tiling(((8, 64), (2, 64), (32,), (16,), (8,), (2,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-6, -5, -2, -4), vector_dim=-1)

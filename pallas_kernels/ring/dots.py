@@ -154,15 +154,14 @@ class ChannelGates(NamedTuple):
     ) -> None:
         probes, depth, shape = self.probes, history.depth, self.probes.raw.shape
         count, tile, tokens = shape[0], Tile.spanning(shape[1]), probes.inputs.size
-        store(self.paths.at[count], history.decay)
-        sync()
         raw, paths = (load(x, tile.layout) for x in (probes.raw, self.paths.at[:count]))
         scales = probes.measure(raw)
         store(probes.facts.at[REACHES, :count], scales)
+        store(self.paths.at[count], history.decay)
+        sync()
         on_warps(0, tokens)(
             lambda: prepare(raw * jnp.exp(paths) * tile.load_columns(self.paths.at[count], shape))
         )
-        sync()
         await_keys()
         keys, normalized = history.keys(), raw * tile.rows(scales, shape)
 
@@ -173,7 +172,8 @@ class ChannelGates(NamedTuple):
         def _token(t: jax.Array) -> None:
             here = load(self.paths.at[2 * t], tile.per_column)
             # Rows of later tokens would grow; the minimum keeps those unused sums finite.
-            earlier = normalized * jnp.exp(jnp.minimum(tile.columns(here, shape) - paths, 0.0))
+            since = jnp.minimum(tile.columns(here, shape) - paths, 0.0)
+            earlier = normalized * jnp.exp(since) if tokens > 1 else normalized
             for p in (2 * t, 2 * t + 1):
                 x, scale = load(probes.raw.at[p], tile.per_column), probes.facts[SCALES, p]
                 store(dots_smem.at[depth : depth + count, p], dots(earlier, x) * scale)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common.head_blocks import Block
-from pallas_kernels.common.tokens import DecayGate, beta_of, load_tokens
+from pallas_kernels.common.sequences import Packing
+from pallas_kernels.common.tokens import DecayGate, beta_of, load_tokens, prefetch_tokens
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import pick
 from pallas_kernels.mosaic.layouts import WARP, iota
+from pallas_kernels.mosaic.warps import for_warp
+from pallas_kernels.ring.records import GATEKEEPER
 from pallas_kernels.spec import NEGLIGIBLE, Rule, Tokens
 
 
@@ -30,28 +34,43 @@ class Inputs:
         count: jax.Array | int = 1,
         size: int = 1,
         parents: Ref | None = None,
+        packing: Packing | None = None,
     ) -> None:
-        self.head, self.packed, self.rule, self.size = block.head, tokens, rule, size
-        self.start, self.last, self.tree = start, count - 1, parents
-        self.tokens = load_tokens(tokens.qkv, block.heads, block.head, start, count, size)
+        self.block, self.packed, self.packing = block, tokens, packing
+        self.rule, self.size, head, last = rule, size, block.head, count - 1
+        self.place = jnp.minimum(iota(WARP), last)
+
+        def load_gates() -> tuple[jax.Array, DecayGate | None, jax.Array | None]:
+            each, token = functools.partial(pick, size=WARP), start + self.place
+            parent = None if parents is None else each(parents, self.place)
+            if block.heads.kda:
+                return each(tokens.b, token, head), None, parent
+            gate = DecayGate(each(tokens.a, token, head), tokens.A_log[head], tokens.dt_bias[head])
+            return each(tokens.b, token, head), gate, parent
+
+        self.head_gates = for_warp(GATEKEEPER, load_gates)
+        self.tokens = load_tokens(tokens.qkv, block.heads, head, start, count, size)
         self.parents = None if parents is None else [parents[t] for t in range(size)]
         if block.heads.kda:
-            indices = [start, *(start + jnp.minimum(t, self.last) for t in range(1, size))]
-            self.channel_gates = [DecayGate.load(tokens, i, block.head) for i in indices]
+            indices = [start, *(start + jnp.minimum(t, last) for t in range(1, size))]
+            self.channel_gates = [DecayGate.load(tokens, i, head) for i in indices]
+
+    def prefetch(self, row: jax.Array) -> None:
+        """For one warp: this head's tokens in another row. Without a `packing` a row has one."""
+        start, end = self.packing.span(row) if self.packing else (row, row + 1)
+        tokens = self.packed, self.block.heads, self.block.head, start, end
+        pl.when(start < end)(lambda: prefetch_tokens(*tokens))
 
     def share_gates(self, betas_smem: Ref, logs_smem: Ref | None) -> None:
-        """For one warp, with a lane for each token: its beta, and for GDN its log decay.
+        """For the `GATEKEEPER`, with a lane for each token: its beta, and for GDN its log decay.
 
         A parent that is not an earlier token makes its beta NaN.
         """
-        tokens, head, place = self.packed, self.head, jnp.minimum(iota(WARP), self.last)
-        each = functools.partial(pick, size=WARP)
-        beta = beta_of(each(tokens.b, self.start + place, head), self.rule)
-        if self.tree is not None:
-            beta = jnp.where((each(self.tree, place) < place) | (place == 0), beta, jnp.nan)
-        if logs_smem is not None:
-            a = each(tokens.a, self.start + place, head)
-            gate = DecayGate(a, tokens.A_log[head], tokens.dt_bias[head])
+        b, gate, parent = self.head_gates
+        beta = beta_of(b, self.rule)
+        if parent is not None:
+            beta = jnp.where((parent < self.place) | (self.place == 0), beta, jnp.nan)
+        if gate:
             store(logs_smem, gate.log_decay(self.rule))
         store(betas_smem, beta)
 

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import Index, agree, gather, sync
+from pallas_kernels.mosaic.intrinsics import Index, agree, pick, sync
 from pallas_kernels.mosaic.launch import round_up
 from pallas_kernels.mosaic.layouts import (
     BAND,
@@ -24,12 +24,10 @@ from pallas_kernels.mosaic.layouts import (
     full,
     iota,
     load,
-    per_thread,
     swizzled,
 )
 from pallas_kernels.mosaic.rows import store_rows
-from pallas_kernels.mosaic.target import has
-from pallas_kernels.mosaic.warps import on_warps, warp_cumsum
+from pallas_kernels.mosaic.warps import for_warp, on_warps, warp_cumsum
 from pallas_kernels.ring.rounding import Head
 from pallas_kernels.spec import Array, Device, Heads, Ring, is_compressed
 
@@ -41,15 +39,15 @@ SLAB_BYTES, OTHER_BYTES = 72 * 1024, 64 * 1024
 #: the copies, the tokens' gates, the records' ages, and prefetching for later blocks.
 COPIER, GATEKEEPER, HISTORIAN, SCOUT = range(4)
 #: The barriers of a ring kernel.
-CHECKPOINT, DELTAS, KEYS, LOG_DECAYS, SCALES = range(5)
+LEAD, CHECKPOINT, DELTAS, KEYS, LOG_DECAYS = range(5)
 ARRIVED = copies.Barriers(count=5, copies=1)
 
 
 class Fetched(Protocol):
     """A checkpoint, as `Records.fetch` knows it."""
 
-    def fetch_scales(self) -> None:
-        """Starts copying the little that is needed at once, if there is any."""
+    def fetch_lead(self) -> None:
+        """Starts copying a first part, which must be small enough not to delay the records."""
 
     def fetch(self) -> None:
         """Starts copying the rest."""
@@ -131,15 +129,14 @@ class Records:
         return ring.deltas.at[slot, head], keys, ring.log_decays.at[slot, head]
 
     def fetch(self, cursor: jax.Array, checkpoint: Fetched) -> None:
-        """Starts loading the first `cursor` records, and then the checkpoint.
+        """Starts loading the checkpoint's lead, the first `cursor` records, and then the rest.
 
-        Work on the ring thus overlaps the checkpoint's transfer. A kernel starts its own loads
-        before this, or they wait behind that transfer, and first uses them afterwards.
+        The lead travels while the cursor does, and work on the ring overlaps the rest. A kernel
+        starts its own loads before this, or they wait behind those, and first uses them afterwards.
         """
         smem, length = self.smem, self.ring.length
 
         def start() -> None:
-            checkpoint.fetch_scales()
             (deltas, keys, logs), count = self.entries, jnp.clip(cursor, 0, length)
             copies.copy_rows_in(keys, count, smem.keys, smem.arrived.at[KEYS])
             copies.copy_rows_in(deltas, count, smem.deltas, smem.arrived.at[DELTAS])
@@ -147,9 +144,11 @@ class Records:
                 copies.copy_rows_in(logs, count, smem.ages, smem.arrived.at[LOG_DECAYS])
             checkpoint.fetch()
 
-        on_warps(COPIER)(start) if has("TMA") else start()
-        if not self.heads.kda:
-            on_warps(HISTORIAN)(lambda: self._age(cursor))
+        logs = None if self.heads.kda else for_warp(HISTORIAN, self._load_logs)
+        copies.start_in(checkpoint.fetch_lead)
+        copies.start_in(start)
+        if logs:
+            on_warps(HISTORIAN)(lambda: self._age(cursor, logs))
 
     def history(self, cursor: jax.Array) -> History:
         """Follows `fetch`, and includes a `sync`. The deltas and keys may be used after `wait`.
@@ -187,13 +186,13 @@ class Records:
             for field, value in fields.items():
                 self.ring.cursors[self.slot, self.head, field] = jnp.int32(value)
 
-    def _age(self, count: jax.Array) -> None:
-        """A lane for each record. Its loads are small, so they do not wait for `count`."""
-        entries = iota(WARP), iota(WARP) + 1
-        logs = [
-            gather(self.entries[2], [i], i < self.ring.length, per_thread(WARP)) for i in entries
-        ]
-        own, following = (jnp.where(i < count, x, 0.0) for i, x in zip(entries, logs, strict=True))
+    def _load_logs(self) -> list[jax.Array]:
+        """In a lane for each entry, its log decay and the next. They do not wait for the cursor."""
+        entries = (jnp.minimum(iota(WARP) + i, self.ring.length - 1) for i in range(2))
+        return [pick(self.entries[2], i, size=WARP) for i in entries]
+
+    def _age(self, count: jax.Array, logs: Vectors) -> None:
+        own, following = (jnp.where(iota(WARP) + i < count, x, 0.0) for i, x in enumerate(logs))
         ages = warp_cumsum(following, reverse=True)
         store(self.smem.ages.at[0], jnp.exp(ages))
         store(self.smem.ages.at[1], gates.decay(ages + own))
@@ -201,13 +200,12 @@ class Records:
     def _age_channels(self, count: jax.Array) -> jax.Array:
         """Returns the sum of all log decays."""
         copies.wait(self.smem.arrived.at[LOG_DECAYS], 0)
-
-        def age(i: jax.Array, later: jax.Array) -> jax.Array:
-            entry = self.smem.ages.at[count - 1 - i]
-            log = load(entry)
-            if self.heads.K % THREADS:
-                sync()  # Several threads hold each channel, and all must read before one writes.
+        entries = [self.smem.ages.at[i] for i in range(self.ring.length)]
+        logs = [jnp.where(i < count, load(entry), 0.0) for i, entry in enumerate(entries)]
+        if self.heads.K % THREADS:
+            sync()  # Several threads hold each channel, and all must read before one writes.
+        later = full((self.heads.K,), 0)
+        for entry, log in zip(entries[::-1], logs[::-1], strict=True):
             store(entry, later)
-            return later + log
-
-        return pl.loop(0, count, init_carry=full((self.heads.K,), 0))(age)
+            later += log
+        return later

@@ -71,7 +71,7 @@ def solve(
         """Lays out what the checkpoint is to multiply, and takes the dots."""
         gate = kind_of_gate(heads)(Probes(inputs, raw_smem, exact, facts), own)
         records.fetch(cursor, checkpoint)
-        r.scout(block)
+        r.scout(block, inputs.prefetch)
         logs, tokens = gate.share(), [fusion.convolve()] if fusion else inputs.tokens
         for p, x in enumerate(x for token in tokens for x in (token.k, token.q)):
             store(raw_smem.at[p], x)

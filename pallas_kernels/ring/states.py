@@ -11,7 +11,7 @@ from pallas_kernels.common.head_blocks import Block, launch_heads
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import gather, scatter, sync
 from pallas_kernels.mosaic.launch import Output, round_up
-from pallas_kernels.mosaic.layouts import BAND, F32, MMA, floats, full
+from pallas_kernels.mosaic.layouts import BAND, EIGHTS, F32, floats, full
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.warps import store_column_sums
 from pallas_kernels.ring.block import RingBlock, launch_ring
@@ -54,7 +54,7 @@ def read(pool: Array, ring: Ring, slots: Array) -> tuple[Array, ...]:
 
         @pl.when(~is_live(slot, pool))
         def _padding() -> None:
-            _write_strips(out, lambda _: full((round_up(V, BAND), STRIP), 0, MMA.layout))
+            _write_strips(out, lambda _: full((round_up(V, BAND), STRIP), 0, EIGHTS.layout))
 
     out = Output((slots.shape[0], HV, V, K), F32)
     return launch_ring(body, pool, ring, slots, out, name="read_states")
@@ -94,25 +94,25 @@ def round_head(source: Ref, target: Ref, held: Head, sums: Ref, vector: Ref) -> 
     (V, K), shape = source.shape, (vector.shape[0], STRIP)
 
     def state(strip: jax.Array) -> jax.Array:
-        return gather(source, *_elements(strip, V), MMA.layout).astype(F32)
+        return gather(source, *_elements(strip, V), EIGHTS.layout).astype(F32)
 
     def iterate(_: jax.Array, left: jax.Array) -> jax.Array:
         """The direction of S S^T left."""
 
         def add(strip: jax.Array, total: jax.Array) -> jax.Array:
             values = state(strip)
-            store_column_sums(sums.at[0], values * MMA.rows(left, shape))
+            store_column_sums(sums.at[0], values * EIGHTS.rows(left, shape))
             sync()
             store(sums.at[1, 0], column_totals(sums.at[0]))
             sync()
-            return total + jnp.sum(values * MMA.load_columns(sums.at[1, 0], shape), axis=1)
+            return total + jnp.sum(values * EIGHTS.load_columns(sums.at[1, 0], shape), axis=1)
 
-        total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, MMA.per_row))
+        total = lax.fori_loop(0, K // STRIP, add, full(shape[:1], 0, EIGHTS.per_row))
         store(vector, total)
         sync()
         return unit_rows(vector, V)
 
-    left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, MMA.per_row))
+    left = lax.fori_loop(0, POWER_STEPS, iterate, full(shape[:1], V**-0.5, EIGHTS.per_row))
     held.round(state, left, (sums, vector), target, V)
 
 
@@ -122,10 +122,10 @@ def _write_strips(target: Ref, state: Strips) -> None:
     @pl.loop(0, K // STRIP)
     def _strip(strip: jax.Array) -> None:
         indices, inside = _elements(strip, V)
-        scatter(target, indices, state(strip), inside, MMA.layout)
+        scatter(target, indices, state(strip), inside, EIGHTS.layout)
 
 
 def _elements(strip: jax.Array, V: int) -> tuple[list[jax.Array], jax.Array]:
     """The indices of a strip in a head's state, and which of them exist."""
-    row, column = MMA.indices((round_up(V, BAND), STRIP))
+    row, column = EIGHTS.indices((round_up(V, BAND), STRIP))
     return [row, column + strip * STRIP], row < V

@@ -67,7 +67,7 @@ def verify(
         def _step() -> None:
             cursor, (checkpoint, records) = cursors[which, head, LENGTH], r.head(block)
             tree = None if parents is None else parents.at[row]
-            inputs = Inputs(block, tokens, rule, start, drafts, max_draft, tree)
+            inputs = Inputs(block, tokens, rule, start, drafts, max_draft, tree, packing)
             history, solution = solve(block, r, cursor, inputs)
             branches = _branches(inputs.parents, drafts) << BRANCH_BIT if inputs.parents else 0
             folds = history.count + drafts > ring.length

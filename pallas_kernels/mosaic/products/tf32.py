@@ -17,30 +17,18 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import run_ptx, with_registers
-from pallas_kernels.mosaic.layouts import F32, I32, MMA
+from pallas_kernels.mosaic.intrinsics import run_ptx
+from pallas_kernels.mosaic.layouts import EIGHTS, F32, I32, MMA, RIGHT_EIGHTS
 from pallas_kernels.mosaic.products.tensor_cores import significant_pairs
+from pallas_kernels.mosaic.registers import elements_of, from_elements
 from pallas_kernels.mosaic.target import interpreting
 
 Terms = Sequence[jax.Array]
 #: The columns of the operands of `panel_product`.
 PANEL = 32
-#: Their layouts. A thread has eight columns, which it can load from a swizzle without conflicts.
-LEFT = plgpu.Layout.TILED(
-    plgpu.Tiling(((64, PANEL), (16, PANEL), (8, PANEL), (8,), (4,))),
-    warp_dims=(-8,),
-    lane_dims=(-4, -3),
-    vector_dim=-1,
-)
-RIGHT = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, PANEL), (8,), (4,))),
-    warp_dims=(plgpu.Replicated(4),),
-    lane_dims=(-4, -3),
-    vector_dim=-1,
-)
 _UNREAD_BITS = 13
 _MMA = """mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32
     {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
@@ -55,18 +43,20 @@ def terms(x: jax.Array, exact: DTypeLike) -> list[jax.Array]:
 
 
 def panel_product(left: Terms, right: Terms) -> jax.Array:
-    """From `LEFT` and `RIGHT`, in the tensor cores' layout."""
+    """From `EIGHTS` and `RIGHT_EIGHTS`, in the tensor cores' layout."""
     pairs = significant_pairs(left, right)
     if interpreting():
         return _plain(pairs)
     shape = len(left[0]), len(right[0])
     result = plgpu.ShapeDtypeStruct(shape, F32, layout=MMA.layout)
 
-    @plgpu.inline_mgpu(arg_types=([(LEFT, RIGHT)] * len(pairs),), return_type=result)
+    @plgpu.inline_mgpu(
+        arg_types=([(EIGHTS.layout, RIGHT_EIGHTS)] * len(pairs),), return_type=result
+    )
     def run(_: Any, arrays: Any) -> Any:
-        like = mgpu.FragmentedArray.splat(mgpu.c(0, ir.F32Type.get()), shape, MMA.layout.to_mgpu())
-        pair, halves = like.registers.flat[0].type, _multiply(arrays, PANEL // 4)
-        return with_registers(like, [vector.from_elements(pair, x) for *_, x in halves], None)
+        return from_elements(
+            [x for *_, half in _multiply(arrays, PANEL // 4) for x in half], result
+        )
 
     return run(pairs)
 
@@ -111,9 +101,7 @@ def _multiply(pairs: Any, columns: int) -> Iterator[tuple[int, int, list[ir.Valu
     """
 
     def rows(array: Any) -> list[tuple[ir.Value, ...]]:
-        size = array.layout.vector_length
-        own = (vector.extract(x, [], [i]) for x in array.registers.flat for i in range(size))
-        return [*zip(*[own] * columns, strict=True)]
+        return [*zip(*[iter(elements_of(array))] * columns, strict=True)]
 
     operands = [(rows(x), rows(y)) for x, y in pairs]
     height, width = map(len, operands[0])

@@ -18,9 +18,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, size_of, with_registers
+from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, size_of
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.products.tensor_cores import in_registers
+from pallas_kernels.mosaic.registers import with_registers
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
 
