@@ -62,18 +62,19 @@ def replay_decode(
         row, head, cursors = block.row, block.head, r.ring.cursors
         slot, out = block.slot, out.at[row, 0, head]
         which, conv_slot = r.which(block), r.conv_slot(block)
+        given = write_pos[row] if cursors is None else None
         inputs = Inputs(block, tokens, rule, row)
         fusion = r.around and Fusion(block, r.around, inputs.tokens[0], norm)
         sync_warp()  # Or the compiler would start those loads only once the slot has arrived.
         live = steps = is_live(slot, pool)
         if r.around and r.conv_slots is not None:
             live = steps = live & is_live(conv_slot, r.around.conv_state)
-        if cursors is None:
-            steps &= (write_pos[row] >= 0) & (write_pos[row] < ring.length)
+        if given is not None:
+            steps &= (given >= 0) & (given < ring.length)
 
         @pl.when(steps)
         def _step() -> None:
-            cursor = write_pos[row] if cursors is None else cursors[which, head, LENGTH]
+            cursor = cursors[which, head, LENGTH] if given is None else given
             forced = force_flush is not None and force_flush[row] != 0
             checkpoint, records = r.head(block)
             if fusion:
