@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
 from pallas_kernels.mosaic.intrinsics import Index, gather, scatter
 from pallas_kernels.mosaic.layouts import I32, THREADS, full, per_thread
-from pallas_kernels.mosaic.registers import first_element, with_registers
+from pallas_kernels.mosaic.registers import first_element, from_elements, vector_of
 from pallas_kernels.mosaic.target import fixed, interpreting
 from pallas_kernels.mosaic.views import View
 from pallas_kernels.spec import Array, InPlace
@@ -80,10 +80,8 @@ class Runs:
                 kind = ir.VectorType.get((len(names),), element)
                 loaded = llvm.load(kind, pointer, alignment=mgpu.bytewidth(kind))
                 found |= {name: vector.extract(loaded, [], [i]) for i, name in enumerate(names)}
-            zero, layout = mgpu.c(0, element), self.layout.to_mgpu()
-            like = mgpu.FragmentedArray.splat(zero, (self.size,), layout)
             columns = [[found[j, c] for c in range(self.length)] for j in range(place.columns)]
-            return [with_registers(like, [_vector_of(column)], None) for column in columns]
+            return [from_elements(column, result) for column in columns]
 
         result = plgpu.ShapeDtypeStruct((self.size,), place.ref.dtype, layout=self.layout)
         return self._inline(run, place, [], [result] * place.columns)
@@ -99,7 +97,7 @@ class Runs:
         def run(pieces: Iterator[Piece], _: ir.Type, live: ir.Value, *columns: ir.Value) -> None:
             with mgpu.when(first_element(live)):
                 for pointer, names in pieces:
-                    piece = _vector_of([vector.extract(columns[j], [], [c]) for j, c in names])
+                    piece = vector_of([vector.extract(columns[j], [], [c]) for j, c in names])
                     llvm.store(piece, pointer, alignment=mgpu.bytewidth(piece.type))
 
         self._inline(run, place, [(mask, per_thread()), *((x, self.layout) for x in values)], None)
@@ -156,10 +154,3 @@ class Runs:
             while any(first + i not in left for i in range(count)):
                 count //= 2
             yield first, [left.pop(first + i) for i in range(count)]
-
-
-def _vector_of(elements: list[ir.Value]) -> ir.Value:
-    result = vector.broadcast(ir.VectorType.get((len(elements),), elements[0].type), elements[0])
-    for i, element in enumerate(elements):
-        result = vector.insert(element, result, [], [i])
-    return result

@@ -28,8 +28,8 @@ from pallas_kernels.spec import Array, Heads, InPlace, Rule, Tokens, head_size_o
 
 #: Blocks on each SM that can start while the kernel before is still running.
 EARLY_BLOCKS = 8
-#: The most state for a block. On an H200 half of this is 2% faster in float32 from batch 4 on,
-#: but slower at batch 1 and in 16 bits.
+#: The most state for a block. On an H200 half of this is 2% faster in float32 at batch 256,
+#: but slower at batch 1.
 BLOCK_BYTES = 8192
 
 

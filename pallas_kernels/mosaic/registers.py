@@ -25,6 +25,10 @@ def elements_of(array: Any) -> list[ir.Value]:
     return [vector.extract(x, [], [i]) for x in array.registers.flat for i in range(size)]
 
 
+def vector_of(elements: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(elements),), elements[0].type), elements)
+
+
 def with_registers(array: Any, registers: Sequence[ir.Value], is_signed: bool | None) -> Any:
     grid = np.asarray(registers, dtype=object).reshape(array.registers.shape)
     return mgpu.FragmentedArray(_registers=grid, _layout=array.layout, _is_signed=is_signed)
@@ -34,9 +38,7 @@ def from_elements(elements: Sequence[ir.Value], like: Any) -> Any:
     """For inline code: an array of the type `like`, from a thread's elements in their order."""
     layout = like.layout.to_mgpu()
     size, shape = layout.vector_length, layout.registers_shape(like.shape)
-    kind = ir.VectorType.get((size,), elements[0].type)
-    starts = range(0, len(elements), size)
-    vectors = [vector.from_elements(kind, elements[i : i + size]) for i in starts]
+    vectors = [vector_of(elements[i : i + size]) for i in range(0, len(elements), size)]
     grid, signed = np.array(vectors, object).reshape(shape), mgpu.utils.is_signed(like.dtype)
     return mgpu.FragmentedArray(_registers=grid, _layout=layout, _is_signed=signed)
 

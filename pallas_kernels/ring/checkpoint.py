@@ -167,13 +167,13 @@ class Checkpoint:
         def rewrite(scratch: Any, first_row: int, i: jax.Array, height: int) -> None:
             """Band i of a slab, of which `height` rows exist."""
             vectors_smem, keys_smem, deltas_smem = scratch
-            shape, rows = (BAND, math.gcd(K, PANEL)), nth(i, BAND, first_row)
+            shape, rows = (BAND, math.gcd(K, PANEL)), _nth(i, BAND, first_row)
             stage(history.deltas(pl.ds(rows.start, height)), deltas_smem)
             commit_smem()
 
             @pl.loop(0, K // shape[1])
             def _panel(j: jax.Array) -> None:
-                columns = nth(j, shape[1])
+                columns = _nth(j, shape[1])
                 left = [ref.T for ref in deltas_smem]
                 right = [ref.at[:, columns] for ref in keys_smem]
                 added = matmul(significant_pairs(left, right))
@@ -181,11 +181,11 @@ class Checkpoint:
                     delta = MMA.load_rows(vectors_smem.at[2, rows], shape)
                     added += delta * MMA.load_columns(vectors_smem.at[1, columns], shape)
                 scale = MMA.load_columns(vectors_smem.at[0, columns], shape) if kept.ndim else kept
-                panel = self.smem.state.at[nth(i, BAND), columns]
+                panel = self.smem.state.at[_nth(i, BAND), columns]
                 store(panel, load(panel, MMA.layout) * scale + added)
 
             commit_smem()  # For the copy out, and before the next deltas are staged.
-            band_smem = self.smem.state.at[pl.ds(nth(i, BAND).start, height)]
+            band_smem = self.smem.state.at[pl.ds(_nth(i, BAND).start, height)]
             copies.copy_out(band_smem, self.pool, (slot, self.head, rows.start, 0))
 
         def run(*scratch: Any) -> None:
@@ -217,8 +217,9 @@ class Checkpoint:
         copies.start_in(lambda: self._fetch(first_row, slice(self._height(first_row)), CHECKPOINT))
 
     def _await_slab(self, passed: int) -> None:
-        for barrier in [CHECKPOINT] if passed else [LEAD, CHECKPOINT]:
-            copies.wait(self.smem.arrived.at[barrier], passed)
+        if not passed:
+            copies.wait(self.smem.arrived.at[LEAD], 0)
+        copies.wait(self.smem.arrived.at[CHECKPOINT], passed)
 
     def _height(self, first_row: int) -> int:
         """Rows in the slab that starts here."""
@@ -236,7 +237,7 @@ def stage(records: jax.Array, terms_smem: list[Ref], layout: Layout = None) -> N
         store_swizzled(ref.at[:, : records.shape[1]], part, layout, RECORD_SWIZZLE)
 
 
-def nth(index: jax.Array, size: int, start: int = 0) -> pl.Slice:
+def _nth(index: jax.Array, size: int, start: int = 0) -> pl.Slice:
     return pl.ds(pl.multiple_of(start + index * size, size), size)
 
 

@@ -15,13 +15,12 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import ptx_function, run_ptx, size_of
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full
 from pallas_kernels.mosaic.products.tensor_cores import in_registers
-from pallas_kernels.mosaic.registers import with_registers
+from pallas_kernels.mosaic.registers import elements_of, from_elements
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE, get, words_of
 
@@ -166,11 +165,9 @@ def row_squares(tiles: Sequence[jax.Array]) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=[MMA.layout] * len(tiles), return_type=result)
     def run(_: Any, *arrays: Any) -> Any:
-        f32, words = ir.F32Type.get(), [word for x in arrays for word in words_of(x)]
+        words = [word for x in arrays for word in words_of(x)]
         sums = run_ptx(f"{{ {ptx} }}", words, "=f,=f" + ",r" * len(words))
-        like = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, MMA.per_row.to_mgpu())
-        single = like.registers.flat[0].type
-        return with_registers(like, [vector.broadcast(single, x) for x in sums], None)
+        return from_elements([*sums], result)
 
     return run(*tiles)
 
@@ -181,15 +178,10 @@ def _kind(dtype: Any) -> str:
 
 def _update(ptx: str, count: int, old: Sequence[Any], words: list[ir.Value]) -> list[Any]:
     """Runs PTX on `count` results, which start as `old` if given. The `words` are numbered next."""
-    f32, size = ir.F32Type.get(), count * _SHARE
-    tied = [vector.extract(pair, [], [i]) for x in old for pair in x.registers.flat for i in (0, 1)]
+    size, tied = count * _SHARE, [element for x in old for element in elements_of(x)]
     constraints = ["=f"] * size + ["r"] * len(words) + [*map(str, range(len(tied))), "~{memory}"]
     values = run_ptx(ptx, [*words, *tied], ",".join(constraints))
-    pairs = (vector.from_elements(ir.VectorType.get((2,), f32), [x, next(values)]) for x in values)
-    like = mgpu.FragmentedArray.splat(mgpu.c(0, f32), SQUARE, MMA.layout.to_mgpu())
-    return [
-        with_registers(like, [*itertools.islice(pairs, _SHARE // 2)], None) for _ in range(count)
-    ]
+    return [from_elements([*itertools.islice(values, _SHARE)], _RESULT) for _ in range(count)]
 
 
 def _ptx(products: Sequence[Product], accumulate: bool) -> str:
