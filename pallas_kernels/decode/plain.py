@@ -122,4 +122,4 @@ def decode(
     out = Output((batch, 1, heads.HV, heads.V), out_dtype or tokens.qkv.dtype)
     decay_smem, blocks = floats(heads.K) if heads.kda else None, grid[0] * grid[1] * grid[2]
     buffers = tokens, pool, slots, out, decay_smem
-    return launch(body, *buffers, name="decode", blocks=blocks, few_registers=True)
+    return launch(body, *buffers, name="decode", blocks=blocks)
