@@ -177,13 +177,12 @@ def interpreter(request):
 
     def watched(check):
         def run(self, thread, clock, buffer, region, source_info=None):
-            # The twins of these intrinsics access a whole buffer, so they would race with anything.
+            # The twins of these intrinsics access a whole buffer or stand for an atomic operation.
             where = source_info_util.summarize(source_info) if source_info else ""
-            # The detector knows no flags, so the twin of `await_flags` checks that one is up.
-            flagged = (
-                where.endswith(("(receive)", "(await_flags)")) and check.__name__ == "check_read"
-            )
-            if not flagged and not where.endswith(("(gather)", "(scatter)", "(tally)")):
+            exempt = "gather", "scatter", "tally", "take_ticket", "add_one", "await_count"
+            # The detector knows no counters, so the twin of `await_count` checks them.
+            counted = where.endswith("(receive)") and "handover" in where
+            if not counted and not where.endswith(tuple(f"({name})" for name in exempt)):
                 try:
                     check(self, thread, clock, buffer, region, source_info)
                 except RuntimeError as error:  # JAX 0.11 prints a race, and 0.12 raises it.

@@ -92,9 +92,6 @@ class Packing(NamedTuple):
         start, end = (jnp.clip(x, 0, self.tokens) for x in (start, end))
         return index, jnp.maximum(end - start, 0)
 
-    def longest(self) -> jax.Array:
-        return self._most(lambda index, lengths: lengths)
-
     def _most(self, measure: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
         """The largest `measure` of any sequence's number and length."""
 

@@ -84,7 +84,7 @@ class Sort:
         cursors, sums, dropped = (plgpu.SMEM(shape, I32) for shape in shapes)
         return Buffers(cursors, sums, dropped, Live(self.ids), self.batches and Live(self.batches))
 
-    def walk(self, r: Buffers, ids: Ref, block: Any, visit: Callable[..., None]) -> None:
+    def walk(self, r: Buffers, ids: Ref, block: Any, visit: Callable[..., Any]) -> None:
         """Calls `visit(position, bin)` on each warp's run in order, an id a thread.
 
         Positions past the last id get the spare bin. Masking them would cost a branch each time.

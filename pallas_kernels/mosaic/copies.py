@@ -43,22 +43,24 @@ Pieces = Sequence[tuple[int, Ref]]
 
 @dataclasses.dataclass(frozen=True)
 class Barriers:
-    """`count` barriers, each passed by a number of `copies` or of `warpgroups` that `arrive`."""
+    """`count` barriers, each passed by a number of `copies`, or of `warpgroups` that `arrive`."""
 
     count: int = 1
     copies: int = 0
     warpgroups: int = 0
+    #: Of those that `warp_arrives`. To the interpreter a warpgroup is one warp.
+    warps: int = 0
 
     def scratch(self) -> Any:
         if interpreting():
-            arrivals = self.copies + self.warpgroups
+            arrivals = self.copies + self.warpgroups + self.warps
             return plgpu.Barrier(num_arrivals=arrivals, num_barriers=self.count)
         return plgpu.SMEM((self.count, 2), I32)
 
     def initialize(self, ref: Ref, again: bool = False) -> None:
         """Every thread of the block calls this before any use, or `again` after the last."""
         engine = has("TMA")
-        arrivals = self.copies * (1 if engine else THREADS) + THREADS * self.warpgroups
+        arrivals = self.copies * (1 if engine else THREADS) + THREADS * self.warpgroups + self.warps
 
         def initialize(_: Any, words: ir.Value) -> None:
             first, i32 = _pointer(words), ir.IntegerType.get_signless(32)
@@ -100,11 +102,34 @@ def wait(barrier: Ref, passed: Index) -> None:
     spin(barrier, jnp.asarray(passed, I32))
 
 
+def is_passed(barrier: Ref, passed: Index) -> jax.Array:
+    """Whether `wait` would return at once, and so is not needed. The interpreter cannot tell."""
+    ptx = """{
+        .reg .b32 bit; .reg .pred p; and.b32 bit, $2, 1;
+        mbarrier.test_wait.parity.shared.b64 p, [$1], bit; selp.b32 $0, 1, 0, p;
+    }"""
+    return (
+        ptx_function(ptx, "=r,r,r,~{memory}", _REF, SCALAR)(barrier, jnp.asarray(passed, I32)) != 0
+    )
+
+
 def arrive(barrier: Ref) -> None:
     if interpreting():
         plgpu.barrier_arrive(barrier)
     else:
         plgpu.inline_mgpu(arg_types=(_REF,))(lambda _, words: _barrier(words).arrive())(barrier)
+
+
+def warp_arrives(barrier: Ref) -> None:
+    """Whoever waits for `barrier` sees what all the lanes of this warp did before."""
+    if interpreting():
+        plgpu.barrier_arrive(barrier)
+        return
+    one = "elect.sync _|p, -1;" if has("TMA") else "mov.b32 t, %laneid; setp.eq.u32 p, t, 0;"
+    ptx = f"""{{
+        .reg .b32 t; .reg .pred p; bar.warp.sync -1; {one} @p mbarrier.arrive.shared.b64 _, [$0];
+    }}"""
+    ptx_function(ptx, "r,~{memory}", _REF)(barrier)
 
 
 def start_in(copies: Callable[[], None]) -> None:

@@ -16,12 +16,14 @@ from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
 from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, iota, per_thread, swizzle_transforms
-from pallas_kernels.mosaic.registers import first_element, with_registers
+from pallas_kernels.mosaic.registers import first_element, vector_of, with_registers
 from pallas_kernels.mosaic.target import has, interpreting
 
 Index = jax.Array | int
 SCALAR = plgpu.Layout.WG_SPLAT(())
 CACHE_LINE = 128
+#: The assembler moves no instruction across a profiler's event. This one has no counter.
+KEEP_ORDER = "pmevent.mask 0;"
 
 
 def sync() -> None:
@@ -191,18 +193,34 @@ def store_swizzled(ref: Ref, value: jax.Array, layout: Layout, width: int) -> No
     store(ref, value)
 
 
-def tally(counts: Ref, indices: Sequence[Index], amount: Index = 1) -> None:
-    """Each thread atomically adds its `amount` to `counts[indices]`."""
+def tally(counts: Ref, indices: Sequence[Index], amount: Index = 1) -> jax.Array:
+    """Each thread atomically adds its `amount` to `counts[indices]`, and gets what was there."""
     amounts = jnp.broadcast_to(jnp.asarray(amount, I32), (THREADS,))
     if interpreting():
-        counts[...] = counts[...].at[_in_bounds(counts, indices, _every_thread())].add(amounts)
-        return
+        places, old = _in_bounds(counts, indices, _every_thread()), counts[...]
+        counts[...] = old.at[places].add(amounts)
+        same = jnp.stack([x[:, None] == x for x in places]).all(axis=0)
+        return old[places] + (jnp.tril(same, -1) * amounts).sum(axis=1, dtype=I32)
 
-    def add(pointer: ir.Value, register: ir.Value) -> None:
+    def add(pointer: ir.Value, register: ir.Value) -> ir.Value:
         order = llvm.AtomicOrdering.monotonic
-        llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, first_element(register), order)
+        old = llvm.atomicrmw(llvm.AtomicBinOp.add, pointer, first_element(register), order)
+        return vector_of([old])
 
-    _at_each_register(add, counts, indices, per_thread(), amounts, writes=True)
+    return _at_each_register(add, counts, indices, per_thread(), amounts, writes=True, returns=True)
+
+
+def take_ticket(counter: Ref) -> jax.Array:
+    """One warp atomically adds one to a `counter` in global memory, and gets what was there."""
+    if interpreting():
+        ticket = counter[...]
+        counter[...] = ticket + 1
+        return ticket
+    ptx = """{
+        .reg .b32 t; .reg .pred first; mov.b32 t, %laneid; setp.eq.u32 first, t, 0;
+        @first atom.relaxed.gpu.global.add.u32 t, [$1], 1; shfl.sync.idx.b32 $0, t, 0, 31, -1;
+    }"""
+    return ptx_function(ptx, "=r,l,~{memory}", ref_type(writes=True))(counter)
 
 
 def scatter_to_first_block(

@@ -1,6 +1,6 @@
 """Takes arrays apart into a thread's registers, and puts them together again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,37 @@ def from_elements(elements: Sequence[ir.Value], like: Any) -> Any:
     vectors = [vector_of(elements[i : i + size]) for i in range(0, len(elements), size)]
     grid, signed = np.array(vectors, object).reshape(shape), mgpu.utils.is_signed(like.dtype)
     return mgpu.FragmentedArray(_registers=grid, _layout=layout, _is_signed=signed)
+
+
+def words_of(array: Any) -> list[ir.Value]:
+    """For inline code: the registers of a 16-bit array in the tensor cores' layout."""
+    return [mgpu.utils.bitcast(x, ir.IntegerType.get_signless(32)) for x in array.registers.flat]
+
+
+def from_words(words: Iterable[ir.Value], like: Any) -> Any:
+    """The reverse, for an array of the type `like`."""
+    layout = like.layout.to_mgpu()
+    pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(like.dtype))
+    grid = np.array([mgpu.utils.bitcast(x, pair) for x in words], object)
+    return mgpu.FragmentedArray(
+        _registers=grid.reshape(layout.registers_shape(like.shape)), _layout=layout, _is_signed=None
+    )
+
+
+def widen(x: jax.Array, layout: Layout) -> jax.Array:
+    """To float32, from pairs of 16 bits. The compiler would take three instructions for a pair."""
+    if interpreting() or x.dtype != jnp.bfloat16:
+        return x.astype(jnp.float32)
+    result = plgpu.ShapeDtypeStruct(x.shape, jnp.float32, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    def run(_: Any, array: Any) -> Any:
+        words = words_of(array)
+        shift, mask = (mgpu.c(n, words[0].type) for n in (16, -1 << 16))
+        bits = (y for word in words for y in (arith.shli(word, shift), arith.andi(word, mask)))
+        return from_elements([arith.bitcast(ir.F32Type.get(), y) for y in bits], result)
+
+    return run(x)
 
 
 def select_vectors(mask: jax.Array, x: jax.Array, y: jax.Array, layout: Layout) -> jax.Array:

@@ -47,6 +47,16 @@ def for_warp(warp: int, loads: Callable[[], T]) -> T:
     return lax.cond(_own_warp() == warp, loads, lambda: jax.tree.map(anything, results))
 
 
+def warps_per_group() -> int:
+    """For work that each warp does alone."""
+    return 1 if interpreting() else THREADS // WARP
+
+
+def own_warp() -> jax.Array:
+    """Its number in the block, on a GPU."""
+    return _own_warp()
+
+
 @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), I32, layout=SCALAR))
 def _own_warp(_: Any) -> Any:
     # The shuffle tells the assembler that the lanes agree. Without side effects it is done once.
@@ -158,7 +168,7 @@ def uniform(x: jax.Array) -> jax.Array:
         return x[0]
     result = plgpu.ShapeDtypeStruct((), I32, layout=SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(per_thread(),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(per_thread(x.size),), return_type=result)
     def run(_: Any, array: Any) -> Any:
         return mgpu.FragmentedArray.splat(first_element(array.registers.item()), (), is_signed=True)
 

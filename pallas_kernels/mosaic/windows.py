@@ -15,7 +15,6 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels.mosaic import copies, thread_copies
 from pallas_kernels.mosaic.compat import Ref, ref_type, store
 from pallas_kernels.mosaic.intrinsics import (
     SCALAR,
@@ -27,12 +26,21 @@ from pallas_kernels.mosaic.intrinsics import (
     run_ptx,
     scatter,
 )
-from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, Tile, iota, load, per_thread
+from pallas_kernels.mosaic.layouts import I32, MMA, WARP, Tile, iota, load, per_thread
 from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
 
 #: Moves 16-bit rows in whole cache lines.
 LINES = Tile.by_rows(lanes=8, vector=8)
+#: The same, where each warp has the rows that it has in `MMA`.
+OWN_LINES = Tile(
+    plgpu.Layout.TILED(
+        plgpu.Tiling(((64, 64), (16, 64), (4, 64), (8,))),
+        warp_dims=(-7,),
+        lane_dims=(-3, -2),
+        vector_dim=-1,
+    )
+)
 
 
 def part(size: Index, start: Index) -> Index:
@@ -55,7 +63,7 @@ class Window(NamedTuple):
     columns: Index = TILE
 
     def read(self, tile: Tile = LINES, shape: tuple[int, int] = SQUARE) -> jax.Array:
-        if self._is_whole:
+        if self._is_whole and shape == SQUARE:
             return load(self._whole, tile.layout, self.matrix.dtype)
         return gather(*self._elements(tile, shape), tile.layout)
 
@@ -66,7 +74,7 @@ class Window(NamedTuple):
         return gather(self.matrix, place, column >= 0, MMA.per_column)
 
     def write(self, value: jax.Array, tile: Tile = LINES) -> None:
-        if self._is_whole:
+        if self._is_whole and value.shape == SQUARE:
             store(self._whole, value)
         elif interpreting():
             self._write_in_the_interpreter(value.astype(self.matrix.dtype))
@@ -75,14 +83,19 @@ class Window(NamedTuple):
             scatter(matrix, index, value, inside, tile.layout)
 
     def prefetch(self) -> None:
-        """Into the L2 cache. The window must not be empty."""
-        thread = iota(THREADS)
-        row = jnp.minimum(thread >> 1, self.rows - 1)
-        column = (thread & 1) * (self.columns - 1)
-        prefetch_at(self.matrix, [self.row + row, self.column + column], per_thread())
+        """One warp starts moving up to 16 rows of 16-bit numbers into the L2 cache.
+
+        The window must have a row and a column.
+        """
+        lane = iota(WARP)
+        row = self.row + jnp.minimum(lane >> 1, self.rows - 1)
+        widest = self.columns if isinstance(self.columns, int) else 2 * TILE
+        for first in range(0, widest, 2 * TILE):
+            column = jnp.minimum(first + (lane & 1) * (2 * TILE - 1), self.columns - 1)
+            prefetch_at(self.matrix, [row, self.column + column], per_thread(WARP))
 
     def fetch(self, smem: Ref) -> None:
-        """Starts copying the bits to a tile. `await_fetches` or `arrive_when_fetched` follows."""
+        """Starts copying the bits to a tile. `await_fetches` follows."""
         if interpreting():
             smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
             return
@@ -142,22 +155,6 @@ def drain_fetches() -> None:
     """Waits for this thread's fetches. No thread may exit while it has one in flight."""
     if not interpreting():
         ptx_function("cp.async.wait_all;", "~{memory}")()
-
-
-def arrive_when_fetched(barrier: Ref) -> None:
-    """`copies.arrive`, once this warpgroup's fetches have landed.
-
-    Whoever waits must `publish` those tiles before the tensor cores read them.
-    """
-    if interpreting():
-        copies.arrive(barrier)
-        return
-
-    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True),))
-    def arrive(_: Any, words: ir.Value) -> None:
-        thread_copies.arrive_when_fetched(words)
-
-    arrive(barrier)
 
 
 def publish() -> None:

@@ -1,26 +1,37 @@
-"""Takes a band of 64 rows of a state through one prepared chunk.
+"""Takes a band of 64 rows of a state through one prepared step.
 
 Everything is transposed, with a column for each token, so that the state and what comes from it
 are the operands that the tensor cores can take from registers.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.layouts import F32, MMA, load
+from pallas_kernels.mosaic.layouts import MMA, load
+from pallas_kernels.mosaic.products.strip_products import begin_inner, begin_outer
 from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two
-from pallas_kernels.mosaic.products.tile_products import Product, begin, compute_here, finish, gram
-from pallas_kernels.mosaic.tiles import SQUARE, get, peak
-from pallas_kernels.prefill.problem import DECAY, F16, KEY, OUTPUT, QUERY, VALUE, Chunk, Problem
+from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.registers import widen
+from pallas_kernels.mosaic.strips import Place, Strip
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
+from pallas_kernels.prefill.problem import F16, STEP, Problem
+from pallas_kernels.prefill.stage import DECAY, KEY, OUTPUT, QUERY, VALUE, Stage
 
-#: Scaled numbers are kept below the first of these, which leaves float16 room for all that a chunk
-#: can add. Their peak returns to the second when it passes the first or the third.
-HIGHEST, USUAL, LOWEST = 256.0, 32.0, 2.0
+#: Says whether a band's scale suits a step, and what its `top` is then.
+Outlook = Callable[[], tuple[jax.Array, jax.Array]]
+#: Scaled numbers are kept below the first of these. Their peak returns to the second when it passes
+#: the first or the third.
+HIGHEST, USUAL, LOWEST = 32.0, 4.0, 0.25
+#: Values below this would soon lose bits, so the state is measured in case it has faded too.
+FAINT = 2.0**-12
+#: The state is also measured once in so many steps. No write adds more to the length of a row than
+#: its value, so in between float16 has room for all that values below HIGHEST can add.
+MEASURED_STEPS = 32
 
 
 class Band(NamedTuple):
@@ -29,74 +40,91 @@ class Band(NamedTuple):
     tiles: list[jax.Array]
     scale: jax.Array
     inverse: jax.Array
+    #: The peak of those numbers when they were measured, or of the values written since.
+    top: jax.Array
 
     @classmethod
-    def of(cls, problem: Problem, tiles: list[jax.Array]) -> "Band":
-        band = cls(tiles, jnp.float32(1), jnp.float32(1))
-        return band.rescaled(peak(*tiles))[0] if problem.key_dtype == F16 else band
+    def of(cls, tiles: list[jax.Array]) -> "Band":
+        return cls(tiles, jnp.float32(1), jnp.float32(1), jnp.float32(jnp.inf))
 
     @property
     def values(self) -> list[jax.Array]:
         return [x * self.scale for x in self.tiles]
 
-    def rescaled(self, top: jax.Array, *others: jax.Array) -> tuple["Band", list[jax.Array]]:
-        """With `top` brought to its usual size, and `others` that were on the same scale."""
-        # The bounds keep the ratio of any two scales finite.
-        scale, inverse = power_of_two(jnp.clip(top * self.scale * (1 / USUAL), 2.0**-62, 2.0**62))
-        tiles, rest = ([x * (self.scale * inverse) for x in xs] for xs in (self.tiles, others))
-        return Band(tiles, scale, inverse), rest
+    def outlook(self, problem: Problem, stage: Stage, worker: jax.Array) -> Outlook:
+        """Starts the loads for what it returns."""
+        largest, reach = stage.peaks[worker], _reach(problem, stage)
+
+        def conclude() -> tuple[jax.Array, jax.Array]:
+            top = jnp.maximum(written := largest * self.inverse, self.top * reach)
+            suits = (top < HIGHEST) & ((top >= LOWEST) | (top == 0))
+            return suits & ((written >= FAINT) | (written == 0)), top
+
+        return conclude
+
+    def ready_for(self, problem: Problem, stage: Stage, worker: jax.Array, step: Any) -> "Band":
+        """With the `top` of a step, measured and brought to its usual size if that is due."""
+
+        def measure() -> Band:
+            # The bounds keep the scaled state, and the ratio of any two scales, finite.
+            state = peak(*self.tiles) * self.scale * jnp.maximum(_reach(problem, stage), 2.0**-60)
+            top = jnp.maximum(stage.peaks[worker], state)
+            scale, inverse = power_of_two(jnp.clip(top * (1 / USUAL), 2.0**-62, 2.0**62))
+            tiles = [x * (self.scale * inverse) for x in self.tiles]
+            return Band(tiles, scale, inverse, top * inverse)
+
+        suits, top = self.outlook(problem, stage, worker)()
+        suits &= step != next_measured(step - 1)
+        return lax.cond(suits, lambda: self._replace(top=top), measure)
+
+
+def next_measured(step: jax.Array) -> jax.Array:
+    return (step | (MEASURED_STEPS - 1)) + 1
+
+
+def _reach(problem: Problem, stage: Stage) -> jax.Array | float:
+    """A state in bfloat16 cannot overflow, so only what the first token leaves of it counts."""
+    return 1.0 if problem.key_dtype == F16 else stage.scales[DECAY, 0]
 
 
 def advance(
-    problem: Problem,
-    band: Band,
-    chunk: Chunk,
-    v: Ref,
-    on_free: Callable[[], None],
-    on_output: Callable[[jax.Array], None],
-) -> Band:
-    """Without `chunk.q` there is no output.
+    problem: Problem, band: Band, stage: Stage, place: Place, look: Callable[[], Outlook]
+) -> tuple[jax.Array, Band]:
+    """The band's values, and then its output, have their `place` in the stage.
 
-    `on_free` runs once this warp has read `v`. `on_output` gets the output [rows, tokens], while
-    the tensor cores are busy.
+    The next step waits for this one, so all that can be is done while the tensor cores are busy.
+    That includes a `look` at the next step. Returns whether the band can go straight into that.
     """
-    kda, rule, count = problem.heads.kda, problem.rule, problem.key_tiles
+    kda, rule, shape = problem.heads.kda, problem.rule, (TILE, STEP)
 
-    def scales(i: int) -> jax.Array:
-        return MMA.load_columns(chunk.scales.at[i], SQUARE)
+    def scales(row: int) -> jax.Array:
+        return load(stage.scales.at[row, :STEP], MMA.per_column)
 
+    def decay(i: int) -> Any:
+        return MMA.load_columns(stage.decays.at[pl.ds(i * TILE, TILE)], SQUARE) if kda else rate
+
+    tiles = finish(band.tiles)  # Nothing runs, but the assembler must see that within its loop.
     # The loads come first, because the tensor cores will hold up any others.
-    values = get(v, problem.dtype, transposed=True)
-    on_free()
-    weights = load(chunk.scales.at[VALUE], MMA.per_column)
-    rounded = [narrow(x, problem.key_dtype) for x in band.tiles]
-    decays = [scales(DECAY + i) if kda else chunk.scales[DECAY, 0] for i in range(count)]
-    band = band._replace(tiles=[x * y for x, y in zip(band.tiles, decays, strict=True)])
-    stacks = [chunk.k] if chunk.q is None else [chunk.k, chunk.q]
-    probes = [begin(gram(rounded, [ref.at[i] for i in range(count)])) for ref in stacks]
-    weights = compute_here(weights)
+    rate = None if kda else stage.scales[DECAY, STEP - 1]
+    values = Strip(stage.values).get_band(place, problem.dtype)
+    weights, key_weights = scales(VALUE), scales(KEY)
+    factors: Any = scales(QUERY) if problem.outputs and not kda else None
+    probes = begin_inner([narrow(x, problem.key_dtype) for x in tiles], stage.probes)
+    weights, rate = compute_here((weights, rate))
 
-    values = values.astype(F32) * MMA.columns(weights * band.inverse, SQUARE)
-    top = peak(*rounded) if problem.key_dtype == F16 else 0.0
-    values, weights = compute_here((values, load(chunk.scales.at[KEY], MMA.per_column)))
+    conclude = look()
+    values = widen(values, MMA.layout) * MMA.columns(weights * band.inverse, shape)
+    tiles, values = compute_here(([x * decay(i) for i, x in enumerate(tiles)], values))
 
-    [predicted] = finish(probes[:1], running=len(probes) - 1)
-    rest = values + predicted * MMA.columns(weights, SQUARE)
-    top = jnp.maximum(top, peak(rest))
-    rest, factor = compute_here(
-        (rest, None if kda else load(chunk.scales.at[QUERY], MMA.per_column))
-    )
-    old = [x if factor is None else x * MMA.columns(factor, SQUARE) for x in finish(probes[1:])]
-    band, (rest, *old) = lax.cond(
-        (top >= HIGHEST) | ((top < LOWEST) & (top > 0)),
-        lambda: band.rescaled(top, rest, *old),
-        lambda: (band, [rest, *old]),
-    )
-
-    rest = narrow(rest, F16)
-    outputs = [begin([Product(rest, chunk.mixers.at[count])], x) for x in old]
-    tiles = [begin([Product(rest, chunk.mixers.at[i])], x) for i, x in enumerate(band.tiles)]
-    for output in finish(outputs, running=count):
+    predicted, *old = finish(probes)
+    rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)
+    added = begin_inner([rest], stage.to_output) if problem.outputs else []
+    tiles = begin_outer(rest, stage.to_state, tiles)
+    goes_on, top = conclude()
+    if problem.outputs:
+        [read], [mixed] = compute_here(old), finish(added, running=1)
+        output = mixed + (read if kda else read * MMA.columns(factors, shape))
         output *= band.scale * rule.query_scale(problem.heads.K)
-        on_output(output if rule.l2norm else output * scales(OUTPUT))
-    return band._replace(tiles=finish(tiles))
+        output = output if rule.l2norm else output * MMA.columns(scales(OUTPUT), shape)
+        Strip(stage.values).put_band(place, output)
+    return goes_on, band._replace(tiles=finish(tiles), top=jnp.where(goes_on, top, band.top))

@@ -15,13 +15,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA
-from pallas_kernels.mosaic.products.tensor_cores import significant_pairs, split
-from pallas_kernels.mosaic.products.tile_products import Product, begin, compute_here, finish
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, swizzled
+from pallas_kernels.mosaic.products.tensor_cores import split
+from pallas_kernels.mosaic.products.tile_products import begin_wide, compute_here, finish
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, await_fetches
-from pallas_kernels.prefill.feeder import Run
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.spec import Array
 
@@ -92,38 +91,40 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
             return ref.at[index * links + jnp.minimum(piece, links - 1), head]
 
         def fetch(piece: Count) -> None:
-            for place in itertools.product(range(count), range(count), range(TERMS)):
-                Window(own(maps.linear, piece).at[place], 0, 0).fetch(smem.at[piece & 1, *place])
+            for i, j, term in itertools.product(range(count), range(count), range(TERMS)):
+                tile = smem.at[piece & 1, term, j, pl.ds(i * TILE, TILE)]
+                Window(own(maps.linear, piece).at[i, j, term], 0, 0).fetch(tile)
 
-        def link(piece: jax.Array, carry: tuple[Tiles, Tiles]) -> tuple[Tiles, Tiles]:
-            state, offsets = carry
+        def link(piece: jax.Array, state: Tiles) -> Tiles:
+            head, tail = zip(*compute_here([split(x, TERMS) for x in state]), strict=True)
             await_fetches()  # After it, every warp has also finished with the other buffer.
-            fetch(piece + 1)
+            large, small = (smem.at[piece & 1, term] for term in range(TERMS))
+            # The tensor cores queue only so many instructions, so the copies go between those.
+            mapped = begin_wide(head, small)
+            compute_here(())
             record(piece, state)
-            terms = compute_here([split(x, TERMS) for x in state])
-
-            def products(j: int) -> list[Product]:
-                right = [[smem.at[piece & 1, i, j, t] for t in range(TERMS)] for i in range(count)]
-                pairs = map(significant_pairs, terms, right)
-                return [Product(*pair) for pair in itertools.chain(*pairs)]
-
-            mapped = [begin(products(j), x) for j, x in enumerate(offsets)]
-            offsets = read_band(own(maps.offsets, piece + 1).at[band])
-            compute_here(())  # Or those loads would start only after the wait.
-            return finish(mapped), offsets
+            offsets = read_band(own(maps.offsets, piece).at[band])
+            compute_here(())
+            mapped = begin_wide(tail, large, mapped)
+            compute_here(())
+            fetch(piece + 1)
+            compute_here(())
+            mapped = begin_wide(head, large, mapped)
+            return [x + y for x, y in zip(finish(mapped), offsets, strict=True)]
 
         @pl.when(sequence.live)
         def _live() -> None:
             fetch(0)
-            offsets = read_band(own(maps.offsets, 0).at[band])
-            first = batch.initial(sequence, problem.band(pool.at[sequence.slot, head], band))
+            first = sequence.initial(problem.band(pool.at[sequence.slot, head], band))
             # An empty piece has the identity for its map, but a product would round the state.
-            each = jnp.maximum(Run.of(sequence, head, jnp.int32(0), links + 1).length, 1)
-            used = jnp.minimum(lax.div(sequence.chunks + each - 1, each), links)
-            last, _ = lax.fori_loop(0, used, link, (first, offsets))
+            steps = sequence.steps
+            each = jnp.maximum(lax.div(steps + links, links + 1), 1)
+            used = jnp.minimum(lax.div(steps + each - 1, each), links)
+            last = lax.fori_loop(0, used, link, first)
             pl.loop(used, links + 1)(lambda piece: record(piece, last))
             await_fetches()
 
     starts = Output((problem.sequences * pieces, *grid[1:], count, *STRIPS), F32)
-    buffers = Live(pieces - 1), batch, maps, pool, starts, tiles(2, count, count, TERMS, dtype=BF16)
+    smem = swizzled((2, TERMS, count, problem.key_width, TILE), BF16)
+    buffers = Live(pieces - 1), batch, maps, pool, starts, smem
     return launch(body, *buffers, name="prefill_chain", blocks=math.prod(grid))[0]

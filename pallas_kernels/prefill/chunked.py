@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic import target
 from pallas_kernels.prefill.chain import chain
-from pallas_kernels.prefill.fused import fused, shortest_long
-from pallas_kernels.prefill.jobs import prepare_all, shared_memory
+from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.results import Results
-from pallas_kernels.prefill.scan import scan
 from pallas_kernels.prefill.split import WIDEST_KEYS, resume, summarize, useful_pieces
+from pallas_kernels.prefill.whole import whole
 from pallas_kernels.spec import (
     Array,
     Device,
@@ -27,21 +26,29 @@ from pallas_kernels.spec import (
     state_shape,
 )
 
-#: Splitting more than doubles the scan's work, so fewer pieces than this are no gain.
+#: Splitting more than doubles the work, so fewer pieces than this are no gain.
 WORTHWHILE_PIECES = 6
+#: For fewer tokens, its three launches cost more than they save.
+SHORTEST_SPLIT = 2304
 Bundle = TypeVar("Bundle", bound=Tokens | ReadyTokens)
 
 
 def obstacle(
-    tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule, device: Device, **_: Any
+    tokens: Tokens | ReadyTokens,
+    pool: Array,
+    slots: Array,
+    rule: Rule,
+    chunk_states: bool,
+    device: Device,
+    **_: Any,
 ) -> str | None:
     if tokens[0].dtype == jnp.float32:
         return "the Mosaic prefill kernel serves bfloat16 and float16 activations, not float32"
     V, K = state_shape(pool)[2:]
     if reason := head_size_obstacle(K, V):
         return reason
-    if shared_memory(Problem.of(tokens, pool, slots, rule), 1) > device.smem_bytes:
-        return f"a chunk of prefill at K = {K} does not fit in shared memory"
+    if not Pipeline.of(Problem.of(tokens, pool, slots, rule), device, chunk_states):
+        return f"a step of prefill at K = {K} does not fit in shared memory"
     return None
 
 
@@ -55,7 +62,9 @@ def prefers_split(
     tokens: Tokens | ReadyTokens, pool: Array, slots: Array, rule: Rule, device: Device, **_: Any
 ) -> bool:
     problem = Problem.of(tokens, pool, slots, rule)
-    return problem.sequences > 0 and useful_pieces(problem, device) >= WORTHWHILE_PIECES
+    bands = problem.sequences * problem.heads.HV * problem.bands
+    is_long = problem.tokens >= SHORTEST_SPLIT * problem.sequences
+    return is_long and 0 < bands * WORTHWHILE_PIECES <= device.sms
 
 
 def prefill(
@@ -72,29 +81,18 @@ def prefill(
     inplace_update: bool = True,
     form: str | None = None,
 ) -> tuple[Array, ...]:
-    """`form` is "fused" or "split". By default each sequence gets "fused" or "scan"."""
+    """`form` is "split", or "fused", which gives a long sequence no more blocks than another."""
     problem = Problem.of(tokens, pool, slots, rule, inplace_update)
     batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
     results = Results.of(problem, batch.packing, chunk_states, tracks)
-    heads, device = problem.heads, target.current().device
     if form == "split":
-        pieces, workspace = (
-            max(2, useful_pieces(problem, device)),
-            prepare_all(problem, batch, pool),
-        )
-        maps = summarize(problem, batch, workspace, pool, pieces)
-        starts = chain(problem, batch, pool.value, maps, pieces)
-        out, *states = resume(problem, batch, workspace, pool, results, starts, pieces)
-    elif form == "fused":
-        out, *states = fused(problem, batch, pool, results, problem.tokens)
-    elif target.fixed(problem.sequences * heads.HV * problem.bands <= device.sms):
-        out, *states = scan(problem, batch, pool, results, None)
+        pieces = max(2, useful_pieces(problem, target.current().device))
+        starts = chain(problem, batch, pool.value, summarize(problem, batch, pool, pieces), pieces)
+        out, *states = resume(problem, batch, pool, results, starts, pieces)
     else:
-        shortest = shortest_long(problem)
-        written: list[Any] = [InPlace(x) for x in scan(problem, batch, pool, results, shortest)]
-        fused(problem, batch, pool, Results(*written, *results[len(written) :]), shortest - 1)
-        out, *states = (x.value for x in written)
-    return out.reshape(problem.tokens, heads.HV, heads.V), states[0] if states else None
+        out, *states = whole(problem, batch, pool, results, crews=form != "fused")
+    out = out.reshape(problem.tokens, problem.heads.HV, problem.heads.V)
+    return out, states[0] if states else None
 
 
 def _as_matrices(arrays: Bundle) -> Bundle:

@@ -1,72 +1,60 @@
-"""Takes a band through a chunk one token at a time, in float32, where 16 bits would not do.
+"""Takes a band through a step one token at a time, in float32, where 16 bits would not do.
 
 A write of strength s = beta |k|^2 adds a rounding error in proportion to s, and leaves 1 - s of the
 errors before it along its key. Near s = 2 that is a reflection, so only the decay makes errors
-fade, and they build up to about s / (2 - s + decay) roundings. A chunk's strain is the sum of that
-over its tokens. It depends on nothing outside the chunk, so prefill stays deterministic.
-
-A strained chunk is prepared so that it changes no state, and the tensor cores still go through it.
-So an ordinary chunk never waits to learn which way it takes.
+fade, and they build up to about s / (2 - s + decay) roundings. A step's strain is the sum of that
+over its tokens. It depends on nothing outside the step, so prefill stays deterministic.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.common import gates
-from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import gather, sync
-from pallas_kernels.mosaic.layouts import F32, I32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, put
-from pallas_kernels.mosaic.warps import uniform, warp_max, warp_sum
-from pallas_kernels.mosaic.windows import Window, await_fetches
+from pallas_kernels.mosaic.blocks import LANES
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import gather
+from pallas_kernels.mosaic.layouts import F32, I32, MMA, WARP, iota, load
+from pallas_kernels.mosaic.strips import Place, Strip
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
+from pallas_kernels.mosaic.warps import sync_warp, warp_max, warp_sum
+from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.problem import DECAY, F16, Chunk, Problem, Span
-from pallas_kernels.spec import CHUNK, TINY
+from pallas_kernels.prefill.problem import STEP, Problem, Span
+from pallas_kernels.prefill.stage import DECAY, STRAIN, Stage
+from pallas_kernels.spec import TINY
 
-#: The most strain for the tensor cores, and the share of a chunk's log decay that counts in it.
+#: The most strain for the tensor cores, and the share of a step's log decay that counts in it.
 #: At this limit a constant beta of 1.77 on a repeated key is about 0.5% off after 8,192 tokens.
-MOST_STRAIN, DECAY_SHARE = 500, 0.125
+MOST_STRAIN, DECAY_SHARE = 125.0, 0.5
+#: The most that a write leaves of the state along its key. `advance` expects it not to grow, and
+#: this allows for rounding.
+MOST_LEFT = 1.03
 Tiles = list[jax.Array]
 
 
-def is_strained(problem: Problem, scales: Ref) -> jax.Array:
-    """From a prepared chunk's strengths, and the decay of its slowest channel. Each warp sums."""
-    lane = iota(THREADS) & (WARP - 1)
-
-    def entries(row: int, first: int) -> jax.Array:
-        return gather(scales, [row, first + lane], lane >= 0, per_thread())
-
-    slowest = entries(DECAY, 0)
+def strain(problem: Problem, stage: Stage, strengths: jax.Array) -> jax.Array:
+    """In all `LANES`, from a prepared step's strengths and the decay of its slowest channel."""
+    lane = iota(WARP)
+    sync_warp()
     if problem.heads.kda:
-        for first in range(WARP, problem.heads.K, WARP):
-            slowest = jnp.maximum(slowest, entries(DECAY + first // TILE, first % TILE))
-        slowest = lax.bitcast_convert_type(warp_max(lax.bitcast_convert_type(slowest, I32)), F32)
+        firsts = range(0, problem.heads.K, WARP)
+        decays = [gather(stage.decays, [first + lane], lane >= 0, LANES) for first in firsts]
+        bits = lax.bitcast_convert_type(functools.reduce(jnp.maximum, decays), I32)
+        slowest = lax.bitcast_convert_type(warp_max(bits), F32)
+    else:
+        slowest = stage.scales[DECAY, STEP - 1]
     fading = jnp.maximum(-DECAY_SHARE * jnp.log(slowest + TINY), TINY)
-    early, late = (
-        s * lax.square(lax.rsqrt(jnp.maximum(2.0 - s, 0.0) + fading))
-        for s in (entries(problem.strengths, x) for x in (0, WARP))
-    )
-    return uniform(warp_sum(jnp.minimum(early + late, 2 * MOST_STRAIN).astype(I32))) > MOST_STRAIN
+    each = strengths * lax.square(lax.rsqrt(jnp.maximum(2.0 - strengths, 0.0) + fading))
+    each = jnp.where(jnp.abs(1.0 - strengths) > MOST_LEFT, jnp.inf, each)
+    return warp_sum(jnp.where(lane < STEP, each, 0.0))
 
 
-def mark(problem: Problem, chunk: Chunk, strained: jax.Array) -> None:
-    """After a `sync` that follows `is_strained`. A strained chunk neither writes nor decays."""
-    chunk.scales[problem.strengths, 0] = strained.astype(F32)
-
-    @pl.when(strained)
-    def _leave_the_state() -> None:
-        for i in range(problem.key_tiles):
-            put(chunk.mixers.at[i], full(SQUARE, 0, MMA.layout, F16))
-        for row in range(DECAY, problem.strengths):
-            store(chunk.scales.at[row], full((CHUNK,), 1, MMA.per_row))
-
-
-def is_marked(problem: Problem, scales: Ref) -> jax.Array:
-    return scales[problem.strengths, 0] != 0
+def is_strained(stage: Stage) -> jax.Array:
+    return stage.scales[STRAIN, 0] > MOST_STRAIN
 
 
 class Token(NamedTuple):
@@ -83,39 +71,36 @@ class Token(NamedTuple):
         def scalar(ref: Ref) -> jax.Array:
             return ref[span.first + t, span.head]
 
-        q, k = ([window.read_row(t) for window in x] for x in (span.q, span.k))
-        kda = span.problem.heads.kda
-        gate = [window.read_row(t) for window in span.decays] if kda else scalar(span.gates[0])
-        return cls(q, k, gate, scalar(span.gates[1]))
+        def row(window: Window) -> Tiles:
+            return [x.read_row(t) for x in span.problem.along_keys(*window[:4])]
+
+        gate = row(span.decays) if span.problem.heads.kda else scalar(span.gates[0])
+        return cls(row(span.q), row(span.k), gate, scalar(span.gates[1]))
 
 
-def advance(span: Span, number: jax.Array, band: Band, tile: Ref) -> tuple[Band, jax.Array]:
-    """For band `number`. Returns it and its output [rows, tokens]. It overwrites `tile`."""
-    problem, rule = span.problem, span.problem.rule
-    sync()  # Slower warps may still be sending the tensor cores' output from that tile.
-    span.v(number).fetch(tile)
-    await_fetches()
-    values = get(tile, problem.dtype, transposed=True).astype(F32)
+def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
+    """As `advance.advance`, but it takes only the values from the `stage`."""
+    problem, rule, shape = span.problem, span.problem.rule, (TILE, STEP)
 
-    def step(t: jax.Array, carry: tuple[Tiles, jax.Array, Token]) -> tuple[Any, ...]:
+    def step(t: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         """A token's output takes the place of its value, in its column of `values`."""
-        state, values, token = carry
-        upcoming = Token.load(span, jnp.minimum(t + 1, span.length - 1))
-        is_own = MMA.columns(iota(TILE, MMA.per_column), SQUARE) == t
+        (state, values), token = carry, Token.load(span, t)
+        is_own = MMA.columns(iota(STEP, MMA.per_column), shape) == t
         beta = token.strength.astype(F32)
         beta = beta if span.tokens.b is None else rule.beta_scale * gates.sigmoid(beta)
-        k, k_scale = _widened(problem, token.k, span.k)
         state = [x * decay for x, decay in zip(state, _decays(span, token.gate), strict=True)]
+        k, k_scale = _widened(problem, token.k)
         value = jnp.sum(jnp.where(is_own, values, 0.0), axis=1)
         change = MMA.rows(beta * (value - k_scale * _times(state, k)) * k_scale, SQUARE)
         state = [x + change * MMA.columns(y, SQUARE) for x, y in zip(state, k, strict=True)]
-        q, q_scale = _widened(problem, token.q, span.q)
+        q, q_scale = _widened(problem, token.q)
         output = _times(state, q) * (q_scale * rule.query_scale(problem.heads.K))
-        return state, jnp.where(is_own, MMA.rows(output, SQUARE), values), upcoming
+        return state, jnp.where(is_own, MMA.rows(output, shape), values)
 
-    first = band.values, values, Token.load(span, jnp.int32(0))
-    state, outputs, _ = lax.fori_loop(0, span.length, step, first)
-    return Band.of(problem, state), outputs
+    values = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
+    state, outputs = lax.fori_loop(0, span.length, step, (band.values, values))
+    Strip(stage.values).put_band(place, outputs)
+    return Band.of(state)
 
 
 def _times(state: Tiles, vector: Tiles) -> jax.Array:
@@ -123,11 +108,11 @@ def _times(state: Tiles, vector: Tiles) -> jax.Array:
     return jnp.sum(sum(rest, first), axis=1)
 
 
-def _widened(problem: Problem, stored: Tiles, windows: list[Window]) -> tuple[Tiles, Any]:
+def _widened(problem: Problem, stored: Tiles) -> tuple[Tiles, Any]:
     """A token's q or k in float32, and what normalises it."""
     first, *rest = vector = [
-        jnp.where(iota(TILE, MMA.per_column) < window.columns, x.astype(F32), 0.0)
-        for x, window in zip(stored, windows, strict=True)
+        jnp.where(iota(TILE, MMA.per_column) < problem.heads.K - i * TILE, x.astype(F32), 0.0)
+        for i, x in enumerate(stored)
     ]
     squares = jnp.sum(sum((x * x for x in rest), first * first))
     return vector, gates.inverse_norm(squares) if problem.rule.l2norm else 1.0

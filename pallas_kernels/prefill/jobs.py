@@ -1,122 +1,75 @@
-"""Blocks that do nothing but prepare chunks and store them."""
+"""A block's unit of work."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic import handover, target
-from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.launch import ceil_div, launch, shared_bytes, unravel, warpgroup
-from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import tiles
-from pallas_kernels.prefill.prepare import memory, prepare
-from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem, Span
-from pallas_kernels.prefill.workspace import Workspace
-from pallas_kernels.spec import Array
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.words import read_words, write_words
+from pallas_kernels.prefill.problem import Batch, Problem, Sequence, Span
+
+#: Of a job in shared memory.
+JOB_WORDS = 16
 
 
-class Jobs(NamedTuple):
-    """Who prepares what. A job is one key head of a chunk, and the warpgroups take turns.
+class Crew(NamedTuple):
+    """The blocks that share a head of a long sequence. Some prepare its steps for the others."""
 
-    After the first turn all but `staying` of the blocks leave, to make room for the scan.
+    #: The blocks that prepare, in turn, and those that advance. A job without a crew has none.
+    senders: Any = 0
+    receivers: Any = 0
+    #: Its places in the `Relay`, of which it has 2 to the power of `place_bits`.
+    first_place: Any = 0
+    place_bits: Any = 0
+
+
+class Job(NamedTuple):
+    """Takes `bands` bands of a head, from `band` on, through the steps from `step` up to `stop`.
+
+    A crew's sender has no bands. Any other job without them says that no more will come.
     """
 
-    count: Any
-    blocks: Any
-    staying: Any
+    head: jax.Array
+    band: jax.Array
+    bands: jax.Array
+    step: jax.Array
+    stop: jax.Array
+    crew: Crew
+    sequence: Sequence
 
     @classmethod
-    def of(cls, problem: Problem, workspace: Workspace, leaving: int = 0) -> "Jobs":
-        count, workers = workspace.chunks.scales.shape[0] * problem.heads.H, preparers(problem)
-        sms = target.current().device.sms
-        blocks = min(sms, count if workspace.flags is None else ceil_div(count, workers))
-        return cls(Live(count), Live(blocks), Live(min(blocks, sms - leaving)))
+    def read(cls, words: Ref, saves: bool) -> "Job":
+        head, band, bands, step, stop, *rest = read_words(words)
+        crew, sequence = Crew(*rest[:4]), Sequence(*rest[4 : None if saves else -2])
+        return cls(head, band, bands, step, stop, crew, sequence)
 
-    def run(
-        self,
-        problem: Problem,
-        block: jax.Array,
-        batch: Batch,
-        workspace: Workspace,
-        pool: Array,
-        smem: Any,
-    ) -> None:
-        """`smem` is the `memory` of at least as many warpgroups as there are `preparers`."""
-        heads, workers = problem.heads, preparers(problem)
-        batch = batch._replace(packing=batch.packing.in_order())
-        first_number = functools.partial(workspace.first_number, batch)
-        warpgroups = max(workers, 2)
-        own = block * workers + warpgroup(warpgroups)
-        if (
-            workspace.flags is None
-        ):  # Nothing follows behind, so a last, partial turn is spread out.
-            own = warpgroup(warpgroups) * self.blocks + block
+    def write(self, words: Ref) -> None:
+        write_words(words, jax.tree.leaves(self))
 
-        def job(turn: jax.Array) -> jax.Array:
-            return own + jnp.where(turn > 0, self.blocks + (turn - 1) * self.staying, 0) * workers
+    @property
+    def sends(self) -> jax.Array:
+        return (self.bands == 0) & (self.crew.senders > 0)
 
-        def work(turn: jax.Array) -> jax.Array:
-            number, key_head = unravel(job(turn), (0, heads.H))
-            sequence = batch.sequence(batch.packing.find_sequence(number, first_number), pool)
-            i = number - first_number(sequence.row)
+    @property
+    def receives(self) -> jax.Array:
+        return (self.bands > 0) & (self.crew.senders > 0)
 
-            @pl.when(sequence.live & workspace.is_long(sequence) & (i >= 0) & (i < sequence.chunks))
-            def _chunk() -> None:
-                span = Span(problem, batch.tokens, key_head * heads.group, *sequence.chunk(i))
+    @property
+    def is_over(self) -> jax.Array:
+        return self.bands + self.crew.senders == 0
 
-                @pl.loop(0, heads.group)
-                def _head(member: jax.Array) -> None:
-                    # Asked for anew, or the address of every tile would stay in a register.
-                    worker = warpgroup(warpgroups)
-                    chunk, head = smem[0].at(worker), span.head + member
-                    prepare(span._replace(head=head), chunk, smem[1].at[worker], member > 0)
-                    workspace.send(number, head, chunk)
+    @property
+    def stride(self) -> jax.Array:
+        return jnp.where(self.sends, self.crew.senders, 1)
 
-            # Also for a spare number: under offsets that are out of order, a scan may wait for it.
-            if workspace.flags is not None:
-                handover.raise_flag(workspace.flags.at[job(turn)])
-            return turn + 1
+    @property
+    def steps(self) -> jax.Array:
+        return lax.div(self.stop - self.step + self.stride - 1, self.stride)
 
-        needed = (batch.packing.longest() >= workspace.shortest) & (warpgroup(warpgroups) < workers)
-
-        def remains(turn: jax.Array) -> jax.Array:
-            return needed & (job(turn) < self.count) & ((turn == 0) | (block < self.staying))
-
-        lax.while_loop(remains, work, jnp.int32(0))
-
-
-def preparers(problem: Problem) -> int:
-    """The warpgroups of a block that prepare. KDA and `mma` need more registers than three get."""
-    return min(slots(problem), 2 if problem.heads.kda or not target.has("wgmma") else 3)
-
-
-def slots(problem: Problem) -> int:
-    """How many chunks a block's shared memory holds."""
-    room = target.current().device.smem_bytes
-    return next((count for count in (3, 2) if shared_memory(problem, count) <= room), 1)
-
-
-def shared_memory(problem: Problem, chunks: int) -> int:
-    """The bytes of some chunks, with barriers. In a scan, KDA's v takes its scratch's place."""
-    values = () if problem.heads.kda and chunks > 1 else tiles(chunks, dtype=F16)
-    return shared_bytes((memory(problem, chunks), values)) + 2048
-
-
-def prepare_all(problem: Problem, batch: Batch, pool: Array) -> Workspace:
-    """A kernel that only prepares."""
-    workspace, workers = Workspace.of(problem, batch, 1, flags=False), preparers(problem)
-    jobs = Jobs.of(problem, workspace)
-
-    def body(block: jax.Array, jobs: Jobs, batch: Batch, workspace: Workspace, smem: Any) -> None:
-        await_inputs()
-        jobs.run(problem, block, batch, workspace, pool, smem)
-
-    buffers, size = (jobs, batch, workspace, memory(problem, workers)), max(workers, 2)
-    made = launch(body, *buffers, name="prefill_prepare", blocks=jobs.blocks.value, warpgroups=size)
-    return workspace._replace(
-        chunks=Chunk(*made) if problem.heads.kda else Chunk(None, None, *made)
-    )
+    def span(self, problem: Problem, batch: Batch) -> Span:
+        """The tokens of its first step, if it has one."""
+        first, length = self.sequence.step(self.step)
+        length = jnp.where(self.step < self.stop, length, 0)
+        return Span(problem, batch.tokens, self.head, first, length)

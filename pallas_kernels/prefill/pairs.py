@@ -1,19 +1,19 @@
-"""What GDN and KDA each make of a chunk's queries, keys and gates, and what they share in that."""
+"""What GDN and KDA each make of a step's queries, keys and gates, and what they share in that."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.common import gates
-from pallas_kernels.mosaic.compat import Layout, Ref, store
+from pallas_kernels.mosaic.blocks import LANES
+from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import gather
-from pallas_kernels.mosaic.layouts import F32
-from pallas_kernels.mosaic.products.tile_products import Product
-from pallas_kernels.prefill.problem import F16, OUTPUT, Problem, Span
+from pallas_kernels.mosaic.layouts import F32, WARP, iota
+from pallas_kernels.prefill.problem import F16, Problem, Span
 from pallas_kernels.spec import L2_EPSILON
 
 LOG2_E = math.log2(math.e)
@@ -22,13 +22,15 @@ LOG2_E = math.log2(math.e)
 class Pairs(NamedTuple):
     """Keys and queries are scaled to about unit length, so all of this fits float16."""
 
-    #: -T^-1 in float32: -beta <K, K> below the diagonal, and -1 on it.
+    #: -beta <K, K> below the diagonal, and <Q, K> up to it. Anything may lie beyond.
     keys: jax.Array
-    #: Three tiles that are free until `to_state`.
-    spare: list[Ref]
-    #: From the two terms of T^T, the products that add up to each tile of the state's mixer.
-    #: By then <Q, K> is in the place of the output's mixer.
-    to_state: Callable[[jax.Array, jax.Array], list[list[Product]]]
+    queries: Any
+    #: Writes the state's mixer, given T^T in float32.
+    to_state: Callable[[jax.Array], None]
+    #: In `LANES`: each token's beta, and what brings its key and its query to unit length.
+    beta: jax.Array
+    unit: jax.Array
+    query_unit: Any = None
 
 
 def unit_scale(problem: Problem, squares: jax.Array) -> jax.Array:
@@ -38,27 +40,25 @@ def unit_scale(problem: Problem, squares: jax.Array) -> jax.Array:
     return lax.rsqrt(squares + (1e-8 if problem.dtype == F16 else 1e-36))
 
 
-def restore_queries(problem: Problem, scales: Ref, unit: jax.Array) -> None:
-    if not problem.rule.l2norm:
-        store(scales.at[OUTPUT], 1.0 / unit)
+def across_keys(problem: Problem, width: int, visit: Callable[..., Any], carry: Any = None) -> Any:
+    """Passes `carry` through `visit(first column, carry)`.
+
+    It is a real loop, which spares registers and the instruction cache.
+    """
+    return lax.fori_loop(0, problem.key_width // width, lambda i, x: visit(i * width, x), carry)
 
 
-def note_strengths(problem: Problem, scales: Ref, beta: jax.Array, unit: jax.Array) -> None:
-    """Leaves beta |k|^2 for `exact.is_strained`."""
-    if problem.may_reflect:
-        store(scales.at[problem.strengths], beta if problem.rule.l2norm else beta / (unit * unit))
-
-
-def read_gate(span: Span, gate: Ref, token: jax.Array, layout: Layout) -> jax.Array:
+def read_gate(span: Span, gate: Ref) -> jax.Array:
     """Padding reads the last token's. Under a mask, the load would be awaited where it starts."""
-    row = span.first + jnp.minimum(token, span.length - 1)
-    return gather(gate, [row, span.head], token >= 0, layout)
+    lane = iota(WARP)
+    return gather(
+        gate, [span.first + jnp.minimum(lane, span.length - 1), span.head], lane >= 0, LANES
+    )
 
 
-def read_beta(span: Span, token: jax.Array, layout: Layout) -> Callable[[], jax.Array]:
+def read_beta(span: Span) -> Callable[[], jax.Array]:
     """Starts the load. Padding has beta = 0."""
-    inside = token < span.length
-    b = read_gate(span, span.gates[1], token, layout)
+    b, inside = read_gate(span, span.gates[1]), iota(WARP) < span.length
     if span.tokens.b is None:
         return lambda: jnp.where(inside, b.astype(F32), 0.0)
     scale = span.problem.rule.beta_scale

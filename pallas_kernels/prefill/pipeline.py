@@ -1,111 +1,102 @@
-"""A ring of prepared chunks in shared memory, which the warpgroups of a block all walk through."""
+"""A block's roles. Preparers fill a ring of stages, and workers take their bands through them."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.target import has
-from pallas_kernels.mosaic.tiles import tiles
-from pallas_kernels.mosaic.windows import publish
-from pallas_kernels.prefill import exact
-from pallas_kernels.prefill.advance import Band, advance
-from pallas_kernels.prefill.problem import Chunk, Problem, Span
-from pallas_kernels.prefill.results import Writer
+from pallas_kernels.mosaic.launch import ceil_div, shared_bytes, warpgroup
+from pallas_kernels.mosaic.layouts import THREADS, WARP
+from pallas_kernels.mosaic.target import has, interpreting
+from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.preparer import Preparer
+from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.relay import Relay
+from pallas_kernels.prefill.ring import Memory, Ring
+from pallas_kernels.prefill.worker import Serve, Worker
+from pallas_kernels.spec import Device
 
-
-class Stages(NamedTuple):
-    """A pipeline's shared memory, with an entry for each stage."""
-
-    chunks: Chunk
-    #: A tile for each worker. Once that has read it, its results leave through it.
-    v: Ref
-    filled: Ref
-    drained: Ref
+#: The registers of an SM for each thread of a warpgroup, and those that a preparer needs.
+REGISTERS, PREPARER_REGISTERS = 512, 104
+#: The numbers of workers and of stages, best first. Two warpgroups of preparers fill eight.
+SIZES = [*((2, n) for n in range(8, 2, -1)), *((1, n) for n in range(8, 1, -1))]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     problem: Problem
-    #: Warpgroups that each hold a band.
+    #: Warpgroups.
     workers: int
     stages: int
-    #: One warpgroup fills a stage, with the help of this many copies by the copy engine.
-    engine_copies: int = 0
+    chunk_states: bool
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, chunk_states: bool, most_workers: int = 2) -> Any:
+        """The largest that fits an SM, or None."""
+        pipelines = (cls(problem, *x, chunk_states) for x in SIZES if x[0] <= most_workers)
+        return next((x for x in pipelines if x._fits(device)), None)
 
     @property
-    def _barriers(self) -> tuple[copies.Barriers, copies.Barriers]:
-        filled = copies.Barriers(self.stages, copies=self.engine_copies, warpgroups=1)
-        return filled, copies.Barriers(self.stages, warpgroups=self.workers)
+    def warpgroups(self) -> int:
+        """In the interpreter one takes all the preparers' turns."""
+        return self.workers + (1 if interpreting() else self._preparers)
 
-    def scratch(self, chunks: Chunk) -> Stages:
-        v = tiles(self.stages, self.workers, dtype=self.problem.dtype)
-        return Stages(chunks, v, *(barriers.scratch() for barriers in self._barriers))
+    def memory(self) -> Memory:
+        return Memory.of(self.problem, self.stages, self.workers, self.chunk_states).with_barriers()
 
-    def start(self, smem: Stages) -> None:
-        for barriers, ref in zip(self._barriers, (smem.filled, smem.drained), strict=True):
-            barriers.initialize(ref)
-        await_inputs()
-
-    def claim(self, smem: Stages, i: jax.Array) -> jax.Array:
-        """Waits until the stage of chunk `i` is free, and returns it."""
-        stage, passed = lax.rem(i, self.stages), lax.div(i, self.stages)
-        pl.when(passed > 0)(lambda: copies.wait(smem.drained.at[stage], passed - 1))
-        return stage
-
-    def walk(
+    def run(
         self,
-        smem: Stages,
-        worker: jax.Array | int,
-        count: jax.Array,
-        spans: Callable[[jax.Array], Span],
-        number: jax.Array,
-        band: Band,
-        writer: Writer | None = None,
-        fill: Callable[[jax.Array], None] | None = None,
-    ) -> Band:
-        """Takes band `number` through `count` chunks. Workers that fill stages do so in `fill`."""
+        memory: Memory,
+        batch: Batch,
+        claim: Callable[[jax.Array], Job],
+        serve: Serve,
+        out: Ref = None,
+        at_first: Callable[[jax.Array], None] = lambda worker: None,
+        pool: Ref = None,
+        relay: Relay | None = None,
+    ) -> None:
+        """`claim(is_first)` gives the block's next job, and each of its bands is `serve`d.
 
-        def chunk(i: jax.Array, band: Band) -> Band:
-            stage = lax.rem(i, self.stages)
-            v = smem.v.at[stage, worker]
-            if fill:
-                fill(i)
-            copies.wait(smem.filled.at[stage], lax.div(i, self.stages))
-            if not fill and not self.problem.heads.kda:
-                publish()  # GDN's q and k were fetched.
-            own, problem = smem.chunks.at(stage), self.problem
-            marked = exact.is_marked(problem, own.scales) if problem.may_reflect else None
+        While the first step is being prepared, the workers call `at_first`. States are prefetched
+        from the `pool`, if it is given.
+        """
+        memory.initialize()
+        await_inputs()
+        ring, role = Ring(self.problem, batch, memory), warpgroup(self.warpgroups)
+        each, own = REGISTERS // self.warpgroups // 8 * 8, self._worker_registers(has("wgmma"))
+        spare = (each * self.warpgroups - self.workers * own) // self._preparers // 8 * 8
+        uneven = own > each and has("wgmma") and not interpreting()
 
-            def on_free() -> None:
-                if writer:
-                    writer.before(i, band, v)
+        def work() -> None:
+            if uneven:
+                plgpu.set_max_registers(own, action="increase")
+            at_first(role)
+            Worker(ring, role).run(serve)
 
-            def on_output(output: jax.Array) -> None:
-                if writer:
-                    writer.after(i, output, v)
+        def prepare() -> None:
+            if uneven:
+                plgpu.set_max_registers(spare, action="decrease")
+            Preparer(ring, claim, out, pool, relay).run()
 
-            def exactly(band: Band) -> Band:
-                band, output = exact.advance(spans(i), number, band, v)
-                on_output(output)
-                return band
+        lax.cond(role < self.workers, work, prepare)
 
-            after = advance(problem, band, own, v, on_free, on_output)
-            after = after if marked is None else lax.cond(marked, exactly, lambda x: x, after)
-            pl.when(i + self.stages < count)(lambda: copies.arrive(smem.drained.at[stage]))
-            return after
+    @property
+    def _preparers(self) -> int:
+        """Their warpgroups."""
+        return ceil_div(self.stages, THREADS // WARP)
 
-        return lax.fori_loop(0, count, chunk, band)
+    def _worker_registers(self, wgmma: bool) -> int:
+        """For a band and a step's tokens. wgmma needs the band's rounded copy all at once."""
+        return (48 if wgmma else 36) * self.problem.key_tiles + 56
 
-
-def limit_registers(warpgroups: int, registers: int, action: Any) -> None:
-    """Three warpgroups start with 168 each, which is too few for one that holds a band."""
-    if warpgroups > 2 and has("wgmma"):
-        plgpu.set_max_registers(registers, action=action)
+    def _fits(self, device: Device) -> bool:
+        """Only Hopper can give its roles different numbers of registers."""
+        own = self._worker_registers(wgmma := device.has("wgmma"))
+        registers = self.workers * own + self._preparers * (PREPARER_REGISTERS if wgmma else own)
+        memory = Memory.of(self.problem, self.stages, self.workers, self.chunk_states)
+        return registers <= REGISTERS and shared_bytes(memory) + 3 * 1024 < device.smem_bytes

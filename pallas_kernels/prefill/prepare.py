@@ -1,49 +1,59 @@
-"""What a chunk needs that does not depend on the state."""
+"""What a step needs that does not depend on the state. One warp does all of it."""
 
-from typing import Any
+from collections.abc import Callable
 
-from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import commit_smem, sync
-from pallas_kernels.mosaic.layouts import floats
-from pallas_kernels.mosaic.products.tile_products import begin, finish, gram, multiply
-from pallas_kernels.mosaic.tiles import put, tiles
-from pallas_kernels.prefill import exact, gdn, inverse, kda
-from pallas_kernels.prefill.problem import F16, Chunk, Problem, Span
-from pallas_kernels.spec import CHUNK
+import jax.numpy as jnp
 
-
-def memory(problem: Problem, *copies: int) -> tuple[Chunk, Any]:
-    """The shared memory of `prepare`: a chunk and its scratch, or stacks of them."""
-    count = problem.key_tiles
-    keys = tiles(*copies, count, dtype=problem.key_dtype)
-    mixers = tiles(*copies, max(problem.mixers, 4 - problem.heads.kda), dtype=F16)
-    chunk = Chunk(keys, keys, mixers, floats(*copies, problem.scales, CHUNK))
-    if problem.heads.kda:
-        return chunk, tiles(*copies, max(count, 2), dtype=F16)
-    return chunk, floats(*copies, len(gdn.VECTORS), CHUNK)
+from pallas_kernels.mosaic.blocks import BLOCK, ROWS, STRIP, row_peaks
+from pallas_kernels.mosaic.layouts import F32
+from pallas_kernels.mosaic.products.strip_products import inner
+from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.products.tile_products import compute_here
+from pallas_kernels.mosaic.strips import Strip
+from pallas_kernels.mosaic.tiles import TILE, peak
+from pallas_kernels.mosaic.warps import sync_warp
+from pallas_kernels.mosaic.windows import drain_fetches
+from pallas_kernels.prefill import exact, gdn, kda
+from pallas_kernels.prefill.inverse import invert
+from pallas_kernels.prefill.problem import F16, Problem, Span
+from pallas_kernels.prefill.stage import OUTPUT, STRAIN, VALUE, Stage
 
 
-def prepare(span: Span, chunk: Chunk, scratch: Ref, same_keys: Any = False) -> None:
-    """One warpgroup fills `chunk`. It awaits all its fetches, and ends with `commit_smem`.
+def fetch_probes(span: Span, stage: Stage) -> None:
+    stage.k.fetch(span.k)
+    if span.problem.outputs:
+        stage.q.fetch(span.q)
 
-    `same_keys` says that `chunk` was last prepared for the same tokens and key head.
-    """
+
+def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
+    """Starts the loads, but for v. The function that it returns awaits all fetches, and goes on."""
     problem = span.problem
-    if problem.heads.kda:
-        pairs = kda.pairs(span, chunk, scratch)
-    else:
-        pairs = gdn.pairs(span, chunk, scratch, same_keys)
-    head, tail = inverse.invert(pairs.keys, pairs.spare, span.length)
-    queries = chunk.mixers.at[problem.key_tiles]
-    to_state = multiply(*pairs.to_state(head, tail))
-    sync()
-    to_output = begin(gram([tail, head], 2 * [queries]))
-    for i, mixer in enumerate(to_state):
-        put(chunk.mixers.at[i], mixer)
-    strained = exact.is_strained(problem, chunk.scales) if problem.may_reflect else None
-    [to_output] = finish([to_output])
-    sync()
-    put(queries, to_output)
-    if strained is not None:
-        exact.mark(problem, chunk, strained)
-    commit_smem()
+    fetch_probes(span, stage)
+    find_pairs = (kda if problem.heads.kda else gdn).begin_pairs(span, stage)
+
+    def prepare() -> None:
+        compute_here(())  # Or the gates' loads would start only after the wait.
+        drain_fetches()
+        sync_warp()
+        pairs, (row, column) = find_pairs(), STRIP.indices(BLOCK)
+        head, tail = invert(pairs.keys)
+        if problem.outputs:
+            queries = narrow(jnp.where(column <= row, pairs.queries, 0.0), F16)
+            Strip(stage.to_output).put(0, inner([(queries, tail), (queries, head)]))
+            if not problem.rule.l2norm:
+                stage.set_scales(OUTPUT, 1.0 / pairs.query_unit)
+        pairs.to_state(head.astype(F32) + tail.astype(F32))
+        if problem.may_reflect:
+            strengths = pairs.beta / (1.0 if problem.rule.l2norm else pairs.unit * pairs.unit)
+            stage.set_scales(STRAIN, exact.strain(problem, stage, strengths))
+
+    return prepare
+
+
+def find_peaks(problem: Problem, stage: Stage, bands: int) -> None:
+    """Once the values and their factors are in the `stage`, and the warp has synchronised."""
+    factors = STRIP.load_rows(stage.scales.at[VALUE, :ROWS], (ROWS, 8))
+    values = [Strip(stage.values).get(band * TILE, TILE, problem.dtype) for band in range(bands)]
+    peaks = [peak(row_peaks(x) * factors, layout=STRIP.layout) for x in values]
+    for band, largest in enumerate(peaks):
+        stage.peaks[band] = largest

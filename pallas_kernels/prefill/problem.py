@@ -1,7 +1,7 @@
-"""The sizes of a prefill call, and where its sequences and their chunks lie."""
+"""The sizes of a prefill call, and where its sequences and their steps lie."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.common.sequences import Packing
+from pallas_kernels.mosaic.blocks import ROWS
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
@@ -16,27 +17,11 @@ from pallas_kernels.mosaic.layouts import F32, MMA, full
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, part
-from pallas_kernels.spec import CHUNK, Array, Heads, ReadyTokens, Rule, Saves, Tokens
+from pallas_kernels.spec import Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_sound
 
-F16 = jnp.float16
-#: The rows of a chunk's `scales`. For each token: the factors of V and of K S^T in R, of Q S^T in
-#: O, and of O itself. From DECAY on: those of the state's columns, a row for each tile. Where
-#: writes may reflect, a last row has their strengths, and later the chunk's `exact.mark`.
-VALUE, KEY, QUERY, OUTPUT, DECAY = range(5)
-
-
-class Chunk(NamedTuple):
-    """A prepared chunk: stacks of tiles with a row for each token, and `scales`."""
-
-    #: For GDN, the tokens' own. For KDA, times exp(G) and of about unit length.
-    q: Ref
-    k: Ref
-    #: From R to each tile of the state, and then from R to O.
-    mixers: Ref
-    scales: Ref
-
-    def at(self, *index: Index) -> "Chunk":
-        return Chunk(*(None if ref is None else ref.at[index] for ref in self))
+F16, STEP = jnp.float16, ROWS
+#: What a sequence starts from: its slot's state, zeros, or NaN because its offsets are unsound.
+RESUMED, FRESH, UNSOUND = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +34,8 @@ class Problem:
     may_reflect: bool
     #: Whether the final states go to the pool.
     updates: bool = True
+    #: Without them, q is not read.
+    outputs: bool = True
 
     @classmethod
     def of(
@@ -67,38 +54,27 @@ class Problem:
         return ceil_div(self.heads.K, TILE)
 
     @property
+    def key_width(self) -> int:
+        """K, with the zeros that fill its last tile."""
+        return self.key_tiles * TILE
+
+    @property
     def bands(self) -> int:
         """A state's rows are independent, and a warpgroup holds a band of 64 of them."""
         return ceil_div(self.heads.V, TILE)
 
     @property
-    def mixers(self) -> int:
-        return self.key_tiles + 1
-
-    @property
     def key_dtype(self) -> Any:
         return F16 if self.heads.kda else self.dtype
 
-    @property
-    def strengths(self) -> int:
-        """Their row of `scales`."""
-        return DECAY + (self.key_tiles if self.heads.kda else 1)
-
-    @property
-    def scales(self) -> int:
-        return self.strengths + self.may_reflect
-
     def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
-        """The windows of K columns."""
+        """The windows of K columns, a tile each."""
         K = self.heads.K
         return [Window(matrix, row, column + i, rows, part(K, i)) for i in range(0, K, TILE)]
 
-    def band_rows(self, band: Index) -> Index:
-        return part(self.heads.V, band * TILE)
-
     def band(self, state: Ref, band: Index) -> list[Window]:
         """The windows of one band of a head's state."""
-        rows = self.band_rows(band) if self.heads.V % TILE else TILE
+        rows = part(self.heads.V, band * TILE) if self.heads.V % TILE else TILE
         return self.along_keys(state, band * TILE, 0, rows)
 
 
@@ -112,27 +88,29 @@ class Span(NamedTuple):
     length: jax.Array
 
     @property
-    def q(self) -> list[Window]:
+    def q(self) -> Window:
         return self._along_keys(*self._sources[0])
 
     @property
-    def k(self) -> list[Window]:
+    def k(self) -> Window:
         return self._along_keys(*self._sources[1])
 
-    def v(self, band: Index) -> Window:
-        (matrix, column), columns = self._sources[2], self.problem.band_rows(band)
-        return Window(matrix, self.first, column + band * TILE, self.length, columns)
+    def v(self, band: Index, bands: Index) -> Window:
+        return self._along_values(*self._sources[2], band, bands)
+
+    def output(self, out: Ref, band: Index, bands: Index) -> Window:
+        return self._along_values(out, self.head * self.problem.heads.V, band, bands)
 
     @property
-    def decays(self) -> list[Window]:
+    def decays(self) -> Window:
         """KDA's gates, raw or ready-made."""
         return self._along_keys(self.gates[0], self.head * self.problem.heads.K)
 
-    def prefetch(self, bands: Iterable[Index]) -> None:
-        """Starts moving q, k, the gates and some bands of v into the L2 cache."""
-        narrow = [Window(x, self.first, self.head, self.length, 1) for x in self.gates]
-        gates = [*self.decays, narrow[1]] if self.problem.heads.kda else narrow
-        for window in (*gates, *_joined(self.q), *_joined(self.k), *_joined([*map(self.v, bands)])):
+    def prefetch(self) -> None:
+        """Starts moving what `prepare` reads into the L2 cache."""
+        a, b = (Window(x, self.first, self.head, self.length, 1) for x in self.gates)
+        gates = self.decays if self.problem.heads.kda else a
+        for window in (gates, b, self.k, *[self.q] * self.problem.outputs):
             window.prefetch()
 
     @property
@@ -149,52 +127,72 @@ class Span(NamedTuple):
         key_column = heads.key_head(self.head) * heads.K
         return [(t.q, key_column), (t.k, key_column), (t.v, self.head * heads.V)]
 
-    def _along_keys(self, matrix: Ref, column: jax.Array) -> list[Window]:
-        return self.problem.along_keys(matrix, self.first, column, self.length)
+    def _along_keys(self, matrix: Ref, column: jax.Array) -> Window:
+        return Window(matrix, self.first, column, self.length, self.problem.heads.K)
 
-
-def _joined(windows: list[Window]) -> list[Window]:
-    """Neighbours in pairs, each of which one prefetch covers."""
-    pairs = (windows[i : i + 2] for i in range(0, len(windows), 2))
-    return [pair[0]._replace(columns=sum(x.columns for x in pair)) for pair in pairs]
+    def _along_values(self, matrix: Ref, column: jax.Array, band: Index, bands: Index) -> Window:
+        """It is empty for bands past the last."""
+        V = self.problem.heads.V
+        start, columns = jnp.minimum(band * TILE, V - 8), jnp.clip(V - band * TILE, 0, bands * TILE)
+        return Window(matrix, self.first, column + start, self.length, columns)
 
 
 class Sequence(NamedTuple):
-    """A sequence's chunks start every 64 tokens, and the one that a save falls in is cut in two."""
+    """A sequence's steps start every 16 tokens, and the one that a save falls in is cut in two."""
 
     row: jax.Array
     start: jax.Array
     end: jax.Array
+    #: Negative for padding.
     slot: jax.Array
-    live: jax.Array
+    origin: jax.Array
     #: The tokens before the saved state, or -1 if this sequence saves none. None if none does.
     #: A save that cannot be made has a cut past the end.
     cut: Any = None
     save_slot: Any = None
 
     @property
+    def live(self) -> jax.Array:
+        return self.slot >= 0
+
+    @property
     def length(self) -> jax.Array:
         return self.end - self.start
 
     @property
-    def chunks(self) -> jax.Array:
-        whole = lax.div(self.length + CHUNK - 1, CHUNK)
-        return whole if self.cut is None else whole + self._is_cut.astype(whole.dtype)
+    def steps(self) -> jax.Array:
+        """Padding has none."""
+        whole = lax.div(self.length + STEP - 1, STEP)
+        count = whole if self.cut is None else whole + self._is_cut.astype(whole.dtype)
+        return jnp.where(self.live, count, 0)
 
-    def chunk(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A chunk's first token, and how many it has."""
-        first, end = (jnp.minimum(self._boundary(j), self.length) for j in (i, i + 1))
+    def step(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A step's first token, and how many it has."""
+        first, end = (jnp.minimum(self.position(j), self.length) for j in (i, i + 1))
         return self.start + first, end - first
 
-    def _boundary(self, i: jax.Array) -> jax.Array:
+    def position(self, i: jax.Array) -> jax.Array:
+        """The tokens of the sequence before one of its steps."""
         if self.cut is None:
-            return i * CHUNK
-        later = self._is_cut & (i * CHUNK > self.cut)
-        return jnp.where(later, jnp.maximum((i - 1) * CHUNK, self.cut), i * CHUNK)
+            return i * STEP
+        later = self._is_cut & (i * STEP > self.cut)
+        return jnp.where(later, jnp.maximum((i - 1) * STEP, self.cut), i * STEP)
+
+    def initial(self, windows: list[Window]) -> list[jax.Array]:
+        """The first state of a live sequence, in the `windows` of its slot."""
+
+        def read() -> list[jax.Array]:
+            return [window.read(MMA).astype(F32) for window in windows]
+
+        def fill() -> list[jax.Array]:
+            value = jnp.where(self.origin == FRESH, 0.0, jnp.nan)
+            return [full(SQUARE, value, MMA.layout) for _ in windows]
+
+        return lax.cond(self.origin == RESUMED, read, fill)
 
     @property
     def _is_cut(self) -> jax.Array:
-        return (self.cut > 0) & (self.cut < self.length) & (self.cut & (CHUNK - 1) != 0)
+        return (self.cut > 0) & (self.cut < self.length) & (self.cut & (STEP - 1) != 0)
 
 
 class Batch(NamedTuple):
@@ -206,25 +204,19 @@ class Batch(NamedTuple):
     fresh: Array | None
     saves: Saves | None
 
-    def sequence(self, index: jax.Array, pool: Array) -> Sequence:
-        (start, end), slot = self.packing.span(index), self.slots[index]
-        sequence = Sequence(index, start, end, slot, is_live(slot, pool))
+    def sequence(
+        self, row: jax.Array, pool: Array, read: Callable[..., jax.Array] = lambda x, i: x[i]
+    ) -> Sequence:
+        """With a `read` that gathers, each thread can have a `row` of its own."""
+        before, after = (read(self.packing.cu_seqlens, row + i) for i in range(2))
+        start, slot = jnp.clip(before, 0, tokens := self.packing.tokens), read(self.slots, row)
+        end = jnp.clip(after, start, tokens)
+        resumes = True if self.fresh is None else read(self.fresh, row) == 0
+        origin = jnp.where(resumes, RESUMED, FRESH)
+        origin = jnp.where(is_sound(before, after, tokens), origin, UNSOUND)
+        sequence = Sequence(row, start, end, jnp.where(is_live(slot, pool), slot, -1), origin)
         if self.saves is None:
             return sequence
-        cut, target = self.saves.save_at[index], self.saves.save_slots[index]
+        cut, target = read(self.saves.save_at, row), read(self.saves.save_slots, row)
         cut = jnp.where((cut >= 0) & (cut <= end - start) & (target != slot), cut, end - start + 1)
         return sequence._replace(cut=jnp.where(is_live(target, pool), cut, -1), save_slot=target)
-
-    def initial(self, sequence: Sequence, windows: list[Window]) -> list[jax.Array]:
-        """Reads the `windows` of a live sequence's state, which is zero if it is fresh.
-
-        Unsound offsets make it NaN.
-        """
-
-        def read() -> list[jax.Array]:
-            return [window.read(MMA).astype(F32) for window in windows]
-
-        sound = self.packing.is_sound(sequence.row)
-        resumes = sound if self.fresh is None else sound & (self.fresh[sequence.row] == 0)
-        value = jnp.where(sound, 0.0, jnp.nan)
-        return lax.cond(resumes, read, lambda: [full(SQUARE, value, MMA.layout) for _ in windows])

@@ -1,4 +1,4 @@
-"""All that prefill writes: outputs, final states, saved states and the states between chunks."""
+"""What prefill writes beside its outputs: states of every kind, and zeros for what is unused."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,16 +10,16 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.sequences import Packing, share
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, scatter, sync
-from pallas_kernels.mosaic.launch import Count, Output, launch
+from pallas_kernels.mosaic.intrinsics import await_inputs, scatter
+from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
 from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
-from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, put
-from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
-from pallas_kernels.mosaic.windows import LINES, Window
+from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_max
+from pallas_kernels.mosaic.windows import LINES, OWN_LINES, Window, part
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.problem import Problem, Sequence
+from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.problem import STEP, Problem
 from pallas_kernels.spec import CHUNK, Array, Tracks, state_rows
 
 
@@ -47,101 +47,116 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass
 class Writer:
-    """Writes one band's results, for a run of a sequence's chunks from `begin` on.
-
-    `before` and `after` get each chunk's place in the run, and a `tile` that they may use.
-    """
+    """Writes the states of one band of a job. Chunk states leave through the `tile`."""
 
     problem: Problem
     results: Results
     pool: Ref
-    sequence: Sequence
-    head: jax.Array
+    job: Job
     band: jax.Array
-    begin: jax.Array | int = 0
+    tile: Ref
 
     def __post_init__(self) -> None:
-        tracks = self.results.tracks  # Loaded once, or every chunk would wait for it.
-        self._tracked_chunk = tracks.track_chunk_idx[self.sequence.row] if tracks else None
+        r, row = self.results, self.job.sequence.row  # Loaded once, or every step would wait.
+        self._tracked_chunk = r.tracks.track_chunk_idx[row] if r.tracks else None
+        self._first_state: Any = None if r.states is None else r.first_states[row]
 
-    def before(self, i: jax.Array, band: Band, tile: Ref) -> None:
-        r, position = self.results, self.sequence.chunk(self.begin + i)[0] - self.sequence.start
-        if self.sequence.cut is not None:
-            pl.when(position == self.sequence.cut)(lambda: self._save(band))
-        # The second part of a chunk that was cut is no chunk to the caller.
-        chunk, whole = lax.div(position, CHUNK), position & (CHUNK - 1) == 0
-        if tracks := r.tracks:
-            pl.when(whole & (chunk == self._tracked_chunk))(
-                lambda: self._store(band, tracks.track_state, self.sequence.row)
-            )
-        if r.states is None:
-            return
-        number = r.first_states[self.sequence.row] + chunk
-        windows = self._state(r.states, jnp.minimum(number, r.state_count - 1))
-        for window, value in zip(windows, band.values, strict=True):
-            if self.sequence.cut is not None:
-                window = window._replace(rows=whole * window.rows)
-            sync()
-            put(tile, narrow(value, self.problem.dtype))
-            self._write_tile(window, tile)
-        sync()
-
-    def after(self, i: jax.Array, output: jax.Array, tile: Ref) -> None:
-        put(tile, narrow(output, self.problem.dtype), transposed=True)
-        self._write_tile(self._output(*self.sequence.chunk(self.begin + i)), tile)
+    def before(self, step: jax.Array, band: Band) -> jax.Array:
+        """Writes what is due before a `step`. Returns the next at which something may be."""
+        sequence, upcoming = self.job.sequence, self.job.stop
+        position, cut = sequence.position(step), sequence.cut
+        if cut is not None:
+            pl.when(position == cut)(lambda: self._save(band))
+            upcoming = jnp.where(position < cut, lax.div(cut + STEP - 1, STEP), upcoming)
+        if self.results.tracks or self.results.states is not None:
+            into_chunk = position & (CHUNK - 1)
+            pl.when(into_chunk == 0)(lambda: self._before_chunk(lax.div(position, CHUNK), band))
+            upcoming = jnp.minimum(upcoming, step + lax.div(CHUNK - into_chunk + STEP - 1, STEP))
+        return upcoming
 
     def finish(self, band: Band) -> None:
-        cut, length = self.sequence.cut, self.sequence.length
+        cut, length = self.job.sequence.cut, self.job.sequence.length
         if self.problem.updates:
-            self._store(band, self.pool, self.sequence.slot)
+            self._store(band, self.pool, self.job.sequence.slot)
         if cut is not None:
             scale = jnp.where(cut == length, band.scale, jnp.nan)
             pl.when(cut >= length)(lambda: self._save(band._replace(scale=scale)))
 
-    def zero_unused(self, packing: Packing) -> None:
-        """Zeros for a padding sequence, and this sequence's share of those past the last one."""
-        r, sequence = self.results, self.sequence
-
-        def zero_outputs(start: Count, end: Count, part: Count = 0, parts: Count = 1) -> None:
-            def zero(i: jax.Array) -> None:
-                first = start + i * TILE
-                window = self._output(first, jnp.minimum(end - first, TILE))
-                window.write(full(SQUARE, 0, LINES.layout))
-
-            share(0, lax.div(end - start + TILE - 1, TILE), jnp.asarray(part), parts, zero)
-
-        def zero_state(number: jax.Array) -> None:
-            for window in self._state(r.states, number):
-                window.write(full(SQUARE, 0, LINES.layout))
-
-        zero_outputs(sequence.start, jnp.where(sequence.live, sequence.start, sequence.end))
-        for start, end in packing.uncovered():
-            zero_outputs(start, end, sequence.row, packing.sequences)
+    def zero_padding(self) -> None:
+        """For a sequence that is not live."""
+        r, sequence = self.results, self.job.sequence
+        zeros = Zeros(self.problem, r, self.job.head, self.band)
+        zeros.outputs(sequence.start, sequence.end)
         if r.states is not None:
-            first, end = (r.first_states[sequence.row + i] for i in range(2))
-            pl.loop(first, jnp.where(sequence.live, first, end))(zero_state)
-            spare = r.first_states[packing.sequences], r.state_count
-            share(*spare, sequence.row, packing.sequences, zero_state)
+            zeros.states(self._first_state, r.first_states[sequence.row + 1])
+
+    def _before_chunk(self, chunk: jax.Array, band: Band) -> None:
+        r, row = self.results, self.job.sequence.row
+        if tracks := r.tracks:
+            is_tracked = chunk == self._tracked_chunk
+            pl.when(is_tracked)(lambda: self._store(band, tracks.track_state, row))
+        if r.states is not None:
+            number = jnp.minimum(self._first_state + chunk, r.state_count - 1)
+            for window, value in zip(self._state(r.states, number), band.values, strict=True):
+                sync_warp()
+                put(self.tile, value)
+                sync_warp()
+                window.write(load(self.tile, OWN_LINES.layout, self.tile.dtype), OWN_LINES)
 
     def _save(self, band: Band) -> None:
-        self._store(band, self.pool, self.sequence.save_slot)
+        self._store(band, self.pool, self.job.sequence.save_slot)
 
     def _store(self, band: Band, states: Ref, index: jax.Array) -> None:
         for window, value in zip(self._state(states, index), band.values, strict=True):
             window.write(value, MMA)
 
     def _state(self, states: Ref, index: jax.Array) -> list[Window]:
-        return self.problem.band(states.at[index, self.head], self.band)
+        return self.problem.band(states.at[index, self.job.head], self.band)
 
-    def _output(self, first: jax.Array, count: Count) -> Window:
-        column = self.head * self.problem.heads.V + self.band * TILE
-        return Window(self.results.out, first, column, count, self.problem.band_rows(self.band))
 
-    @staticmethod
-    def _write_tile(window: Window, tile: Ref) -> None:
-        sync()
-        bits = load(tile, LINES.layout, tile.dtype)
-        window.write(lax.bitcast_convert_type(bits, window.matrix.dtype))
+class Zeros(NamedTuple):
+    """Fills one band of one head with zeros: of some tokens or states, one part in `parts`."""
+
+    problem: Problem
+    results: Results
+    head: jax.Array
+    band: jax.Array
+    part: Any = 0
+    parts: Any = 1
+
+    def outputs(self, start: Count, end: Count) -> None:
+        V, row = self.problem.heads.V, self.band * TILE
+
+        def zero(i: jax.Array) -> None:
+            first = start + i * TILE
+            sizes = part(end, first), part(V, row)
+            window = Window(self.results.out, first, self.head * V + row, *sizes)
+            window.write(full(SQUARE, 0, LINES.layout))
+
+        share(0, lax.div(end - start + TILE - 1, TILE), jnp.asarray(self.part), self.parts, zero)
+
+    def states(self, start: Count, end: Count) -> None:
+        def zero(number: jax.Array) -> None:
+            for window in self.problem.band(self.results.states.at[number, self.head], self.band):
+                window.write(full(SQUARE, 0, LINES.layout))
+
+        share(start, end, jnp.asarray(self.part), self.parts, zero)
+
+
+def zero_unused(problem: Problem, results: Results, packing: Packing, own: Any, count: Any) -> None:
+    """Zeros for the tokens and chunk states of no sequence. This is one of `count` warpgroups."""
+    bands, ranges = problem.heads.HV * problem.bands, packing.uncovered()
+    parts = lax.div(count + bands - 1, bands)
+
+    def visit(i: jax.Array) -> None:
+        part, head, band = unravel(i, (0, problem.heads.HV, problem.bands))
+        zeros = Zeros(problem, results, head, band, part, parts)
+        for start, end in ranges:
+            zeros.outputs(start, end)
+        if results.states is not None:
+            zeros.states(results.first_states[packing.sequences], results.state_count)
+
+    share(0, parts * bands, own, count, visit)
 
 
 def _count_states(packing: Packing, sequences: int, most: int) -> Array:

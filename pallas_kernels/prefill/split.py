@@ -1,10 +1,11 @@
 """Finds the state at the start of each piece of a sequence, so that the pieces can run at once.
 
-A run of chunks is an affine map S -> S M + B. B is what the run makes of a zero state, and M what
-it makes of the identity with all values zero, so both come from the ordinary scan, for all pieces
-in parallel. Chaining the maps is then exact: nothing relies on old tokens having decayed.
+A run of steps is an affine map S -> S M + B. B is what the run makes of a zero state, and M what
+it makes of the identity with all values zero, so both come from the ordinary pipeline, for all
+pieces in parallel. Chaining the maps is then exact: nothing relies on old tokens having decayed.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,137 +15,118 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic.launch import Count, launch, unravel, warpgroup
-from pallas_kernels.mosaic.layouts import MMA, floats
+from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.launch import Count, ceil_div, launch, unravel
+from pallas_kernels.mosaic.layouts import MMA
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, tiles
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.chain import Maps, read_band
-from pallas_kernels.prefill.feeder import Run, feed
-from pallas_kernels.prefill.jobs import slots
-from pallas_kernels.prefill.pipeline import Pipeline, Stages, limit_registers
-from pallas_kernels.prefill.problem import F16, Batch, Chunk, Problem
-from pallas_kernels.prefill.results import Results, Writer
-from pallas_kernels.prefill.workspace import Workspace, engine_copies
-from pallas_kernels.spec import CHUNK, Array, Device, InPlace
+from pallas_kernels.prefill.jobs import Crew, Job
+from pallas_kernels.prefill.pipeline import Pipeline
+from pallas_kernels.prefill.problem import STEP, Batch, Problem, Sequence
+from pallas_kernels.prefill.results import Results, Writer, zero_unused
+from pallas_kernels.prefill.ring import Memory
+from pallas_kernels.prefill.worker import Walk
+from pallas_kernels.spec import Array, Device, InPlace
 
 #: M must fit shared memory twice.
 WIDEST_KEYS = 128
 
 
 def useful_pieces(problem: Problem, device: Device) -> int:
-    """As many as there are SMs for, up to one for each chunk of a piece: a link costs as much."""
-    bands, chunks = problem.sequences * problem.heads.HV * problem.bands, problem.tokens // CHUNK
-    return min(device.sms // bands, math.isqrt(chunks // problem.sequences))
+    """As many as give each band an SM, or else each pair, but no more than a piece has steps.
+
+    A link of the chain takes about as long as a step.
+    """
+    fitting = device.sms // (problem.sequences * problem.heads.HV * problem.bands)
+    most = math.isqrt(problem.tokens // STEP // problem.sequences)
+    return 2 * fitting if most >= 2 * fitting and problem.bands % 2 == 0 else min(most, fitting)
 
 
-def summarize(
-    problem: Problem, batch: Batch, workspace: Workspace, pool: Array, pieces: int
-) -> Maps:
+def summarize(problem: Problem, batch: Batch, pool: Array, pieces: int) -> Maps:
     """M's bands follow B's. They lie past the values' last column, so their values are zero."""
-    bands, HV = problem.bands + problem.key_tiles, problem.heads.HV
-    workers = 1 if bands % 2 else 2
-    pipeline, smem = _plan(problem, workers, outputs=False)
+    problem = dataclasses.replace(problem, outputs=False)
+    pipeline = Pipeline.of(problem, target.current().device, chunk_states=False)
+    bands, workers = problem.bands + problem.key_tiles, pipeline.workers
+    grid = problem.heads.HV, ceil_div(bands, workers)
 
-    def body(
-        block: jax.Array,
-        batch: Batch,
-        workspace: Workspace,
-        smem: Stages,
-        maps: Maps,
-        pieces: Count,
-    ) -> None:
-        index, piece, head, part = unravel(block, (0, pieces - 1, HV, bands // workers))
-        pipeline.start(smem)
-        run = Run.of(batch.sequence(index, pool), head, piece, pieces)
+    def body(block: jax.Array, memory: Memory, batch: Batch, maps: Maps, pieces: Count) -> None:
+        row, piece, head, part = unravel(block, (0, pieces - 1, *grid))
 
-        def work() -> None:
-            worker = warpgroup(workers + 1)
-            band, (row, column) = part * workers + worker, MMA.indices(SQUARE)
-            row += (band - problem.bands) * TILE
-            eye = [jnp.where(row == column + i * TILE, 1.0, 0.0) for i in range(problem.key_tiles)]
-            spans = run.spans(problem, batch)
-            last = pipeline.walk(smem, worker, run.length, spans, band, Band.of(problem, eye))
-            maps.write(index * (pieces - 1) + piece, head, band, last.values)
+        def job() -> Job:
+            own = part * workers, jnp.minimum(bands - part * workers, workers)
+            return _piece(batch.sequence(row, pool), head, *own, piece, pieces)
 
-        _specialize(pipeline, batch, workspace, smem, run, part * workers, work)
+        def serve(job: Job, band: jax.Array, _: None, walk: Walk) -> None:
+            rows, columns = MMA.indices(SQUARE)
+            rows += (band - problem.bands) * TILE
+            firsts = range(0, problem.key_width, TILE)
+            eye = [jnp.where(rows == columns + first, 1.0, 0.0) for first in firsts]
+            last = walk(Band.of(eye), lambda step, band: job.stop)
+            maps.write(row * (pieces - 1) + piece, head, band, last.values)
 
-    buffers = batch, workspace, smem, Maps.of(problem, pieces), Live(pieces)
-    blocks = problem.sequences * (pieces - 1) * HV * bands // workers
-    made = launch(body, *buffers, name="prefill_summarize", blocks=blocks, warpgroups=workers + 1)
-    return Maps(*made)
+        pipeline.run(memory, batch, _only(job), serve)
+
+    buffers = pipeline.memory(), batch, Maps.of(problem, pieces), Live(pieces)
+    blocks = problem.sequences * (pieces - 1) * math.prod(grid)
+    size: dict[str, Any] = {"blocks": blocks, "warpgroups": pipeline.warpgroups}
+    return Maps(*launch(body, *buffers, name="prefill_summarize", **size))
 
 
 def resume(
-    problem: Problem,
-    batch: Batch,
-    workspace: Workspace,
-    pool: InPlace,
-    results: Results,
-    starts: Array,
-    pieces: int,
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, starts: Array, pieces: int
 ) -> tuple[Array, ...]:
-    """Takes each band of each piece from its entry of `starts` through its chunks."""
-    pipeline, smem = _plan(problem, workers=1, outputs=True)
-    grid = problem.sequences, pieces, problem.heads.HV, problem.bands
+    """Takes each band of each piece from its entry of `starts` through its steps."""
+    device, heads = target.current().device, problem.sequences * pieces * problem.heads.HV
+    pipeline = Pipeline.of(problem, device, results.states is not None, problem.bands)
+    each = 1 if heads * problem.bands <= device.sms else pipeline.workers
+    blocks = heads * ceil_div(problem.bands, each)
 
-    def body(
-        block: jax.Array, batch: Batch, workspace: Workspace, smem: Stages, *refs: Any
-    ) -> None:
-        pool, results, starts, pieces = refs
-        index, piece, head, band = unravel(block, (0, pieces, *grid[2:]))
-        pipeline.start(smem)
-        run = Run.of(batch.sequence(index, pool), head, piece, pieces)
-        writer = Writer(problem, results, pool, run.sequence, head, band, run.begin)
+    def body(block: jax.Array, memory: Memory, batch: Batch, *refs: Any) -> None:
+        pool, results, starts, pieces, each, blocks = refs
+        parts = lax.div(problem.bands + each - 1, each)
+        row, piece, head, part = unravel(block, (0, pieces, problem.heads.HV, parts))
 
-        def work() -> None:
-            first = Band.of(problem, read_band(starts.at[index * pieces + piece, head, band]))
-            last = pipeline.walk(
-                smem, 0, run.length, run.spans(problem, batch), band, first, writer
-            )
-            pl.when(piece == pieces - 1)(lambda: writer.finish(last))
+        def job() -> Job:
+            own = part * each, jnp.minimum(problem.bands - part * each, each)
+            return _piece(batch.sequence(row, pool), head, *own, piece, pieces)
 
-        def zero() -> None:
-            pl.when(piece == pieces - 1)(lambda: writer.zero_unused(batch.packing))
+        def serve(job: Job, band: jax.Array, tile: Ref, walk: Walk) -> None:
+            writer, is_last = Writer(problem, results, pool, job, band, tile), piece == pieces - 1
 
-        _specialize(pipeline, batch, workspace, smem, run, band, work, zero)
+            def advance() -> None:
+                first = read_band(starts.at[row * pieces + piece, head, band])
+                last = walk(Band.of(first), writer.before)
+                pl.when(is_last)(lambda: writer.finish(last))
 
-    buffers = batch, workspace, smem, pool, results, starts, Live(pieces)
-    return launch(body, *buffers, name="prefill_resume", blocks=math.prod(grid), warpgroups=2)
+            lax.cond(job.sequence.live, advance, lambda: pl.when(is_last)(writer.zero_padding))
 
+        def zero(worker: jax.Array) -> None:
+            own, count = block * pipeline.workers + worker, blocks * pipeline.workers
+            zero_unused(problem, results, batch.packing, own, count)
 
-def _plan(problem: Problem, workers: int, outputs: bool) -> tuple[Pipeline, Stages]:
-    """Without `outputs`, a stage has no q."""
-    stages, count = slots(problem), problem.key_tiles
-    keys, mixers = (
-        tiles(stages, count, dtype=problem.key_dtype),
-        tiles(stages, problem.mixers, dtype=F16),
-    )
-    chunks = Chunk(keys if outputs else None, keys, mixers, floats(stages, problem.scales, CHUNK))
-    pipeline = Pipeline(problem, workers, stages, engine_copies(problem, outputs))
-    return pipeline, pipeline.scratch(chunks)
+        pipeline.run(memory, batch, _only(job), serve, results.out, zero)
+
+    buffers = pipeline.memory(), batch, pool, results, starts, *map(Live, (pieces, each, blocks))
+    size: dict[str, Any] = {"blocks": blocks, "warpgroups": pipeline.warpgroups}
+    return launch(body, *buffers, name="prefill_resume", **size)
 
 
-def _specialize(
-    pipeline: Pipeline,
-    batch: Batch,
-    workspace: Workspace,
-    smem: Stages,
-    run: Run,
-    first_band: jax.Array,
-    work: Callable[[], None],
-    afterwards: Callable[[], None] = lambda: None,
-) -> None:
-    """The last warpgroup feeds a live run, and the others `work` on it."""
-    warpgroups = pipeline.workers + 1
+def _piece(sequence: Sequence, head: Any, band: Any, bands: Any, piece: Any, pieces: Any) -> Job:
+    """One of `pieces` equal runs of steps. The last ones of a short sequence are empty."""
+    each = lax.div(sequence.steps + pieces - 1, pieces)
+    step, stop = (jnp.minimum(p * each, sequence.steps) for p in (piece, piece + 1))
+    return Job(head, band, bands, step, stop, Crew(*[jnp.int32(0)] * 4), sequence)
 
-    def feeder() -> None:
-        limit_registers(warpgroups, 56, "decrease")
-        pl.when(run.sequence.live)(lambda: feed(pipeline, batch, workspace, smem, run, first_band))
 
-    def worker() -> None:
-        limit_registers(warpgroups, 224, "increase")
-        pl.when(run.sequence.live)(work)
-        afterwards()
+def _only(find: Callable[[], Job]) -> Callable[[jax.Array], Job]:
+    """A block of a piece has one job."""
 
-    lax.cond(warpgroup(warpgroups) == pipeline.workers, feeder, worker)
+    def claim(is_first: jax.Array) -> Job:
+        job = find()
+        bands, step, stop = (jnp.where(is_first, x, 0) for x in (job.bands, job.step, job.stop))
+        return job._replace(bands=bands, step=step, stop=stop)
+
+    return claim

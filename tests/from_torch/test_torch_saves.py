@@ -221,4 +221,5 @@ def test_warm_up_covers_saves_kda_and_other_head_sizes():
     with mock_driver.Worker() as worker:
         for model in (True, 128, 128, True), (True, 64, 256, False), (False, 96, 192, False):
             used, missed = worker.run(forms_after_warm_up, *model)
-            assert used >= 2 and not missed
+            splits = model[2] <= 128  # Wider values leave too few SMs for a sequence's pieces.
+            assert used >= 1 + splits and not missed

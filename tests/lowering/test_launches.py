@@ -46,13 +46,13 @@ CALLS = {
     "prefill": (
         3,
         200,
-        {"flags": 1, "prefill_scan": 6 * H // 3 + 3 * HV * 2},
+        {"prefill_queue": 1, "prefill": 3 * HV * 8},
         f"{TOKENS} pool cu_seqlens",
     ),
     "prefill-states": (
         20,
         200,
-        {"prefill_count": 1, "flags": 1, "prefill_scan": 4, "prefill_fused": 20 * HV},
+        {"prefill_count": 1, "prefill_queue": 1, "prefill": 132},
         f"{TOKENS} pool cu_seqlens",
     ),
     "conv-decode": (3, 3, {"conv_decode": 3 * CONV_BLOCKS}, "qkv conv_weight conv_state slots"),
@@ -108,10 +108,9 @@ def test_every_kernel_compiles_and_gets_its_grid_and_tensors(worker, name):
 def test_a_split_prefill(worker):
     made, _ = worker.run(launches, "prefill", 1, 3100, "auto")
     assert list(grids(made).items()) == [
-        ("prefill_prepare", 49 * H),
-        ("prefill_summarize", 5 * HV * 2),
+        ("prefill_summarize", 12 * HV * 2),
         ("prefill_chain", HV * 2),
-        ("prefill_resume", 6 * HV * 2),
+        ("prefill_resume", 13 * HV * 2),
     ]
 
 
@@ -135,7 +134,7 @@ def normed_launches(driver):
 
 def test_a_layers_prefill_copies_nothing(worker):
     made, gates = worker.run(normed_launches)
-    assert list(grids(made)) == ["conv_prefill", "flags", "prefill_scan", "gated_norm"]
+    assert list(grids(made)) == ["conv_prefill", "prefill_queue", "prefill", "gated_norm"]
     assert gates in made[-1].parameters
 
 
@@ -333,13 +332,13 @@ def test_one_compile_serves_every_batch(worker, name):
         assert len({launch.grid[0] / n for n, [launch] in zip(batches, made, strict=True)}) == 1
 
 
-def test_prefill_has_two_forms_for_any_tokens_and_requests(worker):
-    *_, before = worker.run(compiles, "prefill", [(1, 1), (40, 40)])
+def test_one_compile_serves_prefill_of_any_tokens_and_requests(worker):
+    *_, before = worker.run(compiles, "prefill", [(1, 1)])
     sizes = [(rows, tokens) for rows in (1, 2, 7, 300) for tokens in (300, 311, 5000)]
     kernels, made, after = worker.run(compiles, "prefill", sizes)
-    assert after == before and kernels == 4
+    assert after == before and kernels == 2
     for (rows, tokens), (*_, last) in zip(sizes, made, strict=True):
-        assert ("prefill_fused" in last.kernel) == (rows * HV * 2 > 132)
+        assert last.grid[0] == min(rows * HV * 8, 132)
         assert {rows, tokens} <= set(last.parameters)
 
 

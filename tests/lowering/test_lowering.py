@@ -61,8 +61,8 @@ def others():
     grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
-        "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 1),
-        "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 4),
+        "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 2),
+        "split": (jaxgdn.prefill, prompt, {"backend": "mosaic-split"}, 3),
         "gdn-gating": (calling(GDN_GATING), prompt[1:5], {"beta": 1.0, "threshold": 20.0}, 1),
         "route-few": (
             lambda x, **o: jaxgdn.route(x, 4, **o),

@@ -114,6 +114,8 @@ def test_what_outgrows_a_small_gpu_takes_the_next_backend(on_gpu):
     backend, reason = explain("replay_decode", *model.tokens(1), cache_for(model, 1, 16), ints(0))
     assert backend == ("xla" if TRITON.software_obstacle() else "triton")
     assert "do not fit in shared memory" in reason
+    assert explain("prefill", *long_prompt(model)).backend == "mosaic-portable"
+    on_gpu((8, 9), 58, 48 * 1024)
     backend, reason = explain("prefill", *long_prompt(model))
     assert backend == "xla" and "does not fit in shared memory" in reason
 

@@ -15,7 +15,6 @@ from helpers import (
     cast,
     e,
     ints,
-    is_portable_gpu,
     memory_of,
     offsets,
     on_device,
@@ -103,18 +102,45 @@ def test_long_and_short_sequences_with_more_heads_than_sms(model, backend):
 
 
 @backends("interpret", "mosaic")
-def test_each_sequence_is_served_by_one_form(backend, monkeypatch):
-    """With two SMs and this limit, two of the five sequences are long."""
-    device = jaxgdn._core.backends.device_of()._replace(sms=2)
-    monkeypatch.setattr("jaxgdn._core.backends.device_of", lambda array=None: device)
-    monkeypatch.setattr("pallas_kernels.prefill.chunked.shortest_long", lambda problem: 66)
-    check(qwen(HV=1, K=64, V=64), [3, 140, 65, 66, 0], ints(4, 2, 0, 1, 3), backend, spare=2)
+@pytest.mark.parametrize(("V", "lengths"), [(64, [3, 140, 0, 17, 135]), (128, [2, 0, 150, 0, 5])])
+def test_crews_for_long_sequences_beside_short_and_empty_ones(V, lengths, backend):
+    """The interpreter has four SMs: for two crews of two, or for one with a block for each band."""
+    check(qwen(HV=1, K=64, V=V), lengths, ints(4, 2, 0, 1, 3), backend, spare=2)
+
+
+@backends("interpret", "mosaic")
+def test_more_rows_than_the_queue_sorts_at_once(backend):
+    model, lengths = qwen(HV=1, K=64, V=64), np.zeros(300, int)
+    lengths[[0, 127, 128, 299]] = 1, 20, 3, 40
+    slots = np.full(300, -1, np.int32)
+    slots[[0, 127, 200, 299]] = 3, 0, 4, 1
+    check(model, lengths, slots, backend)
+
+
+@backends("mosaic")
+@both_gates
+def test_uneven_sequences_keep_their_bits_in_any_order(kda, backend):
+    model = qwen(H=4, HV=8, kda=kda)
+    lengths = [3000, *model.rng.integers(0, 200, 60)]
+    tokens, pool, cu = model.tokens(sum(lengths)), model.pool(61), offsets(*lengths)
+
+    def run(order):
+        rows = np.concatenate([np.arange(cu[n], cu[n + 1]) for n in order])
+        own, ends = [x[rows] for x in tokens[:3]], offsets(*[lengths[n] for n in order])
+        out, new = jaxgdn.prefill(*own, *tokens[3:], pool, ints(*order), ends, backend=backend)
+        return out[np.argsort(rows)], new
+
+    out, new = first = run(range(61))
+    oracle = Oracle(pool)
+    assert_close(out, oracle.prefill(tokens, range(61), cu), TOLERANCE)
+    assert_close(new, oracle.pool, TOLERANCE)
+    assert_same_bits(run(model.rng.permutation(61)), first)
 
 
 @backends("mosaic")
 @both_gates
 def test_a_sequence_has_the_same_bits_in_every_form(kda, backend):
-    """Alone it is scanned, among short ones it is long, and among its like it is fused."""
+    """Alone it has a large crew, among short ones a smaller one, and among its like none."""
     model = qwen(H=16, HV=16, kda=kda)
     tokens, pool = model.tokens(3600), model.pool(12)
 
@@ -313,6 +339,22 @@ class TestKnownValues:
         for size in (1e-12, 1e12):
             run(bf16_tokens(keys / 16, keys / 16, values * size), [64], state=size)
 
+    @pytest.mark.parametrize("change", [1e-9, 1e9])
+    def test_values_that_change_their_size_within_a_sequence(self, change, run, kda):
+        rng = np.random.default_rng(0)
+        keys, values = rng.standard_normal((2, 96, 128))
+        values[32:] *= change
+        tokens = bf16_tokens(keys / 16, keys / 16, values, g=-1.0)
+        oracle = Oracle(np.zeros((1, 1, 128, 128)), **RAW)
+        want = oracle.prefill(with_gates(tokens, kda), [0], [0, 96])
+        out, _ = run(tokens, [96], compare=False)  # A step's tokens share one scale.
+        for rows in slice(32), slice(64, None):
+            assert_close(out[rows], want[rows, 0], TOLERANCE)
+
+    def test_writes_that_make_the_state_grow(self, run):
+        """With beta |k|^2 = 4 it triples along the key, and strong decay takes only half."""
+        run(bf16_tokens(e(0), 2 * e(0), np.ones((64, 128)), g=-0.7), [64])
+
     @pytest.mark.parametrize("g", [-5.0, -30.0])
     def test_strong_decay_does_not_overflow(self, g, run):
         keys = np.eye(128)[:64]
@@ -392,7 +434,7 @@ def test_wild_offsets_stay_in_bounds(backend, interpreter):
 
 @backends("mosaic")
 @pytest.mark.parametrize("HV", [2, 32])
-def test_no_offsets_make_a_scan_wait_for_ever(HV, backend):
+def test_no_offsets_make_a_crew_wait_for_ever(HV, backend):
     model, slots = qwen(HV=HV), ints(1, 2, 3, -1, 9)
     tokens, pool = model.tokens(900), model.pool(5)
     for _ in range(30):
@@ -437,18 +479,27 @@ def test_new_lengths_do_not_recompile(backend):
     assert run._cache_size() == 1
 
 
-@compiled
-def test_temporary_memory_is_linear_in_tokens(backend):
-    def temporary(count):
-        model = qwen()
-        types = [jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in model.tokens(1)[:3]]
-        run = jax.jit(functools.partial(jaxgdn.prefill, backend=backend), donate_argnums=5)
-        lowered = run.lower(
-            *types, model.A_log, model.dt_bias, model.pool(1), ints(0), offsets(count)
-        )
-        return memory_of(lowered).temp_size_in_bytes
+def temporary_bytes(backend, tokens, rows=1, kda=False):
+    model = qwen(H=16, HV=32, kda=kda)
+    types = [jax.ShapeDtypeStruct((tokens, *x.shape[1:]), x.dtype) for x in model.tokens(1)[:3]]
+    run = jax.jit(functools.partial(jaxgdn.prefill, backend=backend), donate_argnums=5)
+    indices = ints(*range(rows)), offsets(*[tokens // rows] * rows)
+    pool = jax.ShapeDtypeStruct((rows, 32, 128, 128), np.float32)
+    lowered = run.lower(*types, model.A_log, model.dt_bias, pool, *indices)
+    return memory_of(lowered).temp_size_in_bytes
 
-    assert temporary(327_680) <= 10 * temporary(32_768)
+
+@backends("xla")
+def test_xlas_temporary_memory_is_linear_in_tokens(backend):
+    assert temporary_bytes(backend, 327_680) <= 10 * temporary_bytes(backend, 32_768)
+
+
+@backends(*GPU)
+@both_gates
+def test_the_kernels_temporary_memory_does_not_follow_the_tokens(kda, backend):
+    assert temporary_bytes(backend, 2**20, kda=kda) < 32 * 2**20
+    if backend != "mosaic-split":  # That has a state for each piece of each sequence.
+        assert temporary_bytes(backend, 8000 * 33, 8000, kda) < 32 * 2**20
 
 
 @backends("mosaic")
@@ -458,8 +509,7 @@ def test_many_tiny_sequences_need_memory_for_their_tokens_only(backend):
     run = jax.jit(functools.partial(jaxgdn.prefill, chunk_states=True, backend=backend))
     arguments = *tokens, pool, slots, offsets(*[2] * count)
     temporary = run.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-    # With little shared memory every sequence of a whole chunk has temporaries.
-    assert temporary < 2 * count * (1024 if is_portable_gpu() else 512)
+    assert temporary < 2 * count * 512
     out, new, states = run(*arguments)
     oracle = Oracle(pool[-1:])
     last = [x[-2:] for x in tokens[:3]]

@@ -139,7 +139,7 @@ def prefill(
     backend: BackendName = "auto",
     deterministic: bool = False,
 ) -> tuple[Any, ...]:
-    """Advances packed sequences by any number of tokens each, 64 at a time.
+    """Advances packed sequences by any number of tokens each.
 
     Args:
       qkv, a, b: As for `decode`, with the sequences packed along the first axis.
@@ -153,7 +153,7 @@ def prefill(
         a slot that the call does not otherwise use. One outside the pool saves nothing.
       chunk_states: Whether to return the state before each chunk too.
       backend: Also "mosaic-split", which cuts a long sequence into pieces that advance at once,
-        and "mosaic-fused", which gives each head one block and needs no temporaries.
+        and "mosaic-fused", which gives each head one block however long its sequence is.
 
     Returns:
       The output [tokens, HV, V], and the new pool or cache. With `chunk_states` also

@@ -1,1 +1,1 @@
-"""Matrix products on the tensor cores. New kernels use `tile_products`."""
+"""Matrix products on the tensor cores. New kernels use `tile_products` or `strip_products`."""

@@ -43,10 +43,12 @@ def split(x: jax.Array, terms: int, dtype: DTypeLike = BF16) -> list[jax.Array]:
     return [*parts, x.astype(dtype)]
 
 
-def rounded_terms(x: jax.Array, terms: int, dtype: DTypeLike) -> list[jax.Array]:
-    """Like `split`, but a bit more exact, and each term is the nearest to what was left."""
-    head = narrow(x, dtype)
-    return [head, *rounded_terms(x - head.astype(F32), terms - 1, dtype)] if terms > 1 else [head]
+def rounded_terms(x: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+    """Like a `split` in two, but a bit more exact: the first term is the nearest to `x`."""
+    dropped = 23 - jnp.finfo(dtype).nmant
+    bits = (lax.bitcast_convert_type(x, I32) + (1 << (dropped - 1))) & (-1 << dropped)
+    top = lax.bitcast_convert_type(bits, F32)
+    return [top.astype(dtype), (x - top).astype(dtype)]
 
 
 def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,54 @@
+"""Prefill in which a job is a head of a whole sequence. There is a block for each SM."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+
+from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.launch import launch
+from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.pipeline import Pipeline
+from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.queue import Queue, Sizes
+from pallas_kernels.prefill.relay import Relay
+from pallas_kernels.prefill.results import Results, Writer, zero_unused
+from pallas_kernels.prefill.ring import Memory
+from pallas_kernels.prefill.worker import Walk
+from pallas_kernels.spec import Array, InPlace
+
+
+def whole(
+    problem: Problem, batch: Batch, pool: InPlace, results: Results, crews: bool
+) -> tuple[Array, ...]:
+    """With `crews`, several blocks share each head of a long sequence."""
+    device, chunk_states = target.current().device, results.states is not None
+    pipeline = Pipeline.of(problem, device, chunk_states, problem.bands)
+    sizes = Sizes.of(problem, workers := pipeline.workers)
+    queue, counters = Queue.of(problem, sizes, batch, pool, crews)
+
+    def body(block: jax.Array, memory: Memory, batch: Batch, queue: Queue, *refs: Any) -> None:
+        pool, results, relay = refs
+
+        def serve(job: Job, band: jax.Array, tile: Ref, walk: Walk) -> None:
+            sequence, writer = job.sequence, Writer(problem, results, pool, job, band, tile)
+
+            def advance() -> None:
+                first = sequence.initial(problem.band(pool.at[sequence.slot, job.head], band))
+                writer.finish(walk(Band.of(first), writer.before))
+
+            lax.cond(sequence.live, advance, writer.zero_padding)
+
+        def zero(worker: jax.Array) -> None:
+            own, count = block * workers + worker, queue.blocks * workers
+            zero_unused(problem, results, batch.packing, own, count)
+
+        claim = functools.partial(queue.claim, sizes, batch, pool)
+        pipeline.run(memory, batch, claim, serve, results.out, zero, pool, relay)
+
+    size: dict[str, Any] = {"blocks": queue.blocks.value, "warpgroups": pipeline.warpgroups}
+    buffers = pipeline.memory(), batch, queue, pool, results, Relay.of(problem, counters)
+    return launch(body, *buffers, name="prefill", **size)[: 1 + chunk_states]

@@ -1,0 +1,108 @@
+"""A warpgroup that takes a band of each job through the stages that the preparers fill."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.strips import band_place
+from pallas_kernels.mosaic.target import interpreting
+from pallas_kernels.prefill import exact
+from pallas_kernels.prefill.advance import Band, Outlook, advance, next_measured
+from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.ring import Ring
+
+#: Gets a step of the sequence and the band before it. Returns the next step that it needs.
+Before = Callable[[jax.Array, Band], jax.Array]
+#: Takes a band through a job's steps.
+Walk = Callable[[Band, Before], Band]
+#: Gets a job, its band's number, a tile for chunk states, and a walk to take if it has steps.
+Serve = Callable[[Job, jax.Array, Ref, Walk], None]
+
+
+class Worker(NamedTuple):
+    """It begins each step with that step's stage already filled."""
+
+    ring: Ring
+    number: jax.Array
+
+    def run(self, serve: Serve) -> None:
+        ring, memory = self.ring, self.ring.memory
+        tile = None if memory.tiles is None else memory.tiles.at[self.number]
+
+        def do_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            job = ring.plan(first := carry[0])
+            steps, is_own = job.steps, self.number < job.bands
+            walk = functools.partial(self._walk, job, first)
+            pl.when(is_own)(lambda: serve(job, job.band + self.number, tile, walk))
+            end = first + jnp.maximum(steps, 1)  # A job without steps takes a stage too.
+
+            @pl.loop(jnp.where(is_own, first + steps, first), end)
+            def _stand_by(n: jax.Array) -> None:
+                ring.arrive(memory.drained, n)
+                ring.wait(memory.filled, n + 1)
+
+            return end, ring.plan(end).is_over
+
+        ring.wait(memory.filled, start := jnp.int32(0))
+        lax.while_loop(lambda carry: ~carry[1], do_job, (start, ring.plan(start).is_over))
+
+    def _walk(self, job: Job, first: jax.Array, band: Band, before: Before) -> Band:
+        ring, offset = self.ring, first - job.step
+
+        def some_steps(carry: tuple[jax.Array, Band]) -> tuple[jax.Array, Band]:
+            (n, band), step = carry, carry[0] - offset
+            stop = jnp.minimum(before(step, band), next_measured(step))
+            n, band = self._advance(n, jnp.minimum(stop, job.stop) + offset, step, band)
+            ring.wait(ring.memory.filled, n)
+            return n, band
+
+        return lax.while_loop(lambda x: x[0] < job.stop + offset, some_steps, (first, band))[1]
+
+    def _advance(
+        self, n: jax.Array, end: jax.Array, step: jax.Array, band: Band
+    ) -> tuple[jax.Array, Band]:
+        """Takes step n, and as many of those before `end` as are filled and are nothing special.
+
+        A lone warp pays for every instruction and branch, so that loop has as few as can be.
+        """
+        ring, problem, memory = self.ring, self.ring.problem, self.ring.memory
+        place = band_place(self.number)
+
+        def look_at(n: jax.Array, band: Band) -> Outlook:
+            if interpreting():  # It cannot look at a barrier without waiting.
+                return lambda: (jnp.bool_(False), band.top)
+            usable, stage = ring.is_passed(memory.filled, n), ring.stage(n)
+            outlook = band.outlook(problem, stage, self.number)
+            usable = usable & ~exact.is_strained(stage) if problem.may_reflect else usable
+
+            def conclude() -> tuple[jax.Array, jax.Array]:
+                suits, top = outlook()
+                return suits & usable & (n < end), top
+
+            return conclude
+
+        def usual_step(carry: tuple[jax.Array, jax.Array, Band]) -> tuple[Any, ...]:
+            _, n, band = carry
+            look = functools.partial(look_at, n + 1, band)
+            goes_on, band = advance(problem, band, ring.stage(n), place, look)
+            ring.arrive(memory.drained, n)
+            return goes_on, n + 1, band
+
+        def usually() -> tuple[jax.Array, Band]:
+            first = jnp.bool_(True), n, band.ready_for(problem, ring.stage(n), self.number, step)
+            return lax.while_loop(lambda carry: carry[0], usual_step, first)[1:]
+
+        def exactly() -> tuple[jax.Array, Band]:
+            after = exact.advance(ring.span(ring.plan(n)), band, ring.stage(n), place)
+            ring.arrive(memory.drained, n)
+            return n + 1, after
+
+        if not problem.may_reflect:
+            return usually()
+        return lax.cond(exact.is_strained(ring.stage(n)), exactly, usually)
