@@ -5,6 +5,8 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
+
 from pallas_kernels.spec import CHUNK, Compressed, Heads
 
 #: Qwen3-Next, and Qwen3.5 from 4B to 35B.
@@ -15,6 +17,8 @@ RING, DRAFTS, ACCEPTED, CONV = 16, 4, 3, 4
 #: A ring's lengths before each round of a cycle of verify. The last round folds.
 HISTORIES = range(ACCEPTED, RING, ACCEPTED)
 HIDDEN = 2048
+#: The tokens of the one prompt that `long-first` and `long-last` have among short ones.
+LONG_PROMPT = 15_000
 #: The suite "model" runs this many layers of Qwen3.5-4B's hidden size in one program.
 MODEL_LAYERS, MODEL_HIDDEN = 12, 2560
 #: Calls rotate over this much state, five times an H100's L2 cache.
@@ -42,6 +46,23 @@ class Case:
         counts = {"tp4": 8, "tp8": 4, "h4": 4, "h96": 96}
         HV = next((count for word, count in counts.items() if self.has(word)), heads.HV)
         return dataclasses.replace(heads, H=HV // heads.group, HV=HV)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of a prefill's sequences. In `uneven` and `empty` only their mean is `length`."""
+        even, total = [self.length] * self.batch, self.batch * self.length
+        if self.has("uneven"):
+            cuts = np.random.default_rng(0).choice(total, self.batch - 1, replace=False)
+            return np.diff([0, *sorted(cuts), total]).tolist()
+        if self.has("empty"):
+            return [total, *[0] * (self.batch - 1)]
+        if self.has("long"):
+            return [LONG_PROMPT, *even[1:]] if self.has("first") else [*even[1:], LONG_PROMPT]
+        return even
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.cumsum([0, *self.lengths])
 
     @property
     def staggered(self) -> bool:
@@ -103,7 +124,8 @@ class Case:
             token = 2 * (heads.width + heads.HV * (heads.V + heads.K * heads.kda))
             chunks = math.ceil(self.length / CHUNK) * self.has("states")
             states = 2 + self.has("save") + chunks * 2 / self.itemsize
-            return self.batch * self.length * token + states * self.state_bytes
+            busy = sum(map(bool, self.lengths)) / self.batch
+            return sum(self.lengths) * token + states * busy * self.state_bytes
         if self.suite == "conv":
             return self.batch * self.length * 4 * heads.width
         if self.suite == "moe":
@@ -163,6 +185,9 @@ SUITES = {
         *_prompts("prefill", [_LONG], "kda-softplus", "kda-weak", "kda-strong"),
         *_prompts("prefill", [_LONG, _SEVERAL, _MANY], "save", "kda-save"),
         *_prompts("prefill", [(8000, 2)], "tp8-states"),
+        *_prompts("prefill", [(24, 341)], "uneven"),
+        *_prompts("prefill", [(101, 500)], "long-first", "long-last"),
+        *_prompts("prefill", [(512, 16)], "empty"),
     ],
     "moe": _grid("moe", [1, 64, 1024, 8192, 32768, 327680], states=["int32"])
     + _grid("moe", [64, 8192], ["8-of-256", "one-expert"], ["int32"])

@@ -68,10 +68,15 @@ def host_times(run: Callable[[], object], calls: int, turn: Turn) -> list[float]
 
 
 def in_cuda_graph(work: Workload, turn: Turn) -> list[float]:
+    cuda = importlib.import_module("torch").cuda
+
     def cycles() -> None:
         for _ in range(_rounds(work)):
             for slots in work.slots:
                 work.step(work.state, work.inputs, slots)
+                # Calls that a stopped process has queued would share the GPU with another's turn.
+                if not cuda.is_current_stream_capturing():
+                    cuda.synchronize()
             work.end_round(work.state)
 
     return graph_times(cycles, _rounds(work) * len(work.slots), turn)

@@ -127,7 +127,7 @@ def model(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     states = [dataclasses.replace(x, recurrent=y) for x, y in zip(states, caches, strict=True)]
     rows = [arrays.of(arrays.rng.permutation(case.batch))]
     if case.has("prefill"):
-        rows.append(arrays.of(np.arange(case.batch + 1) * case.length))
+        rows.append(arrays.of(case.offsets))
     run = api.Layer.prefill if case.has("prefill") else api.Layer.decode
     dispatcher = api.Dispatcher(backend, backend)
 
@@ -165,7 +165,7 @@ def conv(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
 
 def prefill(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
     (pool, slots), api = arrays.pool(case), arrays.api
-    cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
+    cu_seqlens = arrays.of(case.offsets)
     options = {
         "lower_bound": case.lower_bound,
         "beta_scale": 1.0 + case.has("reflecting"),
@@ -178,7 +178,7 @@ def prefill(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
         out, pool, *states = api.prefill(*tokens, pool, slots, cu_seqlens, **saves, **options)
         return (out, *states), pool
 
-    tokens = arrays.tokens(case, case.batch * case.length)
+    tokens = arrays.tokens(case, sum(case.lengths))
     return Workload(pool, tokens, _with_saves(case, arrays, slots), step)
 
 

@@ -20,7 +20,8 @@ class Subject(NamedTuple):
     prefills: Callable[[Case], bool] = lambda case: True
 
     def serves(self, case: Case) -> bool:
-        if case.suite not in self.builders or case.has("save", "states", "reflecting"):
+        ours_alone = case.has("save", "states", "reflecting", "uneven", "long", "empty")
+        if case.suite not in self.builders or ours_alone:
             return False
         return case.suite != "prefill" or self.prefills(case)
 

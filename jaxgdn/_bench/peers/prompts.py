@@ -7,8 +7,6 @@ builder is `prepared`, the library must still normalise q and k, as jaxgdn does.
 import functools
 from typing import Any
 
-import numpy as np
-
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import Case
 from jaxgdn._bench.peers.libraries import Finder
@@ -21,12 +19,12 @@ class Prompt:
 
     def __init__(self, case: Case, arrays: Arrays, prepared: bool = False) -> None:
         self.case, self.arrays = case, arrays
-        qkv, a, b, self.A_log, self.dt_bias = arrays.tokens(case, case.batch * case.length)
+        qkv, a, b, self.A_log, self.dt_bias = arrays.tokens(case, sum(case.lengths))
         q, k, v = (x.contiguous() for x in split_heads(case, qkv, 1))
         if prepared:
             q, k = (arrays.torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
         self.qkv, self.a, self.b = (q, k, v), a[None], b[None]
-        self.cu_seqlens = arrays.of(np.arange(case.batch + 1) * case.length)
+        self.cu_seqlens = arrays.of(case.offsets)
         self.pool, self.slots = arrays.pool(case)
         self.initial, self.scale = self.pool[: case.batch], case.heads.K**-0.5
 
@@ -101,7 +99,7 @@ def flashinfer(case: Case, arrays: Arrays, find: Finder, split: bool = False) ->
         "output_state": x.initial.clone(),
         "output": v.clone(),
         "cu_seqlens": x.cu_seqlens.long(),
-        "max_seqlen": case.length,
+        "max_seqlen": max(case.lengths),
         "use_qk_l2norm_in_kernel": True,
         "use_cp": split,
     }
