@@ -43,7 +43,7 @@ class Packing(NamedTuple):
         """With zeros at the end read as the offset before them. Only those cost a search."""
 
         def search() -> tuple[jax.Array, jax.Array]:
-            number = self._most(lambda index, lengths: (index + 1) * jnp.minimum(lengths, 1))
+            number = self._used_rows()
             return number, self.start(number)
 
         end = self.start(self.sequences)
@@ -92,11 +92,12 @@ class Packing(NamedTuple):
         start, end = (jnp.clip(x, 0, self.tokens) for x in (start, end))
         return index, jnp.maximum(end - start, 0)
 
-    def _most(self, measure: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-        """The largest `measure` of any sequence's number and length."""
+    def _used_rows(self) -> jax.Array:
+        """The number of sequences up to the last that has tokens."""
 
         def compare(group: jax.Array, most: jax.Array) -> jax.Array:
-            return jnp.maximum(most, measure(*self.lengths(group)))
+            index, lengths = self.lengths(group)
+            return jnp.maximum(most, (index + 1) * jnp.minimum(lengths, 1))
 
         groups = lax.div(self.sequences + WARP - 1, WARP)
         return uniform(warp_max(lax.fori_loop(0, groups, compare, iota(THREADS) * 0)))

@@ -176,15 +176,7 @@ class Strip(NamedTuple):
                     code += move.format(near=near, far=f"far + {row * stride + 2 * column}")
             return f"{{ {code} done: }}"
 
-        @plgpu.inline_mgpu(arg_types=(ref_type(writes=writes), _SMEM, [SCALAR] * 5))
-        def run(_: Any, matrix: ir.Value, smem: ir.Value, sizes: Any) -> None:
-            stride = ir.MemRefType(matrix.type).get_strides_and_offset()[0][0]
-            operands = [*map(mgpu.utils.memref_ptr, (matrix, smem))]
-            operands += [x.registers.item() for x in sizes]
-            run_ptx(ptx(2 * stride), operands, "l,r,r,r,r,r,r,~{memory}")
-
-        sizes = *window[1:], 0 if tiles is None else tiles
-        run(window.matrix, self.matrix, [jnp.asarray(x, I32) for x in sizes])
+        window.run_copy(ptx, self.matrix, _SMEM, 0 if tiles is None else tiles, writes=writes)
 
 
 def band_place(band: Index) -> Place:

@@ -5,6 +5,7 @@ zero and is never touched, so neither a neighbour's NaN nor the end of a buffer 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -99,15 +100,22 @@ class Window(NamedTuple):
         if interpreting():
             smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
             return
+        self.run_copy(_fetch_ptx, smem, TILE_TYPE, writes=False)
 
-        @plgpu.inline_mgpu(arg_types=(ref_type(writes=False), TILE_TYPE, [SCALAR] * 4))
-        def start(_: Any, matrix: ir.Value, tile: ir.Value, sizes: Any) -> None:
+    def run_copy(
+        self, ptx: Callable[[int], str], smem: Ref, smem_type: Any, *more: Index, writes: bool
+    ) -> None:
+        """Runs `ptx(bytes from row to row)` on the matrix, `smem`, the four sizes and `more`."""
+        scalars = [jnp.asarray(x, I32) for x in (*self[1:], *more)]
+
+        @plgpu.inline_mgpu(arg_types=(ref_type(writes=writes), smem_type, [SCALAR] * len(scalars)))
+        def run(_: Any, matrix: ir.Value, near: ir.Value, sizes: Any) -> None:
             stride = ir.MemRefType(matrix.type).get_strides_and_offset()[0][0]
-            operands = [*map(mgpu.utils.memref_ptr, (matrix, tile))]
+            operands = [*map(mgpu.utils.memref_ptr, (matrix, near))]
             operands += [x.registers.item() for x in sizes]
-            run_ptx(_fetch_ptx(2 * stride), operands, "l,r,r,r,r,r,~{memory}")
+            run_ptx(ptx(2 * stride), operands, "l,r," + "r," * len(sizes) + "~{memory}")
 
-        start(self.matrix, smem, [jnp.asarray(x, I32) for x in self[1:]])
+        run(self.matrix, smem, scalars)
 
     @property
     def _is_whole(self) -> bool:

@@ -18,11 +18,11 @@ class Crew(NamedTuple):
     """The blocks that share a head of a long sequence. Some prepare its steps for the others."""
 
     #: The blocks that prepare, in turn, and those that advance. A job without a crew has none.
-    senders: Any = 0
-    receivers: Any = 0
+    senders: Any
+    receivers: Any
     #: Its places in the `Relay`, of which it has 2 to the power of `place_bits`.
-    first_place: Any = 0
-    place_bits: Any = 0
+    first_place: Any
+    place_bits: Any
 
 
 class Job(NamedTuple):

@@ -93,7 +93,3 @@ def _add_by_warps(total: jax.Array, pair: Pair) -> jax.Array:
     left, right = pair
     left = load(left, plgpu.Layout.MMA_LHS(BF16), BF16)
     return plgpu.mma(total, left, load(right, plgpu.Layout.MMA_RHS(BF16), BF16))
-
-
-def in_registers(x: Operand) -> bool:
-    return isinstance(getattr(x, "aval", None), jax.core.ShapedArray)
