@@ -78,6 +78,15 @@ class Tile:
 
 #: The layout of tensor-core accumulators and left operands.
 MMA = Tile(plgpu.Layout.WGMMA)
+#: The same elements, each in a vector of its own, so that they can be stored transposed.
+SINGLES = Tile(
+    plgpu.Layout.TILED(
+        plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))),
+        warp_dims=(-8,),
+        lane_dims=(-4, -3),
+        vector_dim=-1,
+    )
+)
 #: The same rows, and of every 32 columns eight neighbours in place of four scattered pairs.
 #: Shared memory serves those in fewer and wider accesses, without conflicts.
 EIGHTS = Tile(

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic.layouts import MMA, load
+from pallas_kernels.mosaic.layouts import MMA
 from pallas_kernels.mosaic.products.strip_products import begin_inner, begin_outer
 from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.strips import Place, Strip
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
+from pallas_kernels.mosaic.tiles import TILE, peak
 from pallas_kernels.prefill.problem import F16, STEP, Problem
 from pallas_kernels.prefill.stage import DECAY, KEY, OUTPUT, QUERY, VALUE, Stage
 
@@ -95,22 +94,15 @@ def advance(
     The next step waits for this one, so all that can be is done while the tensor cores are busy.
     That includes a `look` at the next step. Returns whether the band can go straight into that.
     """
-    kda, rule, shape = problem.heads.kda, problem.rule, (TILE, STEP)
-
-    def scales(row: int) -> jax.Array:
-        return load(stage.scales.at[row, :STEP], MMA.per_column)
-
-    def decay(i: int) -> Any:
-        return MMA.load_columns(stage.decays.at[pl.ds(i * TILE, TILE)], SQUARE) if kda else rate
-
+    kda, rule, shape, scales = problem.heads.kda, problem.rule, (TILE, STEP), stage.by_token
     tiles = finish(band.tiles)  # Nothing runs, but the assembler must see that within its loop.
     # The loads come first, because the tensor cores will hold up any others.
-    rate = None if kda else stage.scales[DECAY, STEP - 1]
+    decay = stage.decay(problem)
     values = Strip(stage.values).get_band(place, problem.dtype)
     weights, key_weights = scales(VALUE), scales(KEY)
-    factors: Any = scales(QUERY) if problem.outputs and not kda else None
+    factors: Any = None if kda else scales(QUERY)
     probes = begin_inner([narrow(x, problem.key_dtype) for x in tiles], stage.probes)
-    weights, rate = compute_here((weights, rate))
+    weights = compute_here(weights)
 
     conclude = look()
     values = widen(values, MMA.layout) * MMA.columns(weights * band.inverse, shape)
@@ -118,13 +110,12 @@ def advance(
 
     predicted, *old = finish(probes)
     rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)
-    added = begin_inner([rest], stage.to_output) if problem.outputs else []
+    added = begin_inner([rest], stage.to_output)
     tiles = begin_outer(rest, stage.to_state, tiles)
     goes_on, top = conclude()
-    if problem.outputs:
-        [read], [mixed] = compute_here(old), finish(added, running=1)
-        output = mixed + (read if kda else read * MMA.columns(factors, shape))
-        output *= band.scale * rule.query_scale(problem.heads.K)
-        output = output if rule.l2norm else output * MMA.columns(scales(OUTPUT), shape)
-        Strip(stage.values).put_band(place, output)
+    [read], [mixed] = compute_here(old), finish(added, running=1)
+    output = mixed + (read if kda else read * MMA.columns(factors, shape))
+    output *= band.scale * rule.query_scale(problem.heads.K)
+    output = output if rule.l2norm else output * MMA.columns(scales(OUTPUT), shape)
+    Strip(stage.values).put_band(place, output)
     return goes_on, band._replace(tiles=finish(tiles), top=jnp.where(goes_on, top, band.top))

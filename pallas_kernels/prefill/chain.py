@@ -15,13 +15,15 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, swizzled
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, SINGLES, swizzled
 from pallas_kernels.mosaic.products.tensor_cores import split
-from pallas_kernels.mosaic.products.tile_products import begin_wide, compute_here, finish
+from pallas_kernels.mosaic.products.tile_products import begin_across, compute_here, finish
+from pallas_kernels.mosaic.registers import relabel
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.windows import Window, await_fetches
 from pallas_kernels.prefill.problem import Batch, Problem
+from pallas_kernels.prefill.summary import Summary
 from pallas_kernels.spec import Array
 
 #: The bfloat16 terms of each factor in S M.
@@ -32,18 +34,18 @@ Tiles = list[jax.Array]
 
 
 def read_band(ref: Ref) -> Tiles:
-    return [gather(ref.at[i], *_in_strips(), MMA.layout) for i in range(ref.shape[0])]
+    place = _in_strips(*MMA.indices(SQUARE))
+    return [gather(ref.at[i], place, place[1] >= 0, MMA.layout) for i in range(ref.shape[0])]
 
 
 def _write_band(ref: Ref, values: Tiles) -> None:
-    indices, everywhere = _in_strips()
+    place = _in_strips(*MMA.indices(SQUARE))
     for i, value in enumerate(values):
-        scatter(ref.at[i], indices, value, everywhere, MMA.layout)
+        scatter(ref.at[i], place, value, place[1] >= 0, MMA.layout)
 
 
-def _in_strips() -> tuple[Tiles, jax.Array]:
-    row, column = MMA.indices(SQUARE)
-    return [column >> 3, row, column & 7], row >= 0
+def _in_strips(rows: jax.Array, columns: jax.Array) -> Tiles:
+    return [columns >> 3, rows, columns & 7]
 
 
 class Maps(NamedTuple):
@@ -51,7 +53,7 @@ class Maps(NamedTuple):
 
     #: B, as [band, tile].
     offsets: Ref
-    #: M, as [band, tile, term].
+    #: M^T, as [band, tile, term].
     linear: Ref
 
     @classmethod
@@ -60,18 +62,23 @@ class Maps(NamedTuple):
         offsets = Output((*grid, problem.bands, count, *STRIPS), F32)
         return cls(offsets, Output((*grid, count, count, TERMS, *SQUARE), BF16))
 
-    def write(self, link: jax.Array, head: jax.Array, band: jax.Array, values: Tiles) -> None:
-        """M's bands are numbered after B's."""
-        bands = self.offsets.shape[2]
+    def write(
+        self, link: jax.Array, head: jax.Array, keys: jax.Array, first: jax.Array, summary: Summary
+    ) -> None:
+        """Of one tile of the `keys`, and of the bands from `first` on."""
+        bands, count = self.offsets.shape[2:4]
+        columns, rows = SINGLES.indices(SQUARE)
+        for i, value in enumerate(summary.offsets):
+            tile = self.offsets.at[link, head, jnp.minimum(first + i, bands - 1), keys % count]
+            own = (rows >= 0) & (first + i < bands) & (keys < count)
+            value = relabel(value, MMA.layout, SINGLES.layout)
+            scatter(tile, _in_strips(rows, columns), value, own, SINGLES.layout)
 
-        def linear() -> None:
-            for i, value in enumerate(values):
+        @pl.when((first == 0) & (keys < count))
+        def _linear() -> None:
+            for i, value in enumerate(summary.linear.values):
                 for j, term in enumerate(split(value, TERMS)):
-                    store(self.linear.at[link, head, band - bands, i, j], term)
-
-        lax.cond(
-            band < bands, lambda: _write_band(self.offsets.at[link, head, band], values), linear
-        )
+                    store(self.linear.at[link, head, keys, i, j], term)
 
 
 def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) -> Array:
@@ -100,16 +107,16 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
             await_fetches()  # After it, every warp has also finished with the other buffer.
             large, small = (smem.at[piece & 1, term] for term in range(TERMS))
             # The tensor cores queue only so many instructions, so the copies go between those.
-            mapped = begin_wide(head, small)
+            mapped = begin_across(head, small)
             compute_here(())
             record(piece, state)
             offsets = read_band(own(maps.offsets, piece).at[band])
             compute_here(())
-            mapped = begin_wide(tail, large, mapped)
+            mapped = begin_across(tail, large, mapped)
             compute_here(())
             fetch(piece + 1)
             compute_here(())
-            mapped = begin_wide(head, large, mapped)
+            mapped = begin_across(head, large, mapped)
             return [x + y for x, y in zip(finish(mapped), offsets, strict=True)]
 
         @pl.when(sequence.live)

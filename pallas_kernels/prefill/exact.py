@@ -6,7 +6,6 @@ fade, and they build up to about s / (2 - s + decay) roundings. A step's strain 
 over its tokens. It depends on nothing outside the step, so prefill stays deterministic.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.common import gates
-from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import gather
-from pallas_kernels.mosaic.layouts import F32, I32, MMA, WARP, iota, load
+from pallas_kernels.mosaic.layouts import F32, MMA, WARP, full, iota, load
 from pallas_kernels.mosaic.strips import Place, Strip
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
-from pallas_kernels.mosaic.warps import sync_warp, warp_max, warp_sum
+from pallas_kernels.mosaic.warps import sync_warp, warp_sum
 from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.problem import STEP, Problem, Span
@@ -36,17 +33,10 @@ MOST_LEFT = 1.03
 Tiles = list[jax.Array]
 
 
-def strain(problem: Problem, stage: Stage, strengths: jax.Array) -> jax.Array:
+def strain(stage: Stage, strengths: jax.Array) -> jax.Array:
     """In all `LANES`, from a prepared step's strengths and the decay of its slowest channel."""
-    lane = iota(WARP)
     sync_warp()
-    if problem.heads.kda:
-        firsts = range(0, problem.heads.K, WARP)
-        decays = [gather(stage.decays, [first + lane], lane >= 0, LANES) for first in firsts]
-        bits = lax.bitcast_convert_type(functools.reduce(jnp.maximum, decays), I32)
-        slowest = lax.bitcast_convert_type(warp_max(bits), F32)
-    else:
-        slowest = stage.scales[DECAY, STEP - 1]
+    lane, slowest = iota(WARP), stage.scales[DECAY, STEP - 1]
     fading = jnp.maximum(-DECAY_SHARE * jnp.log(slowest + TINY), TINY)
     each = strengths * lax.square(lax.rsqrt(jnp.maximum(2.0 - strengths, 0.0) + fading))
     each = jnp.where(jnp.abs(1.0 - strengths) > MOST_LEFT, jnp.inf, each)
@@ -75,32 +65,61 @@ class Token(NamedTuple):
             return [x.read_row(t) for x in span.problem.along_keys(*window[:4])]
 
         gate = row(span.decays) if span.problem.heads.kda else scalar(span.gates[0])
-        return cls(row(span.q), row(span.k), gate, scalar(span.gates[1]))
+        q = row(span.q) if span.problem.outputs else []
+        return cls(q, row(span.k), gate, scalar(span.gates[1]))
 
 
 def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     """As `advance.advance`, but it takes only the values from the `stage`."""
-    problem, rule, shape = span.problem, span.problem.rule, (TILE, STEP)
+    problem = span.problem
 
     def step(t: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         """A token's output takes the place of its value, in its column of `values`."""
         (state, values), token = carry, Token.load(span, t)
-        is_own = MMA.columns(iota(STEP, MMA.per_column), shape) == t
-        beta = token.strength.astype(F32)
-        beta = beta if span.tokens.b is None else rule.beta_scale * gates.sigmoid(beta)
-        state = [x * decay for x, decay in zip(state, _decays(span, token.gate), strict=True)]
+        beta, state = _beta(span, token), _decayed(span, token, state)
         k, k_scale = _widened(problem, token.k)
-        value = jnp.sum(jnp.where(is_own, values, 0.0), axis=1)
-        change = MMA.rows(beta * (value - k_scale * _times(state, k)) * k_scale, SQUARE)
-        state = [x + change * MMA.columns(y, SQUARE) for x, y in zip(state, k, strict=True)]
+        value = jnp.sum(jnp.where(_is_column(t), values, 0.0), axis=1)
+        state = _written(state, beta * (value - k_scale * _times(state, k)) * k_scale, k)
         q, q_scale = _widened(problem, token.q)
-        output = _times(state, q) * (q_scale * rule.query_scale(problem.heads.K))
-        return state, jnp.where(is_own, MMA.rows(output, shape), values)
+        output = _times(state, q) * (q_scale * problem.rule.query_scale(problem.heads.K))
+        return state, jnp.where(_is_column(t), MMA.rows(output, values.shape), values)
 
     values = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
     state, outputs = lax.fori_loop(0, span.length, step, (band.values, values))
     Strip(stage.values).put_band(place, outputs)
     return Band.of(state)
+
+
+def retreat(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
+    """Takes a band of a `Summary`'s M^T back through a step. Also returns Y^T, times beta."""
+
+    def step(i: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
+        (linear, mixed), t = carry, span.length - 1 - i
+        token = Token.load(span, t)
+        k, k_scale = _widened(span.problem, token.k)
+        own = _times(linear, k) * (_beta(span, token) * k_scale)
+        linear = _decayed(span, token, _written(linear, -k_scale * own, k))
+        return linear, jnp.where(_is_column(t), MMA.rows(own, mixed.shape), mixed)
+
+    return lax.fori_loop(0, span.length, step, (linear, full((TILE, STEP), 0, MMA.layout)))
+
+
+def _is_column(t: jax.Array) -> jax.Array:
+    return MMA.columns(iota(STEP, MMA.per_column), (TILE, STEP)) == t
+
+
+def _beta(span: Span, token: Token) -> jax.Array:
+    beta = token.strength.astype(F32)
+    return beta if span.tokens.b is None else span.problem.rule.beta_scale * gates.sigmoid(beta)
+
+
+def _decayed(span: Span, token: Token, state: Tiles) -> Tiles:
+    return [x * decay for x, decay in zip(state, _decays(span, token.gate), strict=True)]
+
+
+def _written(state: Tiles, change: jax.Array, k: Tiles) -> Tiles:
+    change = MMA.rows(change, SQUARE)
+    return [x + change * MMA.columns(y, SQUARE) for x, y in zip(state, k, strict=True)]
 
 
 def _times(state: Tiles, vector: Tiles) -> jax.Array:

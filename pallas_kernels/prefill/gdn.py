@@ -10,10 +10,11 @@ from pallas_kernels.mosaic.blocks import BLOCK, STRIP, by_column, by_row, diagon
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.layouts import F32, WARP, full, iota
 from pallas_kernels.mosaic.products.strip_products import inner
-from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two, rounded_terms
+from pallas_kernels.mosaic.products.tensor_cores import power_of_two, rounded_terms
+from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import TILE
-from pallas_kernels.mosaic.warps import warp_cumsum
+from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum
 from pallas_kernels.prefill.pairs import (
     LOG2_E,
     Pairs,
@@ -39,8 +40,12 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
     unit, since = unit_scale(problem, diagonal(kk)), jnp.exp2(G)
     length = 1.0 if problem.rule.l2norm else 1.0 / unit
     weight = -beta * length * length * unit
+    # In float16, T / |k| could be subnormal. There the keys give up their power of two.
+    shift, unshift = power_of_two(unit) if problem.key_dtype == F16 else (None, 1.0)
+    if shift is not None:
+        _scale_keys(problem, stage, shift)
     stage.set_scales(VALUE, beta * length)
-    stage.set_scales(KEY, since * weight)
+    stage.set_scales(KEY, since * weight * unshift)
     stage.set_scales(DECAY, gates.decay(sums))
     between, qk, query_unit = jnp.exp2(by_row(G) - by_column(G)) * by_column(unit), None, None
     if problem.outputs:
@@ -50,16 +55,20 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
         qk = qk * between * by_row(query_unit)
 
     def to_state(inverse: jax.Array) -> None:
-        # In float16, T / |k| could be subnormal. There the keys give up their power of two.
-        shift, unshift = power_of_two(unit) if problem.dtype == F16 else (None, 1.0)
         to_end = by_column(jnp.exp2(last_lane(G) - G) * (unit * unshift))
-        head, tail = rounded_terms(inverse * to_end, problem.dtype)
+        head, tail = rounded_terms(inverse * to_end, problem.key_dtype)
         for column in range(0, problem.key_width, TILE):
-            k = stage.k.get_transposed(column, TILE, problem.dtype)
-            k = k if shift is None else narrow(k.astype(F32) * by_column(shift, TILE), F16)
+            k = stage.k.get_transposed(column, TILE, problem.key_dtype)
             Strip(stage.to_state).put(column, inner([(tail, k), (head, k)]))
 
     return Pairs(kk * between * by_row(weight), qk, to_state, beta, unit, query_unit)
+
+
+def _scale_keys(problem: Problem, stage: Stage, factors: jax.Array) -> None:
+    factors = by_row(factors, TILE)
+    for column in range(0, problem.key_width, TILE):
+        stage.k.put(column, widen(stage.k.get(column, TILE, problem.dtype), STRIP.layout) * factors)
+    sync_warp()
 
 
 def _grams(problem: Problem, stage: Stage) -> list[jax.Array]:

@@ -7,6 +7,7 @@ of their half of the step, and for tokens in different halves the gap between th
 Sums of the log decay come from the tensor cores too, as products with a matrix of zeros and ones.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic.blocks import BLOCK, STRIP, by_row, diagonal
+from pallas_kernels.mosaic.blocks import BLOCK, LANES, STRIP, by_row, diagonal
 from pallas_kernels.mosaic.intrinsics import Index, gather, scatter
-from pallas_kernels.mosaic.layouts import BF16, F32, full, iota, load
+from pallas_kernels.mosaic.layouts import BF16, F32, I32, WARP, full, iota, load
 from pallas_kernels.mosaic.products.strip_products import inner
 from pallas_kernels.mosaic.products.tensor_cores import (
     narrow,
@@ -30,10 +31,10 @@ from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import TILE
-from pallas_kernels.mosaic.warps import sync_warp
+from pallas_kernels.mosaic.warps import sync_warp, warp_max
 from pallas_kernels.prefill.pairs import LOG2_E, Pairs, across_keys, read_beta, unit_scale
 from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
-from pallas_kernels.prefill.stage import KEY, VALUE, Stage
+from pallas_kernels.prefill.stage import DECAY, KEY, VALUE, Stage
 
 #: Log decays are kept times this, so that float16 holds the weakest.
 GAIN = 256.0
@@ -114,12 +115,22 @@ def _pairs(span: Span, stage: Stage, beta: jax.Array, A_log: Any) -> Pairs:
             g.put(first, mixer)
 
         across_keys(problem, TILE, mix)
+        if problem.may_reflect or problem.summarizes:
+            stage.set_scales(DECAY, _slowest(problem, stage))
 
     zeros = [full(BLOCK, 0, STRIP.layout) for _ in strips]
     sums, far = across_keys(problem, width, add, (zeros, [] if gentle else zeros))
     if far:
         sums = [jnp.where(row ^ column < 8, x, y) for x, y in zip(sums, far, strict=True)]
     return Pairs(sums[0] * by_row(weight), sums[-1], to_state, beta, unit, *query_unit)
+
+
+def _slowest(problem: Problem, stage: Stage) -> jax.Array:
+    """In all `LANES`, the largest of the step's decays."""
+    lane, firsts = iota(WARP), range(0, problem.heads.K, WARP)
+    decays = [gather(stage.decays, [first + lane], lane >= 0, LANES) for first in firsts]
+    bits = lax.bitcast_convert_type(functools.reduce(jnp.maximum, decays), I32)
+    return lax.bitcast_convert_type(warp_max(bits), F32)
 
 
 def _unit(problem: Problem, strip: Strip) -> jax.Array:

@@ -23,8 +23,9 @@ from pallas_kernels.spec import Device
 
 #: The registers of an SM for each thread of a warpgroup, and those that a preparer needs.
 REGISTERS, PREPARER_REGISTERS = 512, 104
-#: The numbers of workers and of stages, best first. Two warpgroups of preparers fill eight.
-SIZES = [*((2, n) for n in range(8, 2, -1)), *((1, n) for n in range(8, 1, -1))]
+#: The numbers of stages and of preparers, and with those of workers, best first.
+RINGS = [*((n, n) for n in range(8, 4, -1)), (8, 4), (4, 4), (3, 3)]
+SIZES = [*((2, *x) for x in RINGS), *((1, *x) for x in (*RINGS, (2, 2)))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Pipeline:
     #: Warpgroups.
     workers: int
     stages: int
+    #: Warps.
+    preparers: int
     chunk_states: bool
 
     @classmethod
@@ -81,18 +84,19 @@ class Pipeline:
         def prepare() -> None:
             if uneven:
                 plgpu.set_max_registers(spare, action="decrease")
-            Preparer(ring, claim, out, pool, relay).run()
+            Preparer(ring, self.preparers, claim, out, pool, relay).run()
 
         lax.cond(role < self.workers, work, prepare)
 
     @property
     def _preparers(self) -> int:
         """Their warpgroups."""
-        return ceil_div(self.stages, THREADS // WARP)
+        return ceil_div(self.preparers, THREADS // WARP)
 
     def _worker_registers(self, wgmma: bool) -> int:
         """For a band and a step's tokens. wgmma needs the band's rounded copy all at once."""
-        return (48 if wgmma else 36) * self.problem.key_tiles + 56
+        offsets = 48 * self.problem.summarizes
+        return (48 if wgmma else 36) * self.problem.key_tiles + 56 + offsets
 
     def _fits(self, device: Device) -> bool:
         """Only Hopper can give its roles different numbers of registers."""

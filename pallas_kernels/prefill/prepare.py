@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pallas_kernels.mosaic.blocks import BLOCK, ROWS, STRIP, row_peaks
 from pallas_kernels.mosaic.layouts import F32
 from pallas_kernels.mosaic.products.strip_products import inner
-from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import TILE, peak
@@ -45,7 +45,7 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
         pairs.to_state(head.astype(F32) + tail.astype(F32))
         if problem.may_reflect:
             strengths = pairs.beta / (1.0 if problem.rule.l2norm else pairs.unit * pairs.unit)
-            stage.set_scales(STRAIN, exact.strain(problem, stage, strengths))
+            stage.set_scales(STRAIN, exact.strain(stage, strengths))
 
     return prepare
 
@@ -57,3 +57,12 @@ def find_peaks(problem: Problem, stage: Stage, bands: int) -> None:
     peaks = [peak(row_peaks(x) * factors, layout=STRIP.layout) for x in values]
     for band, largest in enumerate(peaks):
         stage.peaks[band] = largest
+
+
+def split_values(stage: Stage) -> None:
+    """Makes two bfloat16 terms of float16 values."""
+    strips = Strip(stage.values), Strip(stage.remainders)
+    for column in range(0, stage.values.shape[1], TILE):
+        terms = split(strips[0].get(column, TILE, F16).astype(F32), 2)
+        for strip, term in zip(strips, terms, strict=True):
+            strip.put(column, term)

@@ -1,6 +1,6 @@
-"""A warp that owns one stage of the ring.
+"""A warp that owns a stage of the ring, or two.
 
-When the workers have drained that, it sends their outputs off, fetches its next step and prepares
+When the workers have drained one, it sends their outputs off, fetches its next step and prepares
 it. The preparers also plan the steps, in turn and a little further ahead, so the tokens and states
 of the next job are on their way while this one is being worked on.
 """
@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.tiles import TILE
 from pallas_kernels.mosaic.warps import own_warp, sync_warp, warps_per_group
 from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.jobs import Job
-from pallas_kernels.prefill.prepare import begin_preparing, fetch_probes, find_peaks
+from pallas_kernels.prefill.prepare import begin_preparing, fetch_probes, find_peaks, split_values
 from pallas_kernels.prefill.problem import RESUMED
 from pallas_kernels.prefill.relay import Relay
 from pallas_kernels.prefill.ring import Ring
@@ -34,6 +34,8 @@ LEAD, STATE_LEAD = 1, 4
 
 class Preparer(NamedTuple):
     ring: Ring
+    #: How many there are. That divides the number of stages.
+    count: int
     claim: Callable[[jax.Array], Job]
     out: Ref
     pool: Ref
@@ -45,7 +47,7 @@ class Preparer(NamedTuple):
         It carries nothing from turn to turn, so the interpreter's one warp can take them all.
         """
         ring, stages = self.ring, self.ring.stages
-        stride = 1 if interpreting() else stages
+        stride = 1 if interpreting() else self.count
 
         def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             t, n = carry[0], carry[0] - stages - LEAD
@@ -55,7 +57,7 @@ class Preparer(NamedTuple):
             return t + stride, more
 
         first = jnp.int32(0) if interpreting() else own_warp() - ring.workers * warps_per_group()
-        more = jnp.where(first < stages, 1, -stages)
+        more = jnp.where(first < self.count, 1, -stages)
         lax.while_loop(lambda carry: carry[1] > stride - stages, turn, (first, more))
 
     def _plan(self, n: jax.Array) -> None:
@@ -98,9 +100,12 @@ class Preparer(NamedTuple):
         def fill() -> jax.Array:
             lax.cond(job.receives, receive, prepare) if relay else prepare()
             sync_warp()
-            bands = ring.plan(n).bands
-            for count in range(1, ring.workers + 1):
-                pl.when(bands == count)(functools.partial(find_peaks, problem, stage, count))
+            if problem.outputs:
+                bands = ring.plan(n).bands
+                for count in range(1, ring.workers + 1):
+                    pl.when(bands == count)(functools.partial(find_peaks, problem, stage, count))
+            elif stage.remainders is not None:
+                split_values(stage)
             publish()
             return jnp.int32(1)
 

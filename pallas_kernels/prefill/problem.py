@@ -34,8 +34,8 @@ class Problem:
     may_reflect: bool
     #: Whether the final states go to the pool.
     updates: bool = True
-    #: Without them, q is not read.
-    outputs: bool = True
+    #: Whether it finds a `Summary` of its steps, last first. Then q is not read.
+    summarizes: bool = False
 
     @classmethod
     def of(
@@ -48,6 +48,10 @@ class Problem:
     ) -> "Problem":
         sizes = Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0]
         return cls(*sizes, tokens[0].dtype, rule, rule.may_reflect(tokens.b is not None), updates)
+
+    @property
+    def outputs(self) -> bool:
+        return not self.summarizes
 
     @property
     def key_tiles(self) -> int:
@@ -65,7 +69,7 @@ class Problem:
 
     @property
     def key_dtype(self) -> Any:
-        return F16 if self.heads.kda else self.dtype
+        return F16 if self.heads.kda or self.summarizes else self.dtype
 
     def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
         """The windows of K columns, a tile each."""

@@ -1,8 +1,7 @@
 """Finds the state at the start of each piece of a sequence, so that the pieces can run at once.
 
-A run of steps is an affine map S -> S M + B. B is what the run makes of a zero state, and M what
-it makes of the identity with all values zero, so both come from the ordinary pipeline, for all
-pieces in parallel. Chaining the maps is then exact: nothing relies on old tokens having decayed.
+A run of steps is an affine map, and its `Summary` comes from the ordinary pipeline, for all pieces
+in parallel. Chaining the maps is then exact: nothing relies on old tokens having decayed.
 """
 
 import dataclasses
@@ -18,9 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Count, ceil_div, launch, unravel
-from pallas_kernels.mosaic.layouts import MMA
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.chain import Maps, read_band
 from pallas_kernels.prefill.jobs import Crew, Job
@@ -28,7 +25,8 @@ from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import STEP, Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer, zero_unused
 from pallas_kernels.prefill.ring import Memory
-from pallas_kernels.prefill.worker import Walk
+from pallas_kernels.prefill.summary import Summary
+from pallas_kernels.prefill.worker import Steps
 from pallas_kernels.spec import Array, Device, InPlace
 
 #: M must fit shared memory twice.
@@ -46,26 +44,23 @@ def useful_pieces(problem: Problem, device: Device) -> int:
 
 
 def summarize(problem: Problem, batch: Batch, pool: Array, pieces: int) -> Maps:
-    """M's bands follow B's. They lie past the values' last column, so their values are zero."""
-    problem = dataclasses.replace(problem, outputs=False)
+    """A block has two bands of the values. Each of its workers has a band of the keys."""
+    problem = dataclasses.replace(problem, summarizes=True)
     pipeline = Pipeline.of(problem, target.current().device, chunk_states=False)
-    bands, workers = problem.bands + problem.key_tiles, pipeline.workers
-    grid = problem.heads.HV, ceil_div(bands, workers)
+    workers = pipeline.workers
+    grid = problem.heads.HV, ceil_div(problem.bands, workers)
 
     def body(block: jax.Array, memory: Memory, batch: Batch, maps: Maps, pieces: Count) -> None:
         row, piece, head, part = unravel(block, (0, pieces - 1, *grid))
 
         def job() -> Job:
-            own = part * workers, jnp.minimum(bands - part * workers, workers)
-            return _piece(batch.sequence(row, pool), head, *own, piece, pieces)
+            sequence = batch.sequence(row, pool)
+            job = _piece(sequence, head, part * workers, jnp.int32(workers), piece, pieces)
+            return job._replace(step=sequence.steps - job.stop, stop=sequence.steps - job.step)
 
-        def serve(job: Job, band: jax.Array, _: None, walk: Walk) -> None:
-            rows, columns = MMA.indices(SQUARE)
-            rows += (band - problem.bands) * TILE
-            firsts = range(0, problem.key_width, TILE)
-            eye = [jnp.where(rows == columns + first, 1.0, 0.0) for first in firsts]
-            last = walk(Band.of(eye), lambda step, band: job.stop)
-            maps.write(row * (pieces - 1) + piece, head, band, last.values)
+        def serve(steps: Steps, _: None) -> None:
+            summary, link = Summary.of(steps), row * (pieces - 1) + piece
+            maps.write(link, head, steps.worker, steps.job.band, summary)
 
         pipeline.run(memory, batch, _only(job), serve)
 
@@ -93,12 +88,13 @@ def resume(
             own = part * each, jnp.minimum(problem.bands - part * each, each)
             return _piece(batch.sequence(row, pool), head, *own, piece, pieces)
 
-        def serve(job: Job, band: jax.Array, tile: Ref, walk: Walk) -> None:
+        def serve(steps: Steps, tile: Ref) -> None:
+            job, band = steps.job, steps.band
             writer, is_last = Writer(problem, results, pool, job, band, tile), piece == pieces - 1
 
             def advance() -> None:
                 first = read_band(starts.at[row * pieces + piece, head, band])
-                last = walk(Band.of(first), writer.before)
+                last = steps.walk(Band.of(first), writer.before)
                 pl.when(is_last)(lambda: writer.finish(last))
 
             lax.cond(job.sequence.live, advance, lambda: pl.when(is_last)(writer.zero_padding))

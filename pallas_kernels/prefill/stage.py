@@ -1,20 +1,23 @@
 """A prepared step in shared memory."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, scatter
-from pallas_kernels.mosaic.layouts import WARP, floats, iota
+from pallas_kernels.mosaic.layouts import MMA, WARP, floats, iota, load
 from pallas_kernels.mosaic.strips import Strip
-from pallas_kernels.mosaic.tiles import TILE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.prefill.problem import F16, STEP, Problem
 
 #: The rows of `scales`, with a number for each token: the factors of V and of K S^T in R, of Q S^T
-#: in O, and of O itself. Then GDN's decay since the step began, and the step's `exact.strain`.
+#: in O, and of O itself. Then the decay since the step began, and the step's `exact.strain`. Of
+#: KDA's decays there is only that of the slowest channel over the whole step, if anything needs it.
 SCALES = VALUE, KEY, QUERY, OUTPUT, DECAY, STRAIN = range(6)
 
 
@@ -34,6 +37,8 @@ class Stage(NamedTuple):
     #: For KDA: each channel's decay over the step, and a strip to work in.
     decays: Ref
     spare: Ref
+    #: A `Summary` takes its values as bfloat16. This is what that leaves of float16 ones.
+    remainders: Ref
 
     @classmethod
     def memory(cls, problem: Problem, stages: int, workers: int) -> "Stage":
@@ -41,6 +46,7 @@ class Stage(NamedTuple):
             return plgpu.SMEM((stages, count * STEP, width), dtype)
 
         width, kda = problem.key_width, problem.heads.kda
+        two_terms = problem.summarizes and problem.dtype == F16
         return cls(
             probes=strips(width, problem.key_dtype, 1 + problem.outputs),
             values=strips(workers * TILE, problem.dtype),
@@ -50,6 +56,7 @@ class Stage(NamedTuple):
             peaks=floats(stages, workers),
             decays=floats(stages, width) if kda else None,
             spare=strips(width) if kda else None,
+            remainders=strips(workers * TILE) if two_terms else None,
         )
 
     def at(self, index: Index) -> "Stage":
@@ -62,6 +69,17 @@ class Stage(NamedTuple):
     @property
     def q(self) -> Strip:
         return Strip(self.probes, STEP)
+
+    def by_token(self, row: int) -> jax.Array:
+        """A row of the `scales`, for the columns of a band."""
+        return load(self.scales.at[row, :STEP], MMA.per_column)
+
+    def decay(self, problem: Problem) -> Callable[[int], jax.Array]:
+        """Gives the step's decay of each tile of a band. Only GDN's is loaded at once."""
+        if problem.heads.kda:
+            return lambda i: MMA.load_columns(self.decays.at[pl.ds(i * TILE, TILE)], SQUARE)
+        rate = self.scales[DECAY, STEP - 1]
+        return lambda i: rate
 
     def set_scales(self, row: int, values: jax.Array) -> None:
         """From `LANES`."""

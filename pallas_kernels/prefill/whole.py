@@ -10,14 +10,13 @@ from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.jobs import Job
 from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.queue import Queue, Sizes
 from pallas_kernels.prefill.relay import Relay
 from pallas_kernels.prefill.results import Results, Writer, zero_unused
 from pallas_kernels.prefill.ring import Memory
-from pallas_kernels.prefill.worker import Walk
+from pallas_kernels.prefill.worker import Steps
 from pallas_kernels.spec import Array, InPlace
 
 
@@ -33,12 +32,13 @@ def whole(
     def body(block: jax.Array, memory: Memory, batch: Batch, queue: Queue, *refs: Any) -> None:
         pool, results, relay = refs
 
-        def serve(job: Job, band: jax.Array, tile: Ref, walk: Walk) -> None:
+        def serve(steps: Steps, tile: Ref) -> None:
+            job, band = steps.job, steps.band
             sequence, writer = job.sequence, Writer(problem, results, pool, job, band, tile)
 
             def advance() -> None:
                 first = sequence.initial(problem.band(pool.at[sequence.slot, job.head], band))
-                writer.finish(walk(Band.of(first), writer.before))
+                writer.finish(steps.walk(Band.of(first), writer.before))
 
             lax.cond(sequence.live, advance, writer.zero_padding)
 

@@ -19,10 +19,8 @@ from pallas_kernels.prefill.ring import Ring
 
 #: Gets a step of the sequence and the band before it. Returns the next step that it needs.
 Before = Callable[[jax.Array, Band], jax.Array]
-#: Takes a band through a job's steps.
-Walk = Callable[[Band, Before], Band]
-#: Gets a job, its band's number, a tile for chunk states, and a walk to take if it has steps.
-Serve = Callable[[Job, jax.Array, Ref, Walk], None]
+#: Gets a job's steps, which it must take if there are any, and a tile for chunk states.
+Serve = Callable[["Steps", Ref], None]
 
 
 class Worker(NamedTuple):
@@ -38,8 +36,7 @@ class Worker(NamedTuple):
         def do_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             job = ring.plan(first := carry[0])
             steps, is_own = job.steps, self.number < job.bands
-            walk = functools.partial(self._walk, job, first)
-            pl.when(is_own)(lambda: serve(job, job.band + self.number, tile, walk))
+            pl.when(is_own)(lambda: serve(Steps(ring, self.number, job, first), tile))
             end = first + jnp.maximum(steps, 1)  # A job without steps takes a stage too.
 
             @pl.loop(jnp.where(is_own, first + steps, first), end)
@@ -52,8 +49,22 @@ class Worker(NamedTuple):
         ring.wait(memory.filled, start := jnp.int32(0))
         lax.while_loop(lambda carry: ~carry[1], do_job, (start, ring.plan(start).is_over))
 
-    def _walk(self, job: Job, first: jax.Array, band: Band, before: Before) -> Band:
-        ring, offset = self.ring, first - job.step
+
+class Steps(NamedTuple):
+    """One worker's share of a job, whose steps are those of the ring from `first` on."""
+
+    ring: Ring
+    worker: jax.Array
+    job: Job
+    first: jax.Array
+
+    @property
+    def band(self) -> jax.Array:
+        return self.job.band + self.worker
+
+    def walk(self, band: Band, before: Before) -> Band:
+        ring, job, first = self.ring, self.job, self.first
+        offset = first - job.step
 
         def some_steps(carry: tuple[jax.Array, Band]) -> tuple[jax.Array, Band]:
             (n, band), step = carry, carry[0] - offset
@@ -72,13 +83,13 @@ class Worker(NamedTuple):
         A lone warp pays for every instruction and branch, so that loop has as few as can be.
         """
         ring, problem, memory = self.ring, self.ring.problem, self.ring.memory
-        place = band_place(self.number)
+        place = band_place(self.worker)
 
         def look_at(n: jax.Array, band: Band) -> Outlook:
             if interpreting():  # It cannot look at a barrier without waiting.
                 return lambda: (jnp.bool_(False), band.top)
             usable, stage = ring.is_passed(memory.filled, n), ring.stage(n)
-            outlook = band.outlook(problem, stage, self.number)
+            outlook = band.outlook(problem, stage, self.worker)
             usable = usable & ~exact.is_strained(stage) if problem.may_reflect else usable
 
             def conclude() -> tuple[jax.Array, jax.Array]:
@@ -95,7 +106,7 @@ class Worker(NamedTuple):
             return goes_on, n + 1, band
 
         def usually() -> tuple[jax.Array, Band]:
-            first = jnp.bool_(True), n, band.ready_for(problem, ring.stage(n), self.number, step)
+            first = jnp.bool_(True), n, band.ready_for(problem, ring.stage(n), self.worker, step)
             return lax.while_loop(lambda carry: carry[0], usual_step, first)[1:]
 
         def exactly() -> tuple[jax.Array, Band]:

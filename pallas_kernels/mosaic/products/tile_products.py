@@ -21,7 +21,7 @@ from pallas_kernels.mosaic.intrinsics import KEEP_ORDER, ptx_function, run_ptx, 
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, THREADS
 from pallas_kernels.mosaic.registers import elements_of, from_elements, words_of
 from pallas_kernels.mosaic.target import has, interpreting
-from pallas_kernels.mosaic.tiles import SQUARE, TILE_TYPE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
 
 T = TypeVar("T")
 Shapes = Sequence[tuple[int, ...]]
@@ -53,6 +53,19 @@ def begin_wide(
     offsets = [16 * 128 * step for step in range(4 * len(lefts))]
     right = Right(rights.at[0], TILE_TYPE, offsets, size_of(rights.at[0]))
     return issue(lefts, right, [SQUARE] * count, starts or [])
+
+
+def begin_across(
+    lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Array] = ()
+) -> list[Any]:
+    """As `begin_wide`, for the sum of each of `lefts` times the transpose of one of `rights`."""
+    count = rights.shape[1] // TILE
+    if interpreting():
+        terms = (jnp.dot(x, rights[i].T, preferred_element_type=F32) for i, x in enumerate(lefts))
+        return jnp.split(sum(terms, jnp.concatenate(starts, axis=1) if starts else 0.0), count, 1)
+    size = size_of(rights.at[0])
+    offsets = [i * size + 32 * step for i in range(len(lefts)) for step in range(4)]
+    return issue(lefts, Right(rights.at[0], TILE_TYPE, offsets, None), [SQUARE] * count, starts)
 
 
 def issue(
