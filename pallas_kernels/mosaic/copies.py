@@ -49,7 +49,7 @@ class Barriers:
     copies: int = 0
     warpgroups: int = 0
     #: Of those that `warp_arrives`. To the interpreter a warpgroup is one warp.
-    warps: int = 0
+    warps: Any = 0
 
     def scratch(self) -> Any:
         if interpreting():
@@ -62,20 +62,20 @@ class Barriers:
         engine = has("TMA")
         arrivals = self.copies * (1 if engine else THREADS) + THREADS * self.warpgroups + self.warps
 
-        def initialize(_: Any, words: ir.Value) -> None:
+        def initialize(_: Any, words: ir.Value, count: Any) -> None:
             first, i32 = _pointer(words), ir.IntegerType.get_signless(32)
             with one_thread():
                 for i in range(self.count):
                     barrier = mgpu.utils.getelementptr(first, [2 * i], i32)
                     if again:
                         run_ptx("mbarrier.inval.shared.b64 [$0];", [barrier], "r,~{memory}")
-                    nvvm.mbarrier_init(barrier, mgpu.c(arrivals, i32))
+                    nvvm.mbarrier_init(barrier, count.registers.item())
             if engine:
                 nvvm.fence_mbarrier_init()
             gpu.barrier()
 
         if not interpreting():
-            plgpu.inline_mgpu(arg_types=(_REF,))(initialize)(ref)
+            plgpu.inline_mgpu(arg_types=(_REF, SCALAR))(initialize)(ref, jnp.asarray(arrivals, I32))
 
 
 def wait(barrier: Ref, passed: Index) -> None:
@@ -129,6 +129,15 @@ def warp_arrives(barrier: Ref) -> None:
     ptx = f"""{{
         .reg .b32 t; .reg .pred p; bar.warp.sync -1; {one} @p mbarrier.arrive.shared.b64 _, [$0];
     }}"""
+    ptx_function(ptx, "r,~{memory}", _REF)(barrier)
+
+
+def stand_in(barrier: Ref) -> None:
+    """On a GPU, one warp arrives for the four of a warpgroup that has nothing to hand over."""
+    ptx = """{
+        .reg .b32 t; .reg .pred p; mov.b32 t, %laneid; setp.lt.u32 p, t, 4;
+        @p mbarrier.arrive.shared.b64 _, [$0];
+    }"""
     ptx_function(ptx, "r,~{memory}", _REF)(barrier)
 
 

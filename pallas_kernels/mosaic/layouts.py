@@ -87,6 +87,15 @@ SINGLES = Tile(
         vector_dim=-1,
     )
 )
+#: The same rows, after `trade_pairs`. A thread has four neighbours in every 16 columns.
+FOURS = Tile(
+    plgpu.Layout.TILED(
+        plgpu.Tiling(((64, 16), (16, 16), (8, 16), (8,), (4,))),
+        warp_dims=(-8,),
+        lane_dims=(-4, -2, -3),
+        vector_dim=-1,
+    )
+)
 #: The same rows, and of every 32 columns eight neighbours in place of four scattered pairs.
 #: Shared memory serves those in fewer and wider accesses, without conflicts.
 EIGHTS = Tile(

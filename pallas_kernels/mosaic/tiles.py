@@ -1,5 +1,6 @@
 """Tiles of 64 x 64, in shared memory and in the registers of the tensor cores' layout."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -12,9 +13,15 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.compat import Layout, Ref
 from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, swizzle_transforms, swizzled
+from pallas_kernels.mosaic.layouts import BF16, F32, FOURS, MMA, Tile, swizzle_transforms, swizzled
 from pallas_kernels.mosaic.products.tensor_cores import narrow
-from pallas_kernels.mosaic.registers import elements_of, from_words, words_of
+from pallas_kernels.mosaic.registers import (
+    elements_of,
+    from_elements,
+    from_words,
+    relabel,
+    words_of,
+)
 from pallas_kernels.mosaic.target import has, interpreting
 
 TILE = 64
@@ -58,6 +65,28 @@ def put(tile: Ref, value: jax.Array) -> None:
         run_ptx(ptx, [*words_of(array), mgpu.utils.memref_ptr(memref)], "r," * 17 + "~{memory}")
 
     run(tile, value)
+
+
+def trade_pairs(x: jax.Array, source: Tile, target: Tile) -> jax.Array:
+    """Takes a float32 tile from `MMA` to `FOURS`, or back. It then moves in half the accesses."""
+    if interpreting():
+        return x
+    ptx = """{
+        .reg .b32 t, a, b; .reg .pred odd; mov.b32 t, %laneid; and.b32 t, t, 1;
+        setp.ne.u32 odd, t, 0; selp.b32 a, $4, $6, odd; selp.b32 b, $5, $7, odd;
+        shfl.sync.bfly.b32 a, a, 1, 31, -1; shfl.sync.bfly.b32 b, b, 1, 31, -1;
+        selp.b32 $0, a, $4, odd; selp.b32 $1, b, $5, odd;
+        selp.b32 $2, $6, a, odd; selp.b32 $3, $7, b, odd;
+    }"""
+    result = plgpu.ShapeDtypeStruct(SQUARE, F32, layout=FOURS.layout)
+
+    @plgpu.inline_mgpu(arg_types=(FOURS.layout,), return_type=result)
+    def run(_: Any, array: Any) -> Any:
+        own, constraints = elements_of(array), "=f,=f,=f,=f,f,f,f,f"
+        fours = (run_ptx(ptx, own[i : i + 4], constraints) for i in range(0, len(own), 4))
+        return from_elements([*itertools.chain(*fours)], result)
+
+    return relabel(run(relabel(x, source.layout, FOURS.layout)), FOURS.layout, target.layout)
 
 
 def scaled(x: jax.Array, weight: jax.Array, plus_one: bool) -> jax.Array:

@@ -83,15 +83,14 @@ class Window(NamedTuple):
             matrix, index, inside = self._elements(tile, value.shape)
             scatter(matrix, index, value, inside, tile.layout)
 
-    def prefetch(self) -> None:
+    def prefetch(self, widest: int | None = None) -> None:
         """One warp starts moving up to 16 rows of 16-bit numbers into the L2 cache.
 
-        The window must have a row and a column.
+        The window must have a row and a column. Unless its width is static, it is up to `widest`.
         """
         lane = iota(WARP)
         row = self.row + jnp.minimum(lane >> 1, self.rows - 1)
-        widest = self.columns if isinstance(self.columns, int) else 2 * TILE
-        for first in range(0, widest, 2 * TILE):
+        for first in range(0, widest or self.columns, 2 * TILE):
             column = jnp.minimum(first + (lane & 1) * (2 * TILE - 1), self.columns - 1)
             prefetch_at(self.matrix, [row, self.column + column], per_thread(WARP))
 

@@ -101,12 +101,15 @@ def advance(
     values = Strip(stage.values).get_band(place, problem.dtype)
     weights, key_weights = scales(VALUE), scales(KEY)
     factors: Any = None if kda else scales(QUERY)
-    probes = begin_inner([narrow(x, problem.key_dtype) for x in tiles], stage.probes)
+    rounded = [narrow(x, problem.key_dtype) for x in tiles]
+    first = compute_here(tiles[0] * decay(0))  # Rounding leaves every other turn free for this.
+    probes = begin_inner(rounded, stage.probes)
     weights = compute_here(weights)
 
     conclude = look()
     values = widen(values, MMA.layout) * MMA.columns(weights * band.inverse, shape)
-    tiles, values = compute_here(([x * decay(i) for i, x in enumerate(tiles)], values))
+    tiles = [first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))]
+    tiles, values = compute_here((tiles, values))
 
     predicted, *old = finish(probes)
     rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)

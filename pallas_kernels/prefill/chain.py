@@ -66,15 +66,15 @@ class Maps(NamedTuple):
         self, link: jax.Array, head: jax.Array, keys: jax.Array, first: jax.Array, summary: Summary
     ) -> None:
         """Of one tile of the `keys`, and of the bands from `first` on."""
-        bands, count = self.offsets.shape[2:4]
+        bands = self.offsets.shape[2]
         columns, rows = SINGLES.indices(SQUARE)
         for i, value in enumerate(summary.offsets):
-            tile = self.offsets.at[link, head, jnp.minimum(first + i, bands - 1), keys % count]
-            own = (rows >= 0) & (first + i < bands) & (keys < count)
+            tile = self.offsets.at[link, head, jnp.minimum(first + i, bands - 1), keys]
+            own = (rows >= 0) & (first + i < bands)
             value = relabel(value, MMA.layout, SINGLES.layout)
             scatter(tile, _in_strips(rows, columns), value, own, SINGLES.layout)
 
-        @pl.when((first == 0) & (keys < count))
+        @pl.when(first == 0)
         def _linear() -> None:
             for i, value in enumerate(summary.linear.values):
                 for j, term in enumerate(split(value, TERMS)):

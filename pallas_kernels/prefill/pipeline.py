@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs
-from pallas_kernels.mosaic.launch import ceil_div, shared_bytes, warpgroup
-from pallas_kernels.mosaic.layouts import THREADS, WARP
+from pallas_kernels.mosaic.launch import Count, shared_bytes, warpgroup
 from pallas_kernels.mosaic.target import has, interpreting
+from pallas_kernels.mosaic.warps import own_warp, warps_per_group
 from pallas_kernels.prefill.jobs import Job
 from pallas_kernels.prefill.preparer import Preparer
 from pallas_kernels.prefill.problem import Batch, Problem
@@ -23,18 +25,18 @@ from pallas_kernels.spec import Device
 
 #: The registers of an SM for each thread of a warpgroup, and those that a preparer needs.
 REGISTERS, PREPARER_REGISTERS = 512, 104
-#: The numbers of stages and of preparers, and with those of workers, best first.
-RINGS = [*((n, n) for n in range(8, 4, -1)), (8, 4), (4, 4), (3, 3)]
-SIZES = [*((2, *x) for x in RINGS), *((1, *x) for x in (*RINGS, (2, 2)))]
+#: The numbers of stages, and of the warpgroups that fill them. With those of workers, best first.
+RINGS = [*((n, 2) for n in range(8, 4, -1)), (8, 1), (4, 1), (3, 1)]
+SIZES = [*((2, *x) for x in RINGS), *((1, *x) for x in (*RINGS, (2, 1)))]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     problem: Problem
-    #: Warpgroups.
+    #: Warpgroups, of which a launch may use fewer. The others then prepare too.
     workers: int
     stages: int
-    #: Warps.
+    #: Warpgroups.
     preparers: int
     chunk_states: bool
 
@@ -47,16 +49,18 @@ class Pipeline:
     @property
     def warpgroups(self) -> int:
         """In the interpreter one takes all the preparers' turns."""
-        return self.workers + (1 if interpreting() else self._preparers)
+        return self.workers + (1 if interpreting() else self.preparers)
 
-    def memory(self) -> Memory:
-        return Memory.of(self.problem, self.stages, self.workers, self.chunk_states).with_barriers()
+    def memory(self, workers: int) -> Memory:
+        memory = Memory.of(self.problem, self.stages, self.workers, self.chunk_states)
+        return memory.with_barriers(workers)
 
     def run(
         self,
         memory: Memory,
+        workers: Count,
         batch: Batch,
-        claim: Callable[[jax.Array], Job],
+        claim: Callable[[bool], Job],
         serve: Serve,
         out: Ref = None,
         at_first: Callable[[jax.Array], None] = lambda worker: None,
@@ -68,30 +72,28 @@ class Pipeline:
         While the first step is being prepared, the workers call `at_first`. States are prefetched
         from the `pool`, if it is given.
         """
-        memory.initialize()
+        warps = jnp.minimum((self.warpgroups - workers) * warps_per_group(), self.stages)
+        memory.initialize(workers, warps := 1 if interpreting() else warps)
         await_inputs()
-        ring, role = Ring(self.problem, batch, memory), warpgroup(self.warpgroups)
+        ring, group = Ring(self.problem, batch, memory), warpgroup(self.warpgroups)
+        worker = self.warpgroups - 1 - group  # A scheduler prefers the last of its warps.
         each, own = REGISTERS // self.warpgroups // 8 * 8, self._worker_registers(has("wgmma"))
-        spare = (each * self.warpgroups - self.workers * own) // self._preparers // 8 * 8
+        spare = (each * self.warpgroups - self.workers * own) // self.preparers // 8 * 8
         uneven = own > each and has("wgmma") and not interpreting()
 
         def work() -> None:
             if uneven:
                 plgpu.set_max_registers(own, action="increase")
-            at_first(role)
-            Worker(ring, role).run(serve)
+            at_first(worker)
+            Worker(ring, worker).run(serve)
 
         def prepare() -> None:
             if uneven:
                 plgpu.set_max_registers(spare, action="decrease")
-            Preparer(ring, self.preparers, claim, out, pool, relay).run()
+            warp = group if interpreting() else own_warp()
+            pl.when(warp < warps)(lambda: Preparer(ring, warps, claim, out, pool, relay).run(warp))
 
-        lax.cond(role < self.workers, work, prepare)
-
-    @property
-    def _preparers(self) -> int:
-        """Their warpgroups."""
-        return ceil_div(self.preparers, THREADS // WARP)
+        lax.cond(worker < workers, work, prepare)
 
     def _worker_registers(self, wgmma: bool) -> int:
         """For a band and a step's tokens. wgmma needs the band's rounded copy all at once."""
@@ -101,6 +103,6 @@ class Pipeline:
     def _fits(self, device: Device) -> bool:
         """Only Hopper can give its roles different numbers of registers."""
         own = self._worker_registers(wgmma := device.has("wgmma"))
-        registers = self.workers * own + self._preparers * (PREPARER_REGISTERS if wgmma else own)
+        registers = self.workers * own + self.preparers * (PREPARER_REGISTERS if wgmma else own)
         memory = Memory.of(self.problem, self.stages, self.workers, self.chunk_states)
         return registers <= REGISTERS and shared_bytes(memory) + 3 * 1024 < device.smem_bytes

@@ -1,8 +1,11 @@
 """What a step needs that does not depend on the state. One warp does all of it."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.blocks import BLOCK, ROWS, STRIP, row_peaks
 from pallas_kernels.mosaic.layouts import F32
@@ -12,7 +15,7 @@ from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import TILE, peak
 from pallas_kernels.mosaic.warps import sync_warp
-from pallas_kernels.mosaic.windows import drain_fetches
+from pallas_kernels.mosaic.windows import drain_fetches, publish
 from pallas_kernels.prefill import exact, gdn, kda
 from pallas_kernels.prefill.inverse import invert
 from pallas_kernels.prefill.problem import F16, Problem, Span
@@ -50,8 +53,18 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
     return prepare
 
 
-def find_peaks(problem: Problem, stage: Stage, bands: int) -> None:
-    """Once the values and their factors are in the `stage`, and the warp has synchronised."""
+def complete(problem: Problem, stage: Stage, bands: jax.Array) -> None:
+    """Makes a `stage` ready for the workers, once its values and their factors are there."""
+    sync_warp()
+    if problem.outputs:
+        for count in range(1, stage.peaks.shape[0] + 1):
+            pl.when(bands == count)(functools.partial(_find_peaks, problem, stage, count))
+    elif stage.remainders is not None:
+        _split_values(stage)
+    publish()
+
+
+def _find_peaks(problem: Problem, stage: Stage, bands: int) -> None:
     factors = STRIP.load_rows(stage.scales.at[VALUE, :ROWS], (ROWS, 8))
     values = [Strip(stage.values).get(band * TILE, TILE, problem.dtype) for band in range(bands)]
     peaks = [peak(row_peaks(x) * factors, layout=STRIP.layout) for x in values]
@@ -59,7 +72,7 @@ def find_peaks(problem: Problem, stage: Stage, bands: int) -> None:
         stage.peaks[band] = largest
 
 
-def split_values(stage: Stage) -> None:
+def _split_values(stage: Stage) -> None:
     """Makes two bfloat16 terms of float16 values."""
     strips = Strip(stage.values), Strip(stage.remainders)
     for column in range(0, stage.values.shape[1], TILE):

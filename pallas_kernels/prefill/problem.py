@@ -13,9 +13,9 @@ from pallas_kernels.mosaic.blocks import ROWS
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
-from pallas_kernels.mosaic.layouts import F32, MMA, full
+from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, full
 from pallas_kernels.mosaic.target import is_live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, trade_pairs
 from pallas_kernels.mosaic.windows import Window, part
 from pallas_kernels.spec import Array, Heads, ReadyTokens, Rule, Saves, Tokens, is_sound
 
@@ -186,7 +186,7 @@ class Sequence(NamedTuple):
         """The first state of a live sequence, in the `windows` of its slot."""
 
         def read() -> list[jax.Array]:
-            return [window.read(MMA).astype(F32) for window in windows]
+            return [trade_pairs(x.read(FOURS).astype(F32), FOURS, MMA) for x in windows]
 
         def fill() -> list[jax.Array]:
             value = jnp.where(self.origin == FRESH, 0.0, jnp.nan)

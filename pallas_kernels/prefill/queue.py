@@ -105,11 +105,11 @@ class Queue(NamedTuple):
         jobs = problem.sequences * sizes.heads * (sizes.bands + MOST_SENDERS)
         return cls(InPlace(made[0]), Live(min(sizes.sms, jobs))), InPlace(made[1])
 
-    def claim(self, sizes: Sizes, batch: Batch, pool: Ref, is_first: jax.Array) -> Job:
+    def claim(self, sizes: Sizes, batch: Batch, pool: Ref, is_first: bool) -> Job:
         """Neighbouring tickets have the heads of one key head, which then share it in L2."""
         long, listed, senders, receivers, bits = (self.words[i] for i in HEADER[LONG:])
-        ticket = take_ticket(self.words.at[jnp.where(is_first, FIRSTS, LATERS)])
-        ticket += jnp.where(is_first, 0, self.blocks)
+        ticket = take_ticket(self.words.at[FIRSTS if is_first else LATERS])
+        ticket += 0 if is_first else self.blocks
         later = ticket - long * sizes.heads * (senders + receivers)
         in_crew = later < 0
         ticket, senders = jnp.where(in_crew, ticket, later), jnp.where(in_crew, senders, 0)

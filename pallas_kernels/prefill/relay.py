@@ -33,9 +33,13 @@ class Relay(NamedTuple):
         like = like if problem.heads.kda else like._replace(probes=None)
         return cls(Stage(*(x and Output(x.shape, x.dtype) for x in like)), counters)
 
-    def send(self, job: Job, stage: Stage) -> None:
-        counter, before, pairs = self._place(job, stage)
+    def await_place(self, job: Job, stage: Stage) -> None:
+        counter, before, _ = self._place(job, stage)
         pl.when(before > 0)(lambda: handover.await_count(counter, before, receives=False))
+
+    def send(self, job: Job, stage: Stage) -> None:
+        """After `await_place`."""
+        counter, _, pairs = self._place(job, stage)
         sync_warp()
         handover.send(pairs)
         handover.add_one(counter, sent=True)

@@ -12,9 +12,19 @@ from pallas_kernels.common.sequences import Packing, share
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
-from pallas_kernels.mosaic.layouts import I32, MMA, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.layouts import (
+    FOURS,
+    I32,
+    MMA,
+    THREADS,
+    WARP,
+    full,
+    iota,
+    load,
+    per_thread,
+)
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, put
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, put, trade_pairs
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_max
 from pallas_kernels.mosaic.windows import LINES, OWN_LINES, Window, part
 from pallas_kernels.prefill.advance import Band
@@ -108,7 +118,7 @@ class Writer:
 
     def _store(self, band: Band, states: Ref, index: jax.Array) -> None:
         for window, value in zip(self._state(states, index), band.values, strict=True):
-            window.write(value, MMA)
+            window.write(trade_pairs(value, MMA, FOURS), FOURS)
 
     def _state(self, states: Ref, index: jax.Array) -> list[Window]:
         return self.problem.band(states.at[index, self.job.head], self.band)

@@ -1,15 +1,18 @@
 """What the roles of a block share. Its steps are numbered through all its jobs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.launch import Count
 from pallas_kernels.mosaic.layouts import I32
+from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.warps import warps_per_group
 from pallas_kernels.prefill.jobs import JOB_WORDS, Job
@@ -30,6 +33,8 @@ class Memory(NamedTuple):
     planned: Ref = None
     filled: Ref = None
     drained: Ref = None
+    #: The preparers pass this one once, when they have received all that a crew sends them.
+    received: Ref = None
 
     @classmethod
     def of(cls, problem: Problem, stages: int, workers: int, chunk_states: bool) -> "Memory":
@@ -38,23 +43,25 @@ class Memory(NamedTuple):
             Stage.memory(problem, stages, workers), plgpu.SMEM((PLANS, JOB_WORDS), I32), staging
         )
 
-    def with_barriers(self) -> "Memory":
-        return Memory(*self[:3], *(x.scratch() for x in self._barriers))
+    def with_barriers(self, workers: int) -> "Memory":
+        return Memory(*self[:3], *(x.scratch() for x in self._barriers(workers, 1)))
 
-    def initialize(self) -> None:
-        for barriers, ref in zip(self._barriers, self[3:], strict=True):
+    def initialize(self, workers: Count, preparers: Count) -> None:
+        for barriers, ref in zip(self._barriers(workers, preparers), self[3:], strict=True):
             barriers.initialize(ref)
 
-    @property
-    def _barriers(self) -> list[copies.Barriers]:
-        stages, workers = self.stages.peaks.shape
-        return [copies.Barriers(stages, warps=x) for x in (1, 1, workers * warps_per_group())]
+    def _barriers(self, workers: Count, preparers: Count) -> list[copies.Barriers]:
+        counts, stages = (1, 1, workers * warps_per_group()), self.stages.peaks.shape[0]
+        ring = [copies.Barriers(stages, warps=count) for count in counts]
+        return [*ring, copies.Barriers(warps=preparers)]
 
 
 class Ring(NamedTuple):
     problem: Problem
     batch: Batch
     memory: Memory
+    #: The steps after the block's first that share its plan, as a receiver's do.
+    skipped: Any = 0
 
     @property
     def stages(self) -> int:
@@ -67,11 +74,41 @@ class Ring(NamedTuple):
     def stage(self, n: jax.Array) -> Stage:
         return self.memory.stages.at(self._turn(n)[1])
 
+    def after(self, first: Job) -> "Ring":
+        """For a block with that `first` job."""
+        return self._replace(skipped=jnp.where(first.receives, jnp.maximum(first.stop - 1, 0), 0))
+
+    def rests(self, first: Job) -> jax.Array:
+        """Whether the second worker sleeps through that job, from its second step on.
+
+        It has no band, and to follow the steps would take time from the worker that has one. Only
+        a GPU does so, because the interpreter lets nobody miss a barrier's turn.
+        """
+        return first.receives & (first.bands < self.workers)
+
     def plan(self, n: jax.Array) -> Job:
-        return Job.read(self.memory.plans.at[n & (PLANS - 1)], self.batch.saves is not None)
+        job = Job.read(self._plan_words(n), self.batch.saves is not None)
+        return job._replace(step=job.step + jnp.where(n > self.skipped, 0, n))
 
     def write_plan(self, n: jax.Array, job: Job) -> None:
-        job.write(self.memory.plans.at[n & (PLANS - 1)])
+        job.write(self._plan_words(n))
+        self.arrive(self.memory.planned, n - self.skipped)
+
+    def await_plan(self, n: jax.Array) -> None:
+        self.wait(self.memory.planned, n - self.skipped)
+
+    def await_stage(self, n: jax.Array) -> None:
+        """Until the workers have left the stage of step n."""
+        pl.when(n >= self.stages)(lambda: self.wait(self.memory.drained, n - self.stages))
+
+    def send_outputs(self, n: jax.Array, old: Job, out: Ref) -> None:
+        """Those of the `old` step, if there was one, which had the stage of step n."""
+        window = self.span(old).output(out, old.band, old.bands)
+        Strip(self.stage(n).values).send(window, jnp.where(n >= self.stages, old.bands, 0))
+
+    def fetch_values(self, n: jax.Array, job: Job) -> None:
+        """They take the place of the outputs."""
+        Strip(self.stage(n).values).fetch(self.span(job).v(job.band, job.bands), job.bands)
 
     def span(self, job: Job) -> Span:
         return job.span(self.problem, self.batch)
@@ -86,6 +123,13 @@ class Ring(NamedTuple):
 
     def arrive(self, barriers: Ref, n: jax.Array) -> None:
         copies.warp_arrives(barriers.at[self._turn(n)[1]])
+
+    def stand_in(self, n: jax.Array) -> None:
+        """For a worker that `rests`."""
+        copies.stand_in(self.memory.drained.at[self._turn(n)[1]])
+
+    def _plan_words(self, n: jax.Array) -> Ref:
+        return self.memory.plans.at[jnp.maximum(n - self.skipped, 0) & (PLANS - 1)]
 
     def _turn(self, n: jax.Array) -> tuple[jax.Array, jax.Array]:
         """How often the ring has gone round before a step, and that step's place."""

@@ -25,6 +25,7 @@ from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import STEP, Batch, Problem, Sequence
 from pallas_kernels.prefill.results import Results, Writer, zero_unused
 from pallas_kernels.prefill.ring import Memory
+from pallas_kernels.prefill.stage import SUMMARIZED_BANDS
 from pallas_kernels.prefill.summary import Summary
 from pallas_kernels.prefill.worker import Steps
 from pallas_kernels.spec import Array, Device, InPlace
@@ -44,28 +45,31 @@ def useful_pieces(problem: Problem, device: Device) -> int:
 
 
 def summarize(problem: Problem, batch: Batch, pool: Array, pieces: int) -> Maps:
-    """A block has two bands of the values. Each of its workers has a band of the keys."""
-    problem = dataclasses.replace(problem, summarizes=True)
-    pipeline = Pipeline.of(problem, target.current().device, chunk_states=False)
-    workers = pipeline.workers
-    grid = problem.heads.HV, ceil_div(problem.bands, workers)
+    """A block has some bands of the values, and each of its workers a band of the keys."""
+    problem, bands = dataclasses.replace(problem, summarizes=True), SUMMARIZED_BANDS
+    pipeline = Pipeline.of(problem, target.current().device, False, problem.key_tiles)
+    grid = problem.heads.HV, ceil_div(problem.bands, bands)
+    jobs = problem.sequences * (pieces - 1) * math.prod(grid)
+    each = _workers(pipeline, jobs * problem.key_tiles)
 
-    def body(block: jax.Array, memory: Memory, batch: Batch, maps: Maps, pieces: Count) -> None:
-        row, piece, head, part = unravel(block, (0, pieces - 1, *grid))
+    def body(block: jax.Array, memory: Memory, batch: Batch, maps: Maps, *sizes: Count) -> None:
+        pieces, each = sizes
+        parts = lax.div(problem.key_tiles, each)
+        row, piece, head, values, keys = unravel(block, (0, pieces - 1, *grid, parts))
 
         def job() -> Job:
             sequence = batch.sequence(row, pool)
-            job = _piece(sequence, head, part * workers, jnp.int32(workers), piece, pieces)
+            job = _piece(sequence, head, values * bands, jnp.int32(bands), piece, pieces)
             return job._replace(step=sequence.steps - job.stop, stop=sequence.steps - job.step)
 
         def serve(steps: Steps, _: None) -> None:
-            summary, link = Summary.of(steps), row * (pieces - 1) + piece
-            maps.write(link, head, steps.worker, steps.job.band, summary)
+            band, link = keys * each + steps.worker, row * (pieces - 1) + piece
+            maps.write(link, head, band, steps.job.band, Summary.of(steps, band))
 
-        pipeline.run(memory, batch, _only(job), serve)
+        pipeline.run(memory, each, batch, _only(job), serve)
 
-    buffers = pipeline.memory(), batch, Maps.of(problem, pieces), Live(pieces)
-    blocks = problem.sequences * (pieces - 1) * math.prod(grid)
+    buffers = pipeline.memory(each), batch, Maps.of(problem, pieces), Live(pieces), Live(each)
+    blocks = jobs * problem.key_tiles // each
     size: dict[str, Any] = {"blocks": blocks, "warpgroups": pipeline.warpgroups}
     return Maps(*launch(body, *buffers, name="prefill_summarize", **size))
 
@@ -76,7 +80,7 @@ def resume(
     """Takes each band of each piece from its entry of `starts` through its steps."""
     device, heads = target.current().device, problem.sequences * pieces * problem.heads.HV
     pipeline = Pipeline.of(problem, device, results.states is not None, problem.bands)
-    each = 1 if heads * problem.bands <= device.sms else pipeline.workers
+    each = _workers(pipeline, heads * problem.bands)
     blocks = heads * ceil_div(problem.bands, each)
 
     def body(block: jax.Array, memory: Memory, batch: Batch, *refs: Any) -> None:
@@ -100,14 +104,26 @@ def resume(
             lax.cond(job.sequence.live, advance, lambda: pl.when(is_last)(writer.zero_padding))
 
         def zero(worker: jax.Array) -> None:
-            own, count = block * pipeline.workers + worker, blocks * pipeline.workers
+            own, count = block * each + worker, blocks * each
             zero_unused(problem, results, batch.packing, own, count)
 
-        pipeline.run(memory, batch, _only(job), serve, results.out, zero)
+        pipeline.run(memory, each, batch, _only(job), serve, results.out, zero)
 
-    buffers = pipeline.memory(), batch, pool, results, starts, *map(Live, (pieces, each, blocks))
+    buffers = (
+        pipeline.memory(each),
+        batch,
+        pool,
+        results,
+        starts,
+        *map(Live, (pieces, each, blocks)),
+    )
     size: dict[str, Any] = {"blocks": blocks, "warpgroups": pipeline.warpgroups}
     return launch(body, *buffers, name="prefill_resume", **size)
+
+
+def _workers(pipeline: Pipeline, bands: int) -> int:
+    """For each block. So many `bands` may have an SM each."""
+    return 1 if bands <= target.current().device.sms else pipeline.workers
 
 
 def _piece(sequence: Sequence, head: Any, band: Any, bands: Any, piece: Any, pieces: Any) -> Job:
@@ -117,12 +133,6 @@ def _piece(sequence: Sequence, head: Any, band: Any, bands: Any, piece: Any, pie
     return Job(head, band, bands, step, stop, Crew(*[jnp.int32(0)] * 4), sequence)
 
 
-def _only(find: Callable[[], Job]) -> Callable[[jax.Array], Job]:
+def _only(find: Callable[[], Job]) -> Callable[[bool], Job]:
     """A block of a piece has one job."""
-
-    def claim(is_first: jax.Array) -> Job:
-        job = find()
-        bands, step, stop = (jnp.where(is_first, x, 0) for x in (job.bands, job.step, job.stop))
-        return job._replace(bands=bands, step=step, stop=stop)
-
-    return claim
+    return lambda is_first: find() if is_first else jax.tree.map(jnp.zeros_like, find())

@@ -19,6 +19,8 @@ from pallas_kernels.prefill.problem import F16, STEP, Problem
 #: in O, and of O itself. Then the decay since the step began, and the step's `exact.strain`. Of
 #: KDA's decays there is only that of the slowest channel over the whole step, if anything needs it.
 SCALES = VALUE, KEY, QUERY, OUTPUT, DECAY, STRAIN = range(6)
+#: The bands of values that a `Summary` has the registers for.
+SUMMARIZED_BANDS = 2
 
 
 class Stage(NamedTuple):
@@ -46,17 +48,18 @@ class Stage(NamedTuple):
             return plgpu.SMEM((stages, count * STEP, width), dtype)
 
         width, kda = problem.key_width, problem.heads.kda
+        bands = SUMMARIZED_BANDS if problem.summarizes else workers
         two_terms = problem.summarizes and problem.dtype == F16
         return cls(
             probes=strips(width, problem.key_dtype, 1 + problem.outputs),
-            values=strips(workers * TILE, problem.dtype),
+            values=strips(bands * TILE, problem.dtype),
             to_state=strips(width),
             to_output=strips(TILE) if problem.outputs else None,
             scales=floats(stages, len(SCALES), WARP),
             peaks=floats(stages, workers),
             decays=floats(stages, width) if kda else None,
             spare=strips(width) if kda else None,
-            remainders=strips(workers * TILE) if two_terms else None,
+            remainders=strips(bands * TILE) if two_terms else None,
         )
 
     def at(self, index: Index) -> "Stage":

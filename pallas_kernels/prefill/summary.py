@@ -24,7 +24,7 @@ from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
 from pallas_kernels.prefill import exact
 from pallas_kernels.prefill.advance import MEASURED_STEPS, Band
 from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
-from pallas_kernels.prefill.stage import DECAY, KEY, VALUE, Stage
+from pallas_kernels.prefill.stage import DECAY, KEY, SUMMARIZED_BANDS, VALUE, Stage
 from pallas_kernels.prefill.worker import Steps
 
 #: M never grows in a usual step. Its peak returns to the first once it has decayed to the second.
@@ -38,13 +38,13 @@ class Summary(NamedTuple):
     offsets: list[jax.Array]
 
     @classmethod
-    def of(cls, steps: Steps) -> "Summary":
+    def of(cls, steps: Steps, band: jax.Array) -> "Summary":
         ring, problem = steps.ring, steps.ring.problem
         rows, columns = MMA.indices(SQUARE)
         firsts = range(0, problem.key_width, TILE)
-        rows += compute_here(steps.worker * TILE)
+        rows += compute_here(band * TILE)
         eye = [jnp.where(rows == columns + first, 1.0, 0.0) for first in firsts]
-        zeros = [full(SQUARE, 0, MMA.layout) for _ in range(ring.workers)]
+        zeros = [full(SQUARE, 0, MMA.layout) for _ in range(SUMMARIZED_BANDS)]
 
         def take(n: jax.Array, summary: Summary) -> Summary:
             stage = ring.stage(n)
@@ -82,8 +82,11 @@ class Summary(NamedTuple):
         tiles, offsets = both[:count], both[count:]
         decay, slowest = stage.decay(problem), stage.scales[DECAY, STEP - 1]
         key_weights, weights = map(stage.by_token, (KEY, VALUE))
-        mixed = begin_inner([narrow(x, F16) for x in tiles], stage.to_state)
-        tiles = compute_here([x * decay(i) for i, x in enumerate(tiles)])
+        rounded = [narrow(x, F16) for x in tiles]
+        first = compute_here(tiles[0] * decay(0))
+        mixed = begin_inner(rounded, stage.to_state)
+        compute_here(())
+        tiles = compute_here([first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))])
 
         [mixed] = finish(mixed)
         removed = narrow(mixed * MMA.columns(key_weights, shape), F16)

@@ -47,8 +47,8 @@ def whole(
             zero_unused(problem, results, batch.packing, own, count)
 
         claim = functools.partial(queue.claim, sizes, batch, pool)
-        pipeline.run(memory, batch, claim, serve, results.out, zero, pool, relay)
+        pipeline.run(memory, workers, batch, claim, serve, results.out, zero, pool, relay)
 
     size: dict[str, Any] = {"blocks": queue.blocks.value, "warpgroups": pipeline.warpgroups}
-    buffers = pipeline.memory(), batch, queue, pool, results, Relay.of(problem, counters)
+    buffers = pipeline.memory(workers), batch, queue, pool, results, Relay.of(problem, counters)
     return launch(body, *buffers, name="prefill", **size)[: 1 + chunk_states]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.mosaic import copies
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.strips import band_place
 from pallas_kernels.mosaic.target import interpreting
@@ -30,7 +31,9 @@ class Worker(NamedTuple):
     number: jax.Array
 
     def run(self, serve: Serve) -> None:
-        ring, memory = self.ring, self.ring.memory
+        memory, start = self.ring.memory, jnp.int32(0)
+        self.ring.wait(memory.filled, start)
+        ring = self.ring.after(job := self.ring.plan(start))
         tile = None if memory.tiles is None else memory.tiles.at[self.number]
 
         def do_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -46,7 +49,14 @@ class Worker(NamedTuple):
 
             return end, ring.plan(end).is_over
 
-        ring.wait(memory.filled, start := jnp.int32(0))
+        def rest() -> jax.Array:
+            ring.arrive(memory.drained, start)
+            copies.wait(memory.received.at[0], 0)
+            ring.wait(memory.filled, job.stop)
+            return job.stop
+
+        if not interpreting():
+            start = lax.cond(ring.rests(job) & (self.number > 0), rest, lambda: start)
         lax.while_loop(lambda carry: ~carry[1], do_job, (start, ring.plan(start).is_over))
 
 
