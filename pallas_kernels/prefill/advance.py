@@ -21,16 +21,28 @@ from pallas_kernels.mosaic.tiles import TILE, peak
 from pallas_kernels.prefill.problem import F16, STEP, Problem
 from pallas_kernels.prefill.stage import DECAY, KEY, OUTPUT, QUERY, VALUE, Stage
 
-#: Says whether a band's scale suits a step, and what its `top` is then.
-Outlook = Callable[[], tuple[jax.Array, jax.Array]]
 #: Scaled numbers are kept below the first of these. Their peak returns to the second when it passes
 #: the first or the third.
 HIGHEST, USUAL, LOWEST = 32.0, 4.0, 0.25
 #: Values below this would soon lose bits, so the state is measured in case it has faded too.
 FAINT = 2.0**-12
-#: The state is also measured once in so many steps. No write adds more to the length of a row than
-#: its value, so in between float16 has room for all that values below HIGHEST can add.
-MEASURED_STEPS = 32
+#: The state is also measured when its steps' peaks add up to this. No write adds more to the length
+#: of a row than its value, so float16 has room until then. Small values count as HIGHEST, in case
+#: the state has faded.
+MOST_GROWTH = 32 * HIGHEST
+
+
+class Size(NamedTuple):
+    """What is known of a band's scaled numbers since they were measured."""
+
+    #: Their peak then, or that of the values written since.
+    top: jax.Array
+    #: The sum of the steps' peaks.
+    growth: jax.Array
+
+
+#: Says whether a band's scale suits a step, and what its size is then.
+Outlook = Callable[[], tuple[jax.Array, Size]]
 
 
 class Band(NamedTuple):
@@ -39,12 +51,12 @@ class Band(NamedTuple):
     tiles: list[jax.Array]
     scale: jax.Array
     inverse: jax.Array
-    #: The peak of those numbers when they were measured, or of the values written since.
-    top: jax.Array
+    size: Size
 
     @classmethod
     def of(cls, tiles: list[jax.Array]) -> "Band":
-        return cls(tiles, jnp.float32(1), jnp.float32(1), jnp.float32(jnp.inf))
+        unknown = jnp.float32(jnp.inf)
+        return cls(tiles, jnp.float32(1), jnp.float32(1), Size(unknown, unknown))
 
     @property
     def values(self) -> list[jax.Array]:
@@ -54,15 +66,16 @@ class Band(NamedTuple):
         """Starts the loads for what it returns."""
         largest, reach = stage.peaks[worker], _reach(problem, stage)
 
-        def conclude() -> tuple[jax.Array, jax.Array]:
-            top = jnp.maximum(written := largest * self.inverse, self.top * reach)
-            suits = (top < HIGHEST) & ((top >= LOWEST) | (top == 0))
-            return suits & ((written >= FAINT) | (written == 0)), top
+        def conclude() -> tuple[jax.Array, Size]:
+            top = jnp.maximum(written := largest * self.inverse, self.size.top * reach)
+            growth = self.size.growth + jnp.where(written < LOWEST, HIGHEST, written)
+            suits = (top < HIGHEST) & ((top >= LOWEST) | (top == 0)) & (growth <= MOST_GROWTH)
+            return suits & ((written >= FAINT) | (written == 0)), Size(top, growth)
 
         return conclude
 
-    def ready_for(self, problem: Problem, stage: Stage, worker: jax.Array, step: Any) -> "Band":
-        """With the `top` of a step, measured and brought to its usual size if that is due."""
+    def ready_for(self, problem: Problem, stage: Stage, worker: jax.Array) -> "Band":
+        """With the `size` of a step, measured and brought to the usual one if that is due."""
 
         def measure() -> Band:
             # The bounds keep the scaled state, and the ratio of any two scales, finite.
@@ -70,15 +83,10 @@ class Band(NamedTuple):
             top = jnp.maximum(stage.peaks[worker], state)
             scale, inverse = power_of_two(jnp.clip(top * (1 / USUAL), 2.0**-62, 2.0**62))
             tiles = [x * (self.scale * inverse) for x in self.tiles]
-            return Band(tiles, scale, inverse, top * inverse)
+            return Band(tiles, scale, inverse, Size(top * inverse, jnp.float32(HIGHEST)))
 
-        suits, top = self.outlook(problem, stage, worker)()
-        suits &= step != next_measured(step - 1)
-        return lax.cond(suits, lambda: self._replace(top=top), measure)
-
-
-def next_measured(step: jax.Array) -> jax.Array:
-    return (step | (MEASURED_STEPS - 1)) + 1
+        suits, size = self.outlook(problem, stage, worker)()
+        return lax.cond(suits, lambda: self._replace(size=size), measure)
 
 
 def _reach(problem: Problem, stage: Stage) -> jax.Array | float:
@@ -115,10 +123,11 @@ def advance(
     rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)
     added = begin_inner([rest], stage.to_output)
     tiles = begin_outer(rest, stage.to_state, tiles)
-    goes_on, top = conclude()
+    goes_on, size = conclude()
     [read], [mixed] = compute_here(old), finish(added, running=1)
     output = mixed + (read if kda else read * MMA.columns(factors, shape))
     output *= band.scale * rule.query_scale(problem.heads.K)
     output = output if rule.l2norm else output * MMA.columns(scales(OUTPUT), shape)
     Strip(stage.values).put_band(place, output)
-    return goes_on, band._replace(tiles=finish(tiles), top=jnp.where(goes_on, top, band.top))
+    size = Size(*(jnp.where(goes_on, *pair) for pair in zip(size, band.size, strict=True)))
+    return goes_on, band._replace(tiles=finish(tiles), size=size)

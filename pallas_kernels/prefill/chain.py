@@ -76,7 +76,7 @@ class Maps(NamedTuple):
 
         @pl.when(first == 0)
         def _linear() -> None:
-            for i, value in enumerate(summary.linear.values):
+            for i, value in enumerate(summary.linear):
                 for j, term in enumerate(split(value, TERMS)):
                     store(self.linear.at[link, head, keys, i, j], term)
 

@@ -49,19 +49,23 @@ class Preparer(NamedTuple):
         pl.when(own == 0)(lambda: self._announce(start, self.claim(True)))
         ring.await_plan(start)
         if not self.relay:
-            return self._take_turns(next_turn(1), 0)
+            return self._take_turns(next_turn(1), 0, 0)
         ring = ring.after(job := ring.plan(start))
-        job = job._replace(stop=jnp.where(job.receives, job.stop, 0))
-        receive(ring, self.relay, self.out, job, next_turn(LEAD) - LEAD, self.count)
-        self._replace(ring=ring)._take_turns(next_turn(ring.skipped + 1), job.stop)
+        received, sent = (jnp.where(x, job.steps, 0) for x in (job.receives, job.sends))
+        first = next_turn(LEAD) - LEAD
+        receive(ring, self.relay, self.out, job._replace(stop=received), first, self.count)
+        self._replace(ring=ring)._take_turns(next_turn(ring.skipped + 1), received, sent)
 
-    def _take_turns(self, first: jax.Array, received: Index) -> None:
-        """In turn t it fills the stage of an earlier step, and plans step t."""
+    def _take_turns(self, first: jax.Array, received: Index, sent: Index) -> None:
+        """In turn t it fills the stage of an earlier step, and plans step t.
+
+        A block in a crew has already `received` its first steps, or they are to be `sent`.
+        """
         ring, stages = self.ring, self.ring.stages
 
         def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             t, n = carry[0], carry[0] - stages - LEAD
-            more = lax.cond(n >= received, lambda: self._fill(n), lambda: jnp.int32(1))
+            more = lax.cond(n >= received, lambda: self._fill(n, sent), lambda: jnp.int32(1))
             pl.when((more >= 0) & (t - 1 > ring.skipped))(lambda: ring.await_plan(t - 1))
             pl.when(more > 0)(lambda: self._plan(t))
             return t + self.count, more
@@ -83,7 +87,7 @@ class Preparer(NamedTuple):
         pl.when(span.length > 0)(span.prefetch)
         pl.when((span.length > 0) & (v.columns > 0))(lambda: v.prefetch(problem.heads.V))
 
-    def _fill(self, n: jax.Array) -> jax.Array:
+    def _fill(self, n: jax.Array, sent: Index) -> jax.Array:
         """Returns 1 while the jobs last, 0 at the step that says they are over, and then less."""
         ring, relay = self.ring, self.relay
         job, stage = ring.plan(n), ring.stage(n)
@@ -93,6 +97,12 @@ class Preparer(NamedTuple):
             if ring.problem.outputs:
                 ring.send_outputs(n, ring.plan(n - ring.stages), self.out)
 
+        def release() -> None:
+            """What this warp sent in its last turn. It can wait for that beside its fetches."""
+            if relay:
+                last = n - self.count
+                pl.when((last >= 0) & (last < sent))(lambda: relay.release(ring.plan(last), stage))
+
         def fill() -> jax.Array:
             ring.await_stage(n)
             finish = begin_preparing(span, stage)
@@ -101,18 +111,20 @@ class Preparer(NamedTuple):
             if self.pool is not None:
                 soon = n - max(ring.stages - STATE_LEAD, 0)
                 pl.when(soon >= 0)(lambda: self._prefetch_state(ring.plan(soon)))
+            release()
             if relay:
-                pl.when(job.sends)(lambda: relay.await_place(job, stage))
+                pl.when(n < sent)(lambda: relay.await_place(job, stage))
             finish()
             again = ring.plan(n)  # Or it would stay in registers.
             if relay:
-                pl.when(again.sends)(lambda: relay.send(again, stage))
+                pl.when(n < sent)(lambda: relay.send(again, stage))
             complete(ring.problem, stage, again.bands)
             return jnp.int32(1)
 
         def skip() -> jax.Array:
             ring.await_stage(n)
             send_outputs()
+            release()
             return jnp.where(job.is_over, -job.step, 1)
 
         more = lax.cond(span.length > 0, fill, skip)

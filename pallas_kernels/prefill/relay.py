@@ -38,11 +38,13 @@ class Relay(NamedTuple):
         pl.when(before > 0)(lambda: handover.await_count(counter, before, receives=False))
 
     def send(self, job: Job, stage: Stage) -> None:
-        """After `await_place`."""
-        counter, _, pairs = self._place(job, stage)
+        """Starts the copies, after `await_place`."""
         sync_warp()
-        handover.send(pairs)
-        handover.add_one(counter, sent=True)
+        handover.send(self._place(job, stage)[2])
+
+    def release(self, job: Job, stage: Stage) -> None:
+        """Waits for those copies, and lets the receivers have them."""
+        handover.add_one(self._place(job, stage)[0], sent=True)
 
     def await_step(self, job: Job, stage: Stage) -> None:
         counter, before, _ = self._place(job, stage)

@@ -22,27 +22,35 @@ from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two, sp
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
 from pallas_kernels.prefill import exact
-from pallas_kernels.prefill.advance import MEASURED_STEPS, Band
 from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
 from pallas_kernels.prefill.stage import DECAY, KEY, SUMMARIZED_BANDS, VALUE, Stage
 from pallas_kernels.prefill.worker import Steps
 
 #: M never grows in a usual step. Its peak returns to the first once it has decayed to the second.
 USUAL, LOWEST = 16.0, 2.0**-4
+#: Writes wear it down too, so it is also measured once in so many steps.
+MEASURED_STEPS = 32
 
 
 class Summary(NamedTuple):
     """A band of the rows of M^T, and the same rows of B^T, for the values of one job."""
 
-    linear: Band
+    #: M is a power of two, the `scale`, times these numbers. Their peak is about `top` at most.
+    tiles: list[jax.Array]
     offsets: list[jax.Array]
+    scale: jax.Array
+    top: jax.Array
+
+    @property
+    def linear(self) -> list[jax.Array]:
+        return [x * self.scale for x in self.tiles]
 
     @classmethod
     def of(cls, steps: Steps, band: jax.Array) -> "Summary":
         ring, problem = steps.ring, steps.ring.problem
         rows, columns = MMA.indices(SQUARE)
         firsts = range(0, problem.key_width, TILE)
-        rows += compute_here(band * TILE)
+        rows += compute_here(band * TILE)  # Or the identity would be made once, and spilled.
         eye = [jnp.where(rows == columns + first, 1.0, 0.0) for first in firsts]
         zeros = [full(SQUARE, 0, MMA.layout) for _ in range(SUMMARIZED_BANDS)]
 
@@ -62,23 +70,24 @@ class Summary(NamedTuple):
             return after
 
         end = steps.first + steps.job.steps
-        return lax.fori_loop(steps.first, end, take, cls(Band.of(eye), zeros))
+        return lax.fori_loop(
+            steps.first, end, take, cls(eye, zeros, jnp.float32(1), jnp.float32(0))
+        )
 
     def _measured(self, n: jax.Array) -> "Summary":
         """Once its scale has fallen to zero, nothing more reaches B, and M may underflow."""
-        band = self.linear
 
-        def measure() -> Band:
-            ratio, inverse = power_of_two(jnp.maximum(peak(*band.tiles) * (1 / USUAL), 2.0**-100))
-            tiles = [x * inverse for x in band.tiles]
-            return band._replace(tiles=tiles, scale=band.scale * ratio, top=jnp.float32(USUAL))
+        def measure() -> tuple[list[jax.Array], jax.Array, jax.Array]:
+            ratio, inverse = power_of_two(jnp.maximum(peak(*self.tiles) * (1 / USUAL), 2.0**-100))
+            return [x * inverse for x in self.tiles], self.scale * ratio, jnp.float32(USUAL)
 
-        due = (band.top < LOWEST) | (band.top > USUAL) | (n & (MEASURED_STEPS - 1) == 0)
-        return self._replace(linear=lax.cond(due & (band.scale > 0), measure, lambda: band))
+        due = ((self.top < LOWEST) | (n & (MEASURED_STEPS - 1) == 0)) & (self.scale > 0)
+        tiles, scale, top = lax.cond(due, measure, lambda: (self.tiles, self.scale, self.top))
+        return Summary(tiles, self.offsets, scale, top)
 
     def _advance(self, problem: Problem, stage: Stage) -> "Summary":
-        band, count, shape = self.linear, problem.key_tiles, (TILE, STEP)
-        both = finish([*band.tiles, *self.offsets])  # As in `advance`, for the assembler.
+        count, shape = problem.key_tiles, (TILE, STEP)
+        both = finish([*self.tiles, *self.offsets])  # As in `advance`, for the assembler.
         tiles, offsets = both[:count], both[count:]
         decay, slowest = stage.decay(problem), stage.scales[DECAY, STEP - 1]
         key_weights, weights = map(stage.by_token, (KEY, VALUE))
@@ -90,16 +99,16 @@ class Summary(NamedTuple):
 
         [mixed] = finish(mixed)
         removed = narrow(mixed * MMA.columns(key_weights, shape), F16)
-        terms = split(mixed * MMA.columns(weights * band.scale, shape), 2)
+        terms = split(mixed * MMA.columns(weights * self.scale, shape), 2)
         removed, terms = compute_here((removed, terms))
         tiles = begin_outer(removed, stage.probes, tiles)
         both = finish([*tiles, *_add_values(terms, stage, offsets)])
-        return Summary(band._replace(tiles=both[:count], top=band.top * slowest), both[count:])
+        return Summary(both[:count], both[count:], self.scale, self.top * slowest)
 
     def _advance_exactly(self, span: Span, stage: Stage) -> "Summary":
-        tiles, mixed = exact.retreat(span, self.linear.values)
+        tiles, mixed = exact.retreat(span, self.linear)
         offsets = _add_values(compute_here(split(mixed, 3, BF16)), stage, self.offsets)
-        return Summary(Band.of(tiles), finish(offsets))
+        return Summary(tiles, finish(offsets), jnp.float32(1), jnp.float32(0))
 
 
 def _add_values(terms: list[jax.Array], stage: Stage, offsets: list[jax.Array]) -> list[jax.Array]:

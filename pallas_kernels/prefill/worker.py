@@ -14,7 +14,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.strips import band_place
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.prefill import exact
-from pallas_kernels.prefill.advance import Band, Outlook, advance, next_measured
+from pallas_kernels.prefill.advance import Band, Outlook, Size, advance
 from pallas_kernels.prefill.jobs import Job
 from pallas_kernels.prefill.ring import Ring
 
@@ -77,17 +77,15 @@ class Steps(NamedTuple):
         offset = first - job.step
 
         def some_steps(carry: tuple[jax.Array, Band]) -> tuple[jax.Array, Band]:
-            (n, band), step = carry, carry[0] - offset
-            stop = jnp.minimum(before(step, band), next_measured(step))
-            n, band = self._advance(n, jnp.minimum(stop, job.stop) + offset, step, band)
+            n, band = carry
+            stop = jnp.minimum(before(n - offset, band), job.stop)
+            n, band = self._advance(n, stop + offset, band)
             ring.wait(ring.memory.filled, n)
             return n, band
 
         return lax.while_loop(lambda x: x[0] < job.stop + offset, some_steps, (first, band))[1]
 
-    def _advance(
-        self, n: jax.Array, end: jax.Array, step: jax.Array, band: Band
-    ) -> tuple[jax.Array, Band]:
+    def _advance(self, n: jax.Array, end: jax.Array, band: Band) -> tuple[jax.Array, Band]:
         """Takes step n, and as many of those before `end` as are filled and are nothing special.
 
         A lone warp pays for every instruction and branch, so that loop has as few as can be.
@@ -97,14 +95,14 @@ class Steps(NamedTuple):
 
         def look_at(n: jax.Array, band: Band) -> Outlook:
             if interpreting():  # It cannot look at a barrier without waiting.
-                return lambda: (jnp.bool_(False), band.top)
+                return lambda: (jnp.bool_(False), band.size)
             usable, stage = ring.is_passed(memory.filled, n), ring.stage(n)
             outlook = band.outlook(problem, stage, self.worker)
             usable = usable & ~exact.is_strained(stage) if problem.may_reflect else usable
 
-            def conclude() -> tuple[jax.Array, jax.Array]:
-                suits, top = outlook()
-                return suits & usable & (n < end), top
+            def conclude() -> tuple[jax.Array, Size]:
+                suits, size = outlook()
+                return suits & usable & (n < end), size
 
             return conclude
 
@@ -116,7 +114,7 @@ class Steps(NamedTuple):
             return goes_on, n + 1, band
 
         def usually() -> tuple[jax.Array, Band]:
-            first = jnp.bool_(True), n, band.ready_for(problem, ring.stage(n), self.worker, step)
+            first = jnp.bool_(True), n, band.ready_for(problem, ring.stage(n), self.worker)
             return lax.while_loop(lambda carry: carry[0], usual_step, first)[1:]
 
         def exactly() -> tuple[jax.Array, Band]:
