@@ -110,7 +110,7 @@ def advance(
     weights, key_weights = scales(VALUE), scales(KEY)
     factors: Any = None if kda else scales(QUERY)
     rounded = [narrow(x, problem.key_dtype) for x in tiles]
-    first = compute_here(tiles[0] * decay(0))  # Rounding leaves every other turn free for this.
+    first = tiles[0] * decay(0)  # The assembler puts this behind the first product, for free.
     probes = begin_inner(rounded, stage.probes)
     weights = compute_here(weights)
 

@@ -91,6 +91,26 @@ def test_heads_that_end_within_a_tile(kda, backend):
     check(qwen(HV=1, K=96, V=96, kda=kda), [70, 3], ints(4, -1), backend, spare=1)
 
 
+@backends("interpret-split", "mosaic-split")
+@pytest.mark.parametrize(
+    "model",
+    [
+        qwen(HV=1, K=64, V=160, dtype="float16", log_rate=-6),
+        qwen(HV=1, K=96, V=64, kda=True, log_rate=-6),
+    ],
+    ids=str,
+)
+def test_pieces_of_heads_that_are_not_square(model, backend):
+    check(model, [75], ints(4), backend)
+
+
+@backends("mosaic-split")
+@both_gates
+@pytest.mark.parametrize(("K", "V"), [(96, 192), (128, 256)])
+def test_pieces_with_a_worker_for_each_band_of_the_keys(K, V, kda, backend):
+    check(qwen(H=4, HV=8, K=K, V=V, kda=kda, log_rate=-6), [1100], ints(4), backend)
+
+
 @backends("mosaic")
 @pytest.mark.parametrize(
     "model",
@@ -153,6 +173,19 @@ def test_a_sequence_has_the_same_bits_in_every_form(kda, backend):
 
     assert_same_bits(first(300, *[9] * 11), first(300))
     assert_same_bits(first(*[300] * 12), first(300))
+
+
+@backends("interpret-split", "mosaic-split")
+@pytest.mark.parametrize(("dtype", "b"), [("bfloat16", 0.0), ("float16", -12.0)])
+def test_a_piece_keeps_early_values_that_have_decayed_far(dtype, b, backend):
+    """Only its first step writes, and billionths of that reach the next piece."""
+    keys, values = np.random.default_rng(0).standard_normal((2, 128, 128))
+    values[16:] = 0
+    tokens = plain_tokens(keys, keys, 1e3 * values, g=-0.4, b=b, dtype=dtype)
+    tokens[1][64:] = -30
+    oracle = Oracle(np.zeros((1, 1, 128, 128)))
+    oracle.prefill(tokens, [0], [0, 128])
+    assert_close(one_head(backend, tokens, [128], l2norm=True)[1], oracle.pool[0], TOLERANCE)
 
 
 @backends("xla", "interpret", *GPU)
@@ -383,6 +416,14 @@ class TestKnownValues:
         keys = np.stack([8 * e(0), 0 * e(0)])
         out, _ = run(bf16_tokens(8 * e(0), keys, np.ones(128)), [2], l2norm=True)
         np.testing.assert_allclose(out, 1, rtol=TOLERANCE)
+
+
+@backends(*GPU)
+@both_gates
+def test_weak_writes_that_add_up_past_float16(kda, backend):
+    """The state comes to 15,000 times what a token writes, and its scale must follow."""
+    tokens = bf16_tokens(e(0), e(0), np.full((16384, 128), 1e3), b=-12.0)
+    one_head(backend, with_gates(tokens, kda), [16384], compare=True)
 
 
 @all_backends
