@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -282,6 +282,11 @@ def run_ptx(ptx: str, operands: Sequence[ir.Value], constraints: str) -> Iterato
     if len(types) == 1:
         return iter([made])
     return (llvm.extractvalue(x, made, [i]) for i, x in enumerate(types))
+
+
+def vector_ptx(operands: Iterable[int]) -> str:
+    """The operands with these numbers, in braces."""
+    return f"{{{', '.join(f'${i}' for i in operands)}}}"
 
 
 def ptx_function(

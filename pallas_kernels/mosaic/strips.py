@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.blocks import ROWS, STRIP
 from pallas_kernels.mosaic.compat import Layout, Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, ptx_function, run_ptx
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, ptx_function, run_ptx, vector_ptx
 from pallas_kernels.mosaic.layouts import F32, I32, MMA
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.registers import from_words, words_of
@@ -199,4 +199,4 @@ def band_place(band: Index) -> Place:
 def _block_words(blocks: int, transposed: bool) -> Iterator[str]:
     """Each block's operands, in the order in which its quarters lie in memory."""
     order = (0, 2, 1, 3) if transposed else range(4)
-    return (f"{{{', '.join(f'${4 * i + j}' for j in order)}}}" for i in range(blocks))
+    return (vector_ptx(4 * i + j for j in order) for i in range(blocks))

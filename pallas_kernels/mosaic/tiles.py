@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.compat import Layout, Ref
-from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx
+from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx, vector_ptx
 from pallas_kernels.mosaic.layouts import BF16, F32, FOURS, MMA, Tile, swizzle_transforms, swizzled
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.registers import (
@@ -143,7 +143,7 @@ def _matrix_ptx(way: str, rows: int = TILE) -> str:
     for i in range(4):
         ptx += f"xor.b32 x, first, {32 * i};"
         ptx += "add.s32 x, x, $16;" if way == "ld" else ""
-        words = f"{{{', '.join(f'${4 * i + j}' for j in range(4))}}}"
+        words = vector_ptx(range(4 * i, 4 * i + 4))
         ends = f"{words}, [x]" if way == "ld" else f"[x], {words}"
         ptx += f"{way}matrix.sync.aligned.m8n8.x4.shared.b16 {ends};"
     return f"{{ {ptx} }}"

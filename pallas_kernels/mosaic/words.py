@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, ptx_function, run_ptx
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, ptx_function, run_ptx, vector_ptx
 from pallas_kernels.mosaic.layouts import I32
 from pallas_kernels.mosaic.target import interpreting
 
@@ -43,4 +43,4 @@ def write_words(row: Ref, words: Sequence[Index]) -> None:
 
 
 def _four(first: int) -> str:
-    return f"{{{', '.join(f'${first + i}' for i in range(4))}}}"
+    return vector_ptx(range(first, first + 4))

@@ -20,5 +20,7 @@ Where even that is too coarse, `exact` does a step's work token by token.
 
 `pipeline` joins those roles in a block, which runs on from one job into the next. There are two
 forms. In `whole` a job is a head of a sequence, and the blocks take the longest from a `queue`.
-`split` cuts a sequence into pieces that advance at once.
+A long one gets a crew of blocks, in which some prepare, and hand their steps through a `relay` to
+each `receiver`. `split` cuts a sequence into pieces that advance at once, after a `summary` of each
+and a `chain` of those have found their first states.
 """

@@ -1,6 +1,7 @@
 """A step's `Pairs` under GDN, whose one decay for each token factors out of every product."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from pallas_kernels.mosaic.blocks import BLOCK, STRIP, by_column, by_row, diagon
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.layouts import F32, WARP, full, iota
 from pallas_kernels.mosaic.products.strip_products import inner
-from pallas_kernels.mosaic.products.tensor_cores import power_of_two, rounded_terms
+from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two, rounded_terms
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import TILE
@@ -42,10 +43,10 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
     weight = -beta * length * length * unit
     # In float16, T / |k| could be subnormal. There the keys give up their power of two.
     shift, unshift = power_of_two(unit) if problem.key_dtype == F16 else (None, 1.0)
-    if shift is not None:
+    if problem.summarizes:  # Other workers take k as it is, and may fetch it themselves.
         _scale_keys(problem, stage, shift)
     stage.set_scales(VALUE, beta * length)
-    stage.set_scales(KEY, since * weight * unshift)
+    stage.set_scales(KEY, since * weight * (unshift if problem.summarizes else 1.0))
     stage.set_scales(DECAY, gates.decay(sums))
     between, qk, query_unit = jnp.exp2(by_row(G) - by_column(G)) * by_column(unit), None, None
     if problem.outputs:
@@ -59,12 +60,14 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
         head, tail = rounded_terms(inverse * to_end, problem.key_dtype)
         for column in range(0, problem.key_width, TILE):
             k = stage.k.get_transposed(column, TILE, problem.key_dtype)
+            if shift is not None and not problem.summarizes:
+                k = narrow(k.astype(F32) * by_column(shift, TILE), F16)
             Strip(stage.to_state).put(column, inner([(tail, k), (head, k)]))
 
     return Pairs(kk * between * by_row(weight), qk, to_state, beta, unit, query_unit)
 
 
-def _scale_keys(problem: Problem, stage: Stage, factors: jax.Array) -> None:
+def _scale_keys(problem: Problem, stage: Stage, factors: Any) -> None:
     factors = by_row(factors, TILE)
     for column in range(0, problem.key_width, TILE):
         stage.k.put(column, widen(stage.k.get(column, TILE, problem.dtype), STRIP.layout) * factors)

@@ -72,8 +72,9 @@ class Pipeline:
         While the first step is being prepared, the workers call `at_first`. States are prefetched
         from the `pool`, if it is given.
         """
-        warps = jnp.minimum((self.warpgroups - workers) * warps_per_group(), self.stages)
-        memory.initialize(workers, warps := 1 if interpreting() else warps)
+        others = (self.warpgroups - workers) * warps_per_group()
+        warps: Count = 1 if interpreting() else jnp.minimum(others, self.stages)
+        memory.initialize(workers, warps)
         await_inputs()
         ring, group = Ring(self.problem, batch, memory), warpgroup(self.warpgroups)
         worker = self.warpgroups - 1 - group  # A scheduler prefers the last of its warps.

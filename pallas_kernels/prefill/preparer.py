@@ -32,7 +32,7 @@ LEAD, STATE_LEAD = 1, 4
 class Preparer(NamedTuple):
     ring: Ring
     #: How many there are. That divides the number of stages.
-    count: Count
+    warps: Count
     claim: Callable[[bool], Job]
     out: Ref
     pool: Ref
@@ -44,7 +44,7 @@ class Preparer(NamedTuple):
 
         def next_turn(t: Index) -> jax.Array:
             """This warp's first from t on."""
-            return t + (own - t) % self.count
+            return t + (own - t) % self.warps
 
         pl.when(own == 0)(lambda: self._announce(start, self.claim(True)))
         ring.await_plan(start)
@@ -53,7 +53,7 @@ class Preparer(NamedTuple):
         ring = ring.after(job := ring.plan(start))
         received, sent = (jnp.where(x, job.steps, 0) for x in (job.receives, job.sends))
         first = next_turn(LEAD) - LEAD
-        receive(ring, self.relay, self.out, job._replace(stop=received), first, self.count)
+        receive(ring, self.relay, self.out, job._replace(stop=received), first, self.warps)
         self._replace(ring=ring)._take_turns(next_turn(ring.skipped + 1), received, sent)
 
     def _take_turns(self, first: jax.Array, received: Index, sent: Index) -> None:
@@ -68,9 +68,9 @@ class Preparer(NamedTuple):
             more = lax.cond(n >= received, lambda: self._fill(n, sent), lambda: jnp.int32(1))
             pl.when((more >= 0) & (t - 1 > ring.skipped))(lambda: ring.await_plan(t - 1))
             pl.when(more > 0)(lambda: self._plan(t))
-            return t + self.count, more
+            return t + self.warps, more
 
-        lax.while_loop(lambda carry: carry[1] > self.count - stages, turn, (first, jnp.int32(1)))
+        lax.while_loop(lambda carry: carry[1] > self.warps - stages, turn, (first, jnp.int32(1)))
 
     def _plan(self, n: jax.Array) -> None:
         last = self.ring.plan(n - 1)
@@ -100,7 +100,7 @@ class Preparer(NamedTuple):
         def release() -> None:
             """What this warp sent in its last turn. It can wait for that beside its fetches."""
             if relay:
-                last = n - self.count
+                last = n - self.warps
                 pl.when((last >= 0) & (last < sent))(lambda: relay.release(ring.plan(last), stage))
 
         def fill() -> jax.Array:

@@ -93,11 +93,11 @@ class Summary(NamedTuple):
         key_weights, weights = map(stage.by_token, (KEY, VALUE))
         rounded = [narrow(x, F16) for x in tiles]
         first = compute_here(tiles[0] * decay(0))
-        mixed = begin_inner(rounded, stage.to_state)
+        begun = begin_inner(rounded, stage.to_state)
         compute_here(())
         tiles = compute_here([first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))])
 
-        [mixed] = finish(mixed)
+        [mixed] = finish(begun)
         removed = narrow(mixed * MMA.columns(key_weights, shape), F16)
         terms = split(mixed * MMA.columns(weights * self.scale, shape), 2)
         removed, terms = compute_here((removed, terms))
@@ -115,4 +115,4 @@ def _add_values(terms: list[jax.Array], stage: Stage, offsets: list[jax.Array]) 
     """Starts adding Y^T V. bfloat16 terms have the range for any decay and any values."""
     pairs = [(x, stage.values) for x in reversed(terms)]
     pairs = pairs if stage.remainders is None else [(terms[0], stage.remainders), *pairs]
-    return functools.reduce(lambda sums, pair: begin_outer(*pair, sums), pairs, offsets)
+    return functools.reduce(lambda sums, x: begin_outer(x[0], x[1], sums), pairs, offsets)

@@ -122,10 +122,13 @@ def test_long_and_short_sequences_with_more_heads_than_sms(model, backend):
 
 
 @backends("interpret", "mosaic")
-@pytest.mark.parametrize(("V", "lengths"), [(64, [3, 140, 0, 17, 135]), (128, [2, 0, 150, 0, 5])])
-def test_crews_for_long_sequences_beside_short_and_empty_ones(V, lengths, backend):
+@pytest.mark.parametrize(
+    ("V", "dtype", "lengths"),
+    [(64, "float16", [3, 140, 0, 17, 135]), (128, "bfloat16", [2, 0, 150, 0, 5])],
+)
+def test_crews_for_long_sequences_beside_short_and_empty_ones(V, dtype, lengths, backend):
     """The interpreter has four SMs: for two crews of two, or for one with a block for each band."""
-    check(qwen(HV=1, K=64, V=V), lengths, ints(4, 2, 0, 1, 3), backend, spare=2)
+    check(qwen(HV=1, K=64, V=V, dtype=dtype), lengths, ints(4, 2, 0, 1, 3), backend, spare=2)
 
 
 @backends("interpret", "mosaic")

@@ -13,9 +13,9 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.blocks import ROWS, STRIP
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import run_ptx
+from pallas_kernels.mosaic.intrinsics import run_ptx, vector_ptx
 from pallas_kernels.mosaic.layouts import F32, MMA
-from pallas_kernels.mosaic.products.tile_products import Right, issue, kind_of, vector_ptx
+from pallas_kernels.mosaic.products.tile_products import Right, issue, kind_of
 from pallas_kernels.mosaic.registers import elements_of, from_elements, from_words, words_of
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.target import has, interpreting
@@ -54,9 +54,11 @@ def inner(pairs: Pairs, start: jax.Array | None = None, dtype: DTypeLike = F32) 
 
 def _mma(kind: str, left: list[Any], right: list[Any], start: list[Any]) -> list[Any]:
     """For inline code: 16 x 16 times 16 x 8, plus four float32 or two words of float16."""
-    size, names = len(start), (f"${i}" for i in itertools.count())
+    size, numbers = len(start), itertools.count()
     total, letter = ("f32", "f") if size == 4 else ("f16", "r")
-    operands = ", ".join(vector_ptx(names, count) for count in (size, 4, 2, size))
+    operands = ", ".join(
+        vector_ptx(itertools.islice(numbers, count)) for count in (size, 4, 2, size)
+    )
     ptx = f"mma.sync.aligned.m16n8k16.row.col.{total}.{kind}.{kind}.{total} {operands};"
     constraints = ",".join([f"={letter}"] * size + ["r"] * 6 + [letter] * size)
     return [*run_ptx(ptx, [*left, *right, *start], constraints)]

@@ -6,7 +6,7 @@ first. A kernel with many products then runs out of registers.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import KEEP_ORDER, ptx_function, run_ptx, size_of
+from pallas_kernels.mosaic.intrinsics import KEEP_ORDER, ptx_function, run_ptx, size_of, vector_ptx
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, THREADS
 from pallas_kernels.mosaic.registers import elements_of, from_elements, words_of
 from pallas_kernels.mosaic.target import has, interpreting
@@ -73,16 +73,16 @@ def issue(
 ) -> list[jax.Array]:
     """Starts a product. Each instruction serves all the results, which lie side by side."""
     width, kind = sum(x[1] for x in shapes), kind_of(lefts[0].dtype)
-    names = (f"${i}" for i in itertools.count())
-    total = vector_ptx(names, width // 2)
-    ptx = f".reg .b32 b, t; .reg .b64 right; bfe.u32 b, {next(names)}, 4, 14;"
+    numbers = itertools.count()
+    total = vector_ptx(itertools.islice(numbers, width // 2))
+    ptx = f".reg .b32 b, t; .reg .b64 right; bfe.u32 b, ${next(numbers)}, 4, 14;"
     ptx += "wgmma.fence.sync.aligned;"
     for i, offset in enumerate(right.offsets):
         # The address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle.
         low, high = (offset >> 4) + ((right.across or 1024) >> 4 << 16), (1024 >> 4) + (1 << 30)
         ptx += f"""add.s32 t, b, {low}; mov.b64 right, {{t, {high}}};
             wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {total},
-            {vector_ptx(names, 4)}, right,
+            {vector_ptx(itertools.islice(numbers, 4))}, right,
             {int(bool(i or starts))}, 1, 1, {int(bool(right.across))};"""
     types = [MMA.layout] * len(starts), [MMA.layout] * len(lefts), right.ref_type
 
@@ -137,8 +137,3 @@ def _update(ptx: str, shapes: Shapes, old: Sequence[Any], words: list[ir.Value])
     values = run_ptx(ptx, [*words, *tied], ",".join(["=f"] * sum(shares) + inputs + ["~{memory}"]))
     results = zip(shares, _results(shapes), strict=True)
     return [from_elements([*itertools.islice(values, share)], like) for share, like in results]
-
-
-def vector_ptx(names: Iterator[str], size: int) -> str:
-    """The next few operands, in braces."""
-    return f"{{{', '.join(itertools.islice(names, size))}}}"
