@@ -25,21 +25,26 @@ from pallas_kernels.prefill.stage import DECAY, STRAIN, Stage
 from pallas_kernels.spec import TINY
 
 #: The most strain for the tensor cores, and the share of a step's log decay that counts in it.
-#: At this limit a constant beta of 1.77 on a repeated key is about 0.5% off after 8,192 tokens.
+#: At this limit a constant beta of 1.77 is about 0.5% off after 8,192 tokens.
 MOST_STRAIN, DECAY_SHARE = 125.0, 0.5
+#: Where a key repeats, its rows of the mixer are rounded apart, and no later write removes that. So
+#: if a write's strength along an earlier key passes the first of these, the strain counts so many
+#: times. That keeps the same error, at a beta of 1.55.
+REPEATED, REPEATED_SHARE = 1.5, 2.25
 #: The most that a write leaves of the state along its key. `advance` expects it not to grow, and
 #: this allows for rounding.
 MOST_LEFT = 1.03
 Tiles = list[jax.Array]
 
 
-def strain(stage: Stage, strengths: jax.Array) -> jax.Array:
-    """In all `LANES`, from a prepared step's strengths and the decay of its slowest channel."""
+def strain(stage: Stage, strengths: jax.Array, overlap: jax.Array) -> jax.Array:
+    """In all `LANES`, for a prepared step. `overlap` is the peak of its `Pairs.keys`."""
     sync_warp()
     lane, slowest = iota(WARP), stage.scales[DECAY, STEP - 1]
     fading = jnp.maximum(-DECAY_SHARE * jnp.log(slowest + TINY), TINY)
     each = strengths * lax.square(lax.rsqrt(jnp.maximum(2.0 - strengths, 0.0) + fading))
     each = jnp.where(jnp.abs(1.0 - strengths) > MOST_LEFT, jnp.inf, each)
+    each *= jnp.where(overlap > REPEATED, REPEATED_SHARE, 1.0)
     return warp_sum(jnp.where(lane < STEP, each, 0.0))
 
 

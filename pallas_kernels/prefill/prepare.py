@@ -39,6 +39,8 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
         drain_fetches()
         sync_warp()
         pairs, (row, column) = find_pairs(), STRIP.indices(BLOCK)
+        if problem.may_reflect:
+            overlap = peak(jnp.where(column < row, pairs.keys, 0.0), layout=STRIP.layout)
         head, tail = invert(pairs.keys)
         if problem.outputs:
             queries = narrow(jnp.where(column <= row, pairs.queries, 0.0), F16)
@@ -48,7 +50,7 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
         pairs.to_state(head.astype(F32) + tail.astype(F32))
         if problem.may_reflect:
             strengths = pairs.beta / (1.0 if problem.rule.l2norm else pairs.unit * pairs.unit)
-            stage.set_scales(STRAIN, exact.strain(stage, strengths))
+            stage.set_scales(STRAIN, exact.strain(stage, strengths, overlap))
 
     return prepare
 

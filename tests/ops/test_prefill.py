@@ -282,6 +282,20 @@ def test_beta_near_2_over_8192_tokens_of_weak_decay(raw, kda, backend):
     assert max(reflections(backend, kda, raw, betas, 8192)) < TOLERANCE
 
 
+@backends(*GPU)
+@both_gates
+def test_a_repeated_key_below_the_limit_for_other_keys(kda, backend):
+    """On the tensor cores its state would be up to 1.1% off."""
+    assert max(reflections(backend, kda, True, [1.54, 1.65, 1.76], 8192)) < 7e-3
+
+
+@backends("interpret-fused")
+@both_gates
+def test_only_a_repeated_key_leaves_the_tensor_cores_at_beta_1_7(kda, backend):
+    *_, repeated, random = reflections(backend, kda, not kda, [1.7], 80)
+    assert repeated < 2e-5 < random < TOLERANCE
+
+
 @pytest.mark.parametrize("pairs", [4, pytest.param(14, marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("optimised")
 def test_xla_takes_reflections_one_token_at_a_time(pairs):
