@@ -25,10 +25,15 @@ MODULES = {
     **{name: name for name in ("resources", "temporaries", "accuracy")},
     **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "serve")},
 }
-#: A part of its own repeats these selections, on another model of GPU than the rest.
-SECOND_GPU = "decode:- replay:staggered verify:- verify:staggered layer:replay model:-:jaxgdn"
-SECOND_GPU += " model:replay:jaxgdn moe:route"
-PARTS = [*SUITES, "second_gpu", *MODULES]
+#: These parts repeat some selections, on another model of GPU than the rest. `[!d]` leaves out a
+#: peer's "prepared" mode.
+SECOND_GPU = {
+    "second_gpu": "decode:- replay:staggered verify:- verify:staggered layer:replay model:-:jaxgdn "
+    "model:replay:jaxgdn moe:route",
+    "second_gpu_prefill": "prefill:-:jaxgdn prefill:kda:jaxgdn prefill:tp4:jaxgdn "
+    "prefill:-:flashinfer* prefill:tp4:flashinfer* prefill:-:tileops*[!d] prefill:kda:cudnn*[!d]",
+}
+PARTS = [*SUITES, *SECOND_GPU, *MODULES]
 
 
 def bench(selections: Sequence[str], peers: Sequence[str]) -> tuple[dict[str, Any], list[Any]]:
@@ -47,9 +52,9 @@ def measure(parts: Sequence[str], peers: Sequence[str]) -> Iterator[tuple[str, s
         for suite in suites:
             own = [row for row in rows if row["suite"] == suite]
             yield suite, report.as_text(header, own) if own else ""
-    if "second_gpu" in parts:
-        header, rows = bench(SECOND_GPU.split(), peers)
-        yield "second_gpu", report.as_text(header, rows) if rows else ""
+    for part in filter(SECOND_GPU.__contains__, parts):
+        header, rows = bench(SECOND_GPU[part].split(), peers)
+        yield part, report.as_text(header, rows) if rows else ""
     paths = [os.environ.get("PYTHONPATH", ""), *(peer.partition("=")[2] for peer in peers)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     for part in filter(MODULES.__contains__, parts):
@@ -82,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := set(options.parts) - {*PARTS, "all", "none"}:
         parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(PARTS)}")
     named = set(options.parts or ["all"])
-    parts = [x for x in PARTS if x in named or ("all" in named and x != "second_gpu")]
+    parts = [x for x in PARTS if x in named or ("all" in named and x not in SECOND_GPU)]
     if parts and not has_a_gpu():
         parser.error("the benchmark needs an NVIDIA GPU. The part `none` only rewrites the figures")
     for part, text in measure(parts, options.peer):

@@ -144,9 +144,9 @@ def portable(*suites: str) -> str:
 
 
 @table
-def second_gpu(*selections: str) -> str:
+def second_gpu(part: str, *selections: str) -> str:
     """Each selection is SUITE:VARIANT:BATCHES. A `model` is timed from JAX, with no peer."""
-    lines, rows = [], load(part := "second_gpu")["rows"]
+    lines, rows = [], load(part)["rows"]
     for suite, variant, batches in (selection.split(":") for selection in selections):
         cases = measured.kernels(suite, [variant], part=part)
         if suite == "model":

@@ -194,6 +194,11 @@ SUITES = {
     + _grid("moe", [1, 8, 64, 1024, 8192], ["route"], ["int32"])
     + _grid("moe", [8192], ["permute", "unpermute"], ["int32"]),
 }
+#: On a GPU, the kernels alone are also timed from JAX on these.
+LARGE_FROM_JAX = [
+    *_prompts("prefill", [_SEVERAL, _LONGEST, _MANY], "", "kda"),
+    *_prompts("prefill", [_LONGEST], "tp4"),
+]
 #: The cases that are timed from JAX. A CPU times only these, and not the whole layers.
 FROM_JAX = [
     *_grid("decode", [1, 8, 256], states=["float32"]),

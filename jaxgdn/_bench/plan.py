@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxgdn._bench import peers, timing, workloads
 from jaxgdn._bench.arrays import Arrays
-from jaxgdn._bench.cases import FROM_JAX, Case
+from jaxgdn._bench.cases import FROM_JAX, LARGE_FROM_JAX, Case
 from jaxgdn._bench.runner import Job, Row
 from jaxgdn._core.backends import MOSAIC, TENSOR_CORES, TRITON
 from pallas_kernels.spec import Device
@@ -58,6 +58,7 @@ def from_jax(cases: Sequence[Case], on_gpu: bool) -> Iterator[Task]:
     few = [case for case in cases if case in FROM_JAX and (on_gpu or case.suite != "model")]
     yield from _tasks("auto", "jaxgdn" if on_gpu else "jaxgdn xla", "call", few)
     if on_gpu:
+        yield from _tasks("auto", "jaxgdn", "call", [c for c in cases if c in LARGE_FROM_JAX])
         yield from _tasks("xla", "jaxgdn xla", "call", few)
         inner = [c for c in few if c.suite in ("decode", "moe", "model")]
         yield from _tasks("auto", "jaxgdn", "loop", inner)
