@@ -106,4 +106,5 @@ class Pipeline:
         own = self._worker_registers(wgmma := device.has("wgmma"))
         registers = self.workers * own + self.preparers * (PREPARER_REGISTERS if wgmma else own)
         memory = Memory.of(self.problem, self.stages, self.workers, self.chunk_states)
-        return registers <= REGISTERS and shared_bytes(memory) + 3 * 1024 < device.smem_bytes
+        barriers = 4 * 1024  # Each kind is padded, as any buffer is.
+        return registers <= REGISTERS and shared_bytes(memory) + barriers < device.smem_bytes

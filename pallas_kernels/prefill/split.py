@@ -109,14 +109,8 @@ def resume(
 
         pipeline.run(memory, each, batch, _only(job), serve, results.out, zero)
 
-    buffers = (
-        pipeline.memory(each),
-        batch,
-        pool,
-        results,
-        starts,
-        *map(Live, (pieces, each, blocks)),
-    )
+    sizes = map(Live, (pieces, each, blocks))
+    buffers = pipeline.memory(each), batch, pool, results, starts, *sizes
     size: dict[str, Any] = {"blocks": blocks, "warpgroups": pipeline.warpgroups}
     return launch(body, *buffers, name="prefill_resume", **size)
 

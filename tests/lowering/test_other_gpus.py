@@ -51,6 +51,9 @@ def calls():
     prompts = *kda.tokens(360), kda.pool(2), *many
     chosen["kda"] = jaxgdn.prefill, prompts, {"chunk_states": True}
     chosen["gdn"] = jaxgdn.prefill, (*gdn.tokens(360), gdn.pool(2), *many), {}
+    narrow = qwen(V=64)  # With 99 KiB, one more stage of this would leave not a byte.
+    prompts = *narrow.tokens(360), narrow.pool(2), *many
+    chosen["narrow"] = jaxgdn.prefill, prompts, {"chunk_states": True}
     return chosen
 
 
@@ -90,7 +93,8 @@ def test_every_kernel_compiles_within_the_limits(capability):
         launches, [step] = worker.run(compile_all), worker.run(from_torch)
     kib, cluster = LIMITS[capability]
     for x in (*launches, step):
-        assert x.cubin_bytes and x.shared_bytes <= kib * 1024 and x.cluster[0] <= cluster, x.kernel
+        # Mosaic declares a byte of shared memory beside those of the launch.
+        assert x.cubin_bytes and x.shared_bytes < kib * 1024 and x.cluster[0] <= cluster, x.kernel
         assert x.registers <= min(REGISTERS_A_THREAD, REGISTERS_A_BLOCK // x.block[0]), x.kernel
         assert x.dependent == (capability >= 90) and not x.descriptors, x.kernel
     assert step.grid[0] * (1 if cluster > 1 else 2) == 3 * 4 and step.block[0] == 128
