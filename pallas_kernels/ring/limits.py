@@ -25,7 +25,8 @@ def ring_obstacle(
         return f"the Mosaic kernels serve rings of up to {MAX_RING} records, not {ring.length}"
     if max_draft > MAX_DRAFT:
         return f"the Mosaic kernel verifies up to {MAX_DRAFT} drafts, not {max_draft}"
-    if shared_memory(pool, ring, device, max_draft) > device.smem_bytes:
+    # Mosaic declares one more byte.
+    if shared_memory(pool, ring, device, max_draft) >= device.smem_bytes:
         sizes = f"{max_draft} drafts" if max_draft > 1 else "steps"
         return f"{sizes} at K = {K}, V = {V} with this ring do not fit in shared memory"
     return None

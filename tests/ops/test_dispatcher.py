@@ -121,6 +121,15 @@ def test_what_outgrows_a_small_gpu_takes_the_next_backend(on_gpu):
 
 
 @needs_mosaic
+@pytest.mark.parametrize(("kib", "expected"), [(163, "xla"), (164, "mosaic-portable")])
+def test_a_ring_kernel_cannot_have_all_the_shared_memory(kib, expected, on_gpu):
+    on_gpu((8, 0), 108, kib * 1024)
+    model = qwen(K=96, V=256, kda=True)
+    call = *model.tokens(4), cache_for(model, 1, 32), ints(0), offsets(4)
+    assert jaxgdn.Dispatcher().explain("verify", *call, max_draft=4).backend == expected
+
+
+@needs_mosaic
 @pytest.mark.parametrize(("capability", "count"), [((8, 6), 1), ((9, 0), 0)])
 def test_a_gpu_that_was_only_compiled_for_warns_once(on_gpu, recwarn, capability, count):
     on_gpu(capability, 7)
