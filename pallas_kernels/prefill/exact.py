@@ -81,7 +81,7 @@ def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     def step(t: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         """A token's output takes the place of its value, in its column of `values`."""
         (state, values), token = carry, Token.load(span, t)
-        beta, state = _beta(span, token), _decayed(span, token, state)
+        beta, state = span.beta(token.strength), _decayed(span, token, state)
         k, k_scale = _widened(problem, token.k)
         value = jnp.sum(jnp.where(_is_column(t), values, 0.0), axis=1)
         state = _written(state, beta * (value - k_scale * _times(state, k)) * k_scale, k)
@@ -102,7 +102,7 @@ def retreat(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
         (linear, mixed), t = carry, span.length - 1 - i
         token = Token.load(span, t)
         k, k_scale = _widened(span.problem, token.k)
-        own = _times(linear, k) * (_beta(span, token) * k_scale)
+        own = _times(linear, k) * (span.beta(token.strength) * k_scale)
         linear = _decayed(span, token, _written(linear, -k_scale * own, k))
         return linear, jnp.where(_is_column(t), MMA.rows(own, mixed.shape), mixed)
 
@@ -111,11 +111,6 @@ def retreat(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
 
 def _is_column(t: jax.Array) -> jax.Array:
     return MMA.columns(iota(STEP, MMA.per_column), (TILE, STEP)) == t
-
-
-def _beta(span: Span, token: Token) -> jax.Array:
-    beta = token.strength.astype(F32)
-    return beta if span.tokens.b is None else span.problem.rule.beta_scale * gates.sigmoid(beta)
 
 
 def _decayed(span: Span, token: Token, state: Tiles) -> Tiles:

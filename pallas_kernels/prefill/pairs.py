@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import gather
-from pallas_kernels.mosaic.layouts import F32, WARP, iota
+from pallas_kernels.mosaic.layouts import WARP, iota
 from pallas_kernels.prefill.problem import F16, Problem, Span
 from pallas_kernels.spec import L2_EPSILON
 
@@ -59,7 +58,4 @@ def read_gate(span: Span, gate: Ref) -> jax.Array:
 def read_beta(span: Span) -> Callable[[], jax.Array]:
     """Starts the load. Padding has beta = 0."""
     b, inside = read_gate(span, span.gates[1]), iota(WARP) < span.length
-    if span.tokens.b is None:
-        return lambda: jnp.where(inside, b.astype(F32), 0.0)
-    scale = span.problem.rule.beta_scale
-    return lambda: jnp.where(inside, scale * gates.sigmoid(b.astype(F32)), 0.0)
+    return lambda: jnp.where(inside, span.beta(b), 0.0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.common.gates import sigmoid
 from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic.blocks import ROWS
 from pallas_kernels.mosaic.compat import Ref
@@ -122,6 +123,11 @@ class Span(NamedTuple):
         """Of the decay, which is raw if there is an `A_log`, and of the write strength."""
         t = self.tokens
         return (t.a, t.b) if isinstance(t, Tokens) else (t.g, t.beta if t.b is None else t.b)
+
+    def beta(self, strength: jax.Array) -> jax.Array:
+        """From what the second of the `gates` holds."""
+        b, is_raw = strength.astype(F32), self.tokens.b is not None
+        return self.problem.rule.beta_scale * sigmoid(b) if is_raw else b
 
     @property
     def _sources(self) -> list[tuple[Ref, jax.Array]]:

@@ -37,7 +37,7 @@ WIDEST_KEYS = 128
 def useful_pieces(problem: Problem, device: Device) -> int:
     """As many as give each band an SM, or else each pair, but no more than a piece has steps.
 
-    A link of the chain takes about as long as a step.
+    A link of the chain takes as long as a step does in both passes, or a little longer.
     """
     fitting = device.sms // (problem.sequences * problem.heads.HV * problem.bands)
     most = math.isqrt(problem.tokens // STEP // problem.sequences)

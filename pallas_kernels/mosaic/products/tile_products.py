@@ -4,6 +4,7 @@ Pallas's own products keep a 64-bit descriptor for each instruction, and zero ea
 first. A kernel with many products then runs out of registers.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -38,21 +39,18 @@ class Right(NamedTuple):
     across: int | None
 
 
-def begin_wide(
-    lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Array] | None = None
-) -> list[Any]:
-    """Starts multiplying `lefts`, side by side, by each of up to four `rights`.
+def begin_wide(lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Array]) -> list[Any]:
+    """Starts adding `lefts`, side by side, times one of `rights` to each of up to four `starts`.
 
     Nothing but `finish` may use the results, or another such product as the `starts` of its sums.
     """
-    count = rights.shape[0] if starts is None else len(starts)
     if interpreting():
         left = jnp.concatenate(lefts, axis=1)
-        terms = [jnp.dot(left, rights[i], preferred_element_type=F32) for i in range(count)]
-        return terms if starts is None else [x + y for x, y in zip(starts, terms, strict=True)]
+        dot = functools.partial(jnp.dot, preferred_element_type=F32)
+        return [x + dot(left, rights[i]) for i, x in enumerate(starts)]
     offsets = [16 * 128 * step for step in range(4 * len(lefts))]
     right = Right(rights.at[0], TILE_TYPE, offsets, size_of(rights.at[0]))
-    return issue(lefts, right, [SQUARE] * count, starts or [])
+    return issue(lefts, right, [SQUARE] * len(starts), starts)
 
 
 def begin_across(
