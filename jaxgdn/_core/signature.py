@@ -26,7 +26,7 @@ class Field(NamedTuple):
     @property
     def varies(self) -> bool:
         """Whether the first axis is one whose size varies from call to call."""
-        return self.first_axis in ("tokens", "rows", "routes")
+        return self.first_axis in ("tokens", "rows", "routes", "chunks")
 
     @property
     def role(self) -> str:

@@ -21,7 +21,7 @@ class Operand:
 
     #: Axes of one name have one size in a call. "n+1" and "n-1" are relative to n, and a last
     #: axis "n?" is in all of a call's operands that declare it, or in none.
-    #: A first axis of "tokens", "rows" or "routes" varies in size from call to call.
+    #: A first axis of "tokens", "rows", "routes" or "chunks" varies in size from call to call.
     axes: str
     #: Empty where the operation has a rule of its own.
     dtypes: tuple[str, ...] = FLOATS
@@ -84,6 +84,12 @@ Offsets = Annotated[Array, Operand("rows+1", INDICES, role="offsets")]
 Parents = Annotated[Array, Operand("rows max_draft", INDICES)]
 Accepted = Annotated[Array, Operand("rows depth?", INDICES)]
 
+# Training has no pool. Each row has a state of its own, and may hold several documents.
+States = Annotated[Array, Operand("rows HV V K", ("float32",), "vectors")]
+Outputs = Annotated[Array, Operand("tokens HV V", memory="vectors")]
+#: A document is a run of one id. Those of id 0 are padding.
+Segments = Annotated[Array, Operand("tokens", ("bool", *INDICES))]
+
 
 class Tokens(NamedTuple):
     """Packed tokens, and the raw inputs of their gates. KDA has a gate for each of K channels."""
@@ -114,6 +120,16 @@ class ReadyTokens(NamedTuple):
     b: Annotated[Array, Operand("tokens HV"), OPTIONAL] = None
     A_log: Annotated[Array, Operand("HV"), OPTIONAL] = None
     dt_bias: Annotated[Array, Operand("HV K?"), OPTIONAL] = None
+
+
+class Kept(NamedTuple):
+    """What the forward kernels keep for the backward ones: a state for every 64 tokens.
+
+    Each of a state's rows is its float16 numbers times its scale. The reference keeps nothing here.
+    """
+
+    chunk_states: Annotated[Array, Operand("chunks HV V K", ("float16",), "vectors")]
+    chunk_scales: Annotated[Array, Operand("chunks HV V", ("float32",), "vectors")]
 
 
 class Ring(NamedTuple):

@@ -127,3 +127,8 @@ def is_sound(start: Any, end: Any, tokens: Any) -> Any:
 def state_rows(tokens: int, sequences: int) -> int:
     """The most chunks that `sequences` can have between them."""
     return (tokens + (CHUNK - 1) * sequences) // CHUNK
+
+
+def kept_rows(tokens: int, rows: int) -> int:
+    """The states of `Kept`. Rows of one length have as many each, so shards of them add up."""
+    return rows * (-(-tokens // (CHUNK * rows)) + 1) if rows else 0
