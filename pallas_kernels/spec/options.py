@@ -23,6 +23,8 @@ FAINT_SCORE = math.exp(FAINT_LOGIT) * math.sqrt(-FAINT_LOGIT)
 NARROW = 128
 #: Tokens in a chunk of prefill.
 CHUNK = 64
+#: The tokens whose gradients make one share of that of the conv's weights, and of the norm's.
+CONV_SPAN, NORM_SPAN = 64, 16
 
 
 class Rule(NamedTuple):

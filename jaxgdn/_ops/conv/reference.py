@@ -1,11 +1,13 @@
 """The causal conv."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgdn._ops.gradients import as_shares, pull_back
 from jaxgdn._ops.indexing import (
     Drafts,
     Spans,
@@ -21,7 +23,7 @@ from jaxgdn._ops.indexing import (
 )
 from jaxgdn._ops.recurrent.decode_reference import F32
 from jaxgdn._ops.recurrent.ring_reference import accepted_path, orphans
-from pallas_kernels.spec import InPlace, Saves
+from pallas_kernels.spec import CONV_SPAN, InPlace, Saves
 
 
 def convolve(
@@ -157,3 +159,32 @@ def commit(
     inputs = jnp.concatenate([read(state, slots), kept], axis=2)
     write(state, slots, where_rows(sound, jnp.take_along_axis(inputs, taps, axis=2), jnp.nan))
     return ()
+
+
+def documents(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    links: jax.Array,
+    *,
+    activation: str | None,
+) -> tuple[jax.Array]:
+    inputs = [where_rows(links > 0, x).astype(F32)]
+    for _ in range(weight.shape[1] - 1):
+        inputs.insert(0, where_rows(links > 1, jnp.pad(inputs[0], ((1, 0), (0, 0)))[:-1]))
+    out = convolve(jnp.stack(inputs, axis=-1), weight, bias, activation)
+    return (where_rows(links > 0, out).astype(x.dtype),)
+
+
+def documents_backward(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    links: jax.Array,
+    d_out: jax.Array,
+    *,
+    activation: str | None,
+) -> tuple[jax.Array | None, ...]:
+    forward = functools.partial(documents, links=links, activation=activation)
+    d_x, d_weight, d_bias = pull_back(forward, (x, weight, bias), d_out)
+    return d_x.astype(x.dtype), *as_shares((d_weight.T, d_bias), len(x), CONV_SPAN)

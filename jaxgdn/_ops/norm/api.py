@@ -1,16 +1,18 @@
 """The operation of the gated norm, and its public function."""
 
 import math
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from jaxgdn._core import backends, contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
+from jaxgdn._core.differentiable import Differentiable
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.norm import reference as xla
 from pallas_kernels import norm as kernel
-from pallas_kernels.spec import Array, GatedNorm, Operand
+from pallas_kernels.spec import NORM_SPAN, Array, GatedNorm, Operand
 
 Values = Annotated[Array, Operand("tokens groups size", memory="vectors")]
 Gates = Annotated[Array, Operand("tokens groups size", memory="spaced vectors")]
@@ -45,11 +47,46 @@ def _contract(
     return (Result(x.shape, x.dtype_name),)
 
 
+def _backward(
+    x: Values,
+    z: Gates | None,
+    weight: Weights | None,
+    bias: Weights | None,
+    d_out: Values,
+    *,
+    norm: GatedNorm,
+    centered: bool = False,
+    gate_first: bool = False,
+    keep_zeros: bool = False,
+) -> tuple[Result, Result | None, Result | None, Result | None]:
+    """Returns the gradients of `x` and `z`, and each group's shares of the weight's and the bias's.
+
+    With `keep_zeros`, a gate or a gradient that is not finite counts as zero where `x` is zero.
+    """
+    shares = Result((-(-x.shape[0] // NORM_SPAN), *x.shape[1:]), "float32")
+    d_z = z and Result(z.shape, z.dtype_name)
+    return Result(x.shape, x.dtype_name), d_z, weight and shares, bias and shares
+
+
+def _gradients(xp: Any, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    def total(y: Array, shares: Array) -> Array:
+        return xp.sum(shares, (0, 1))[None] if y.shape[0] == 1 else xp.sum(shares, 0)
+
+    pairs = zip(operands[2:], results[2:], strict=True)
+    return [*results[:2], *(None if y is None else total(y, shares) for y, shares in pairs)]
+
+
 NORM = Operation(
     "gated_rms_norm",
     _contract,
     *backends.mosaic(kernel.gated_norm, obstacle=kernel.obstacle),
     backends.xla(xla.gated_norm),
+)
+GATED_NORM = Differentiable(
+    NORM,
+    Operation("gated_rms_norm_backward", _backward, backends.xla(xla.gated_norm_backward)),
+    1,
+    _gradients,
 )
 
 

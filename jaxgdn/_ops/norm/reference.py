@@ -1,11 +1,15 @@
 """The gated norm."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgdn._ops.gradients import as_shares, pull_back
 from jaxgdn._ops.recurrent.decode_reference import F32
-from pallas_kernels.spec import GatedNorm
+from pallas_kernels.spec import NORM_SPAN, GatedNorm
 
 
 def gated_norm(
@@ -28,3 +32,21 @@ def gated_norm(
     y = y * lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + norm.eps)
     y = y if weight is None else y * weight
     return (((y + (0 if bias is None else bias)) * (1.0 if gate_first else gate)).astype(x.dtype),)
+
+
+def gated_norm_backward(
+    x: jax.Array,
+    z: jax.Array | None,
+    weight: jax.Array | None,
+    bias: jax.Array | None,
+    d_out: jax.Array,
+    *,
+    keep_zeros: bool = False,
+    **options: Any,
+) -> tuple[jax.Array | None, ...]:
+    if keep_zeros:
+        z, d_out = jax.tree.map(lambda y: jnp.where((x != 0) | jnp.isfinite(y), y, 0), (z, d_out))
+    weights = jax.tree.map(lambda y: jnp.broadcast_to(y, x.shape[1:]), (weight, bias))
+    d_x, d_z, *sums = pull_back(functools.partial(gated_norm, **options), (x, z, *weights), d_out)
+    d_z = None if z is None else d_z.astype(z.dtype)
+    return d_x.astype(x.dtype), d_z, *as_shares(sums, len(x), NORM_SPAN)

@@ -1,0 +1,77 @@
+"""The conv, the recurrence and the norm of whole documents, which both libraries differentiate."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxgdn._core import contracts
+from jaxgdn._core.backends import BackendName
+from jaxgdn._ops.conv.documents import CONV, links_of
+from jaxgdn._ops.functions import Functions
+from jaxgdn._ops.norm.api import GATED_NORM
+from jaxgdn._ops.recurrent.rule_operations import RULE
+from pallas_kernels.spec import INDICES, Array, GatedNorm, Rule
+
+
+class ConvInput(NamedTuple):
+    """One of q, k and v. They are convolved apart, so that each can be sharded by heads."""
+
+    #: [B, T, heads, size].
+    x: Array
+    #: [heads size, W] and [heads size].
+    weight: Array
+    bias: Array = None
+
+
+class Gates(NamedTuple):
+    """Raw, as in `Tokens` but on [B, T]. Without the last two, they are the log decay and beta."""
+
+    a: Array
+    b: Array
+    A_log: Array = None
+    dt_bias: Array = None
+
+
+def documents(
+    front: Functions,
+    qkv: Sequence[ConvInput],
+    gates: Gates,
+    z: Array,
+    norm_weight: Array,
+    segment_ids: Array | None,
+    *,
+    rule: Rule,
+    norm: GatedNorm | None,
+    backend: BackendName,
+    deterministic: bool = False,
+) -> Array:
+    """Returns [B, T, HV, V], the shape of `z`. Padding gives zeros, whatever it holds.
+
+    Without a `norm`, `z` and `norm_weight` are not used.
+    """
+    (B, T, _), family = gates.b.shape, RULE.forward.family(backend)
+    if segment_ids is None:
+        links = links_of(front, gates.b.new_ones(B, T) if front.is_torch else front.xp.ones((B, T)))
+    else:
+        check_segments(front, segment_ids, (B, T))
+        links = links_of(front, segment_ids)
+
+    def convolve(x: Array, *weights: Array) -> Array:
+        operands = x.reshape(B * T, x.shape[2] * x.shape[3]), *weights, links
+        [out] = front.differentiable(CONV, *operands, activation="silu", backend=family)
+        return out.reshape(x.shape)
+
+    q, k, v = (convolve(*part) for part in qkv)
+    options: dict[str, Any] = {"backend": backend, "deterministic": deterministic, **rule._asdict()}
+    options |= {"segment_ids": segment_ids, "A_log": gates.A_log, "dt_bias": gates.dt_bias}
+    out, _ = front.gated_delta_rule(q, k, v, gates.a, gates.b, **options)
+    if norm is None:
+        return out
+    operands = *(y.reshape(B * T, *v.shape[2:]) for y in (out, z)), norm_weight[None], None
+    [out] = front.differentiable(GATED_NORM, *operands, norm=norm, keep_zeros=True, backend=family)
+    return out.reshape(v.shape)
+
+
+def check_segments(front: Functions, segment_ids: Array, shape: Sequence[int]) -> None:
+    described = front.describe("segment_ids", segment_ids)
+    contracts.shape(described, shape, "[B, T]")
+    contracts.dtype(described, ("bool", *INDICES))
