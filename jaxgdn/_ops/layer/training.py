@@ -43,10 +43,11 @@ def documents(
     norm: GatedNorm | None,
     backend: BackendName,
     deterministic: bool = False,
-) -> Array:
-    """Returns [B, T, HV, V], the shape of `z`. Padding gives zeros, whatever it holds.
+    initial_state: Array = None,
+) -> tuple[Array, Array]:
+    """Returns [B, T, HV, V], the shape of `z`, and the recurrence's final states.
 
-    Without a `norm`, `z` and `norm_weight` are not used.
+    Padding gives zeros, whatever it holds. Without a `norm`, `z` and `norm_weight` are not used.
     """
     (B, T, _), family = gates.b.shape, RULE.forward.family(backend)
     if segment_ids is None:
@@ -63,12 +64,14 @@ def documents(
     q, k, v = (convolve(*part) for part in qkv)
     options: dict[str, Any] = {"backend": backend, "deterministic": deterministic, **rule._asdict()}
     options |= {"segment_ids": segment_ids, "A_log": gates.A_log, "dt_bias": gates.dt_bias}
-    out, _ = front.gated_delta_rule(q, k, v, gates.a, gates.b, **options)
+    out, states = front.gated_delta_rule(
+        q, k, v, gates.a, gates.b, initial_state=initial_state, **options
+    )
     if norm is None:
-        return out
+        return out, states
     operands = *(y.reshape(B * T, *v.shape[2:]) for y in (out, z)), norm_weight[None], None
     [out] = front.differentiable(GATED_NORM, *operands, norm=norm, keep_zeros=True, backend=family)
-    return out.reshape(v.shape)
+    return out.reshape(v.shape), states
 
 
 def check_segments(front: Functions, segment_ids: Array, shape: Sequence[int]) -> None:
