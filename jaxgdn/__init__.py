@@ -1,4 +1,4 @@
-"""Gated DeltaNet and KDA inference kernels for JAX. Torch callers import `jaxgdn.torch`."""
+"""Gated DeltaNet and KDA kernels for JAX. Torch callers import `jaxgdn.torch`."""
 
 from jaxgdn import sharding
 from jaxgdn._compat.fla import fla_chunk_gated_delta_rule
@@ -27,6 +27,7 @@ from jaxgdn._state.cache import ReplayCache
 __version__ = "0.1.0"
 
 decode, prefill = _JAX.decode, _JAX.prefill
+gated_delta_rule = _JAX.gated_delta_rule
 replay_decode, flush = _JAX.replay_decode, _JAX.flush
 verify, commit = _JAX.verify, _JAX.commit
 conv_decode, conv_prefill = _JAX.conv_decode, _JAX.conv_prefill
@@ -57,6 +58,7 @@ __all__ = [
     "fla_chunk_gated_delta_rule",
     "flush",
     "fused_decode",
+    "gated_delta_rule",
     "gated_rms_norm",
     "moe_permute",
     "moe_permute_prepare",

@@ -10,23 +10,15 @@ import jax.numpy as jnp
 from jaxgdn._core import contracts, from_jax
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
+from jaxgdn._ops.recurrent import rule
 from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
 from pallas_kernels.spec import CHUNK, INDICES, Array, ReadyTokens, Rule
 
 
 def check_batched(tokens: ReadyTokens, cu_seqlens: Arg | None) -> None:
-    q, k, v, g, beta, b, *_ = tokens
-    contracts.rank(q, 4, "[B, T, H, K]")
-    B, T, H, K = q.shape
-    contracts.shape(k, (B, T, H, K), "[B, T, H, K]")
-    contracts.shape(v, (B, T, None, None), "[B, T, HV, V]")
-    HV = v.shape[2]
-    contracts.head_groups(H, HV, f"`q` has H = {H} heads")
-    contracts.shape(g, (B, T, HV, K) if g.ndim == 4 else (B, T, HV), "[B, T, HV] or [B, T, HV, K]")
-    contracts.shape(beta or b, (B, T, HV), "[B, T, HV]")
-    for x in (k, v):
-        contracts.dtype(x, (q.dtype_name,))
+    rule.check_batched(tokens)
     if cu_seqlens:
+        B = tokens.q.shape[0]
         message = f"The batch size of `q` is expected to be 1 with `cu_seqlens`, got {B}"
         contracts.require(B == 1, message)
         contracts.shape(cu_seqlens, (None,), "[sequences + 1]")

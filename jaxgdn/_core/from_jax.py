@@ -22,7 +22,7 @@ def run(
 ) -> tuple[Any, ...]:
     """Returns the outputs, and then each operand that holds an update."""
     signature = operation.signature
-    program, arrays, traced = _prepare(operation, operands, options, backend, deterministic)
+    program, arrays, traced = prepare(operation, operands, options, backend, deterministic)
     debug.report(operation.faults, signature, arrays, program.options)
     with program.lowering():
         outputs, new = stage(program, traced, backend == "auto", arrays)
@@ -74,12 +74,12 @@ def validate(
     **options: Any,
 ) -> None:
     """Raises what an eager call would, for a caller that has something to write before it."""
-    program, arrays, traced = _prepare(operation, operands, options, backend, deterministic)
+    program, arrays, traced = prepare(operation, operands, options, backend, deterministic)
     if not (traced and debug.is_enabled()):
         debug.report(operation.faults, operation.signature, arrays, program.options)
 
 
-def _prepare(
+def prepare(
     operation: Operation, operands: Any, options: Any, backend: BackendName, deterministic: bool
 ) -> tuple[Program, list[Any], bool]:
     """What a call runs, its arrays as backends take them, and whether it is traced."""

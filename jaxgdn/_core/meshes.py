@@ -75,13 +75,14 @@ def on_mesh(
         return results, _each(leave, new, fields, axes, arrays)
 
 
-def replicated(x: Any) -> Any:
-    """`x`, gathered if it is sharded over explicit axes."""
+def replicated(x: Any, axis: int | None = None) -> Any:
+    """`x`, gathered if it is sharded over explicit axes, or gathered only along `axis`."""
     sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
+    spec = [None if axis in (None, i) else over for i, over in enumerate(sharding.spec)]
+    if spec == list(sharding.spec):
         return x
     with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.reshard(x, P())
+        return jax.reshard(x, P(*spec))
 
 
 def _division(

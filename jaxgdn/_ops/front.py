@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxgdn._core import backends, from_jax, meshes, operands
+from jaxgdn._core import backends, derivatives, from_jax, meshes, operands
 from jaxgdn._core.contracts import Arg
 from jaxgdn._state import cache
 from pallas_kernels.spec import Array, Device, Ring
@@ -18,6 +18,7 @@ class FrontEnd:
     xp: Any = jnp
     Cache: type = cache.ReplayCache
     run, validate = staticmethod(from_jax.run), staticmethod(from_jax.validate)
+    differentiable = staticmethod(derivatives.run)
     describe, as_int32 = staticmethod(Arg.of), staticmethod(operands.as_int32)
 
     def join(self, state: Any, pool: Array, ring: Ring | None) -> Any:
@@ -31,6 +32,17 @@ class FrontEnd:
     def whole(self, array: Array) -> Array:
         """`array`, in a form that can be reshaped."""
         return meshes.replicated(array)
+
+    def merge_rows(self, array: Array) -> Array:
+        """[B, T, ...] as [B T, ...]. A sharded batch stays so, and `reshape` is the way back."""
+        B, T, *rest = array.shape
+        return (array if self.is_torch else meshes.replicated(array, 1)).reshape(B * T, *rest)
+
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        """In float32, on the device of `like`."""
+        return self.xp.zeros(
+            shape, dtype=self.xp.float32, device=like.device if self.is_torch else None
+        )
 
     def inherit(self, array: Array, source: Array) -> None:
         """Tells autograd that `array` now depends on `source`, where it cannot see that."""

@@ -5,11 +5,12 @@ from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.layer import api as layer
 from jaxgdn._ops.moe import api as moe
 from jaxgdn._ops.norm import api as norm
-from jaxgdn._ops.recurrent import decode, prefill, replay, verify
+from jaxgdn._ops.recurrent import decode, prefill, replay, rule, verify
 
 
 class Functions(FrontEnd):
     decode, prefill = decode.decode, prefill.prefill
+    gated_delta_rule = rule.gated_delta_rule
     replay_decode, flush = replay.replay_decode, replay.flush
     verify, commit = verify.verify, verify.commit
     conv_decode, conv_prefill = conv.conv_decode, conv.conv_prefill

@@ -38,7 +38,7 @@ def steps(given: Tokens | ReadyTokens, heads: Heads, rule: Rule, places: Any = N
     if given.A_log is not None:
         g = _log_decay(g, given.A_log, given.dt_bias, rule.lower_bound)
     if b is not None:
-        beta = rule.beta_scale * jax.nn.sigmoid(b.astype(F32))
+        beta = rule.beta_scale * _sigmoid(b.astype(F32))
 
     def for_value_heads(x: jax.Array) -> jax.Array:
         x = x.astype(F32)
@@ -69,7 +69,12 @@ def _log_decay(
     rate = rate[:, None] if dt_bias.ndim == 2 else rate
     if lower_bound is None:
         return -rate * jax.nn.softplus(raw)
-    return lower_bound * jax.nn.sigmoid(rate * raw)
+    return lower_bound * _sigmoid(rate * raw)
+
+
+# JAX's own derivative has the factor 1 - sigmoid(x), which loses its digits as x grows.
+_sigmoid = jax.custom_jvp(lambda x: jax.nn.sigmoid(x))
+_sigmoid.defjvps(lambda tangent, y, x: tangent * y * _sigmoid(-x))
 
 
 def step(state: jax.Array, token: Steps) -> tuple[jax.Array, jax.Array, jax.Array]:
