@@ -40,6 +40,22 @@ def log_decay(
     return -rate * softplus(x) if lower_bound is None else lower_bound * sigmoid(rate * x)
 
 
+def log_decay_slopes(
+    a: jax.Array, A_log: jax.Array, dt_bias: jax.Array, lower_bound: float | None, g: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The derivatives of the `log_decay` g by `a` and by `A_log`."""
+    rate, x = jnp.exp(A_log), a + dt_bias
+    if lower_bound is None:
+        return -rate * sigmoid(x), g
+    slope = sigmoid_slope(rate * x) * (lower_bound * rate)
+    return slope, slope * x
+
+
+def sigmoid_slope(x: jax.Array) -> jax.Array:
+    small = sigmoid(-jnp.abs(x))
+    return small - small * small
+
+
 def decay(g: jax.Array) -> jax.Array:
     """exp(g) for g <= 0, correctly rounded near 1, where a bias would compound at every step."""
     series = 1.0 + g * (1.0 + g * (1 / 2 + g * (1 / 6 + g * (1 / 24))))

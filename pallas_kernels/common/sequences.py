@@ -33,11 +33,17 @@ class Packing(NamedTuple):
     steps: Any
     #: Once they are in order: the number of the last offset before any such zeros, and its value.
     last: Any = None
+    #: [1], if a kernel has found the sequences: how many there are. The rest is not written.
+    found: Array = None
 
     @classmethod
     def of(cls, cu_seqlens: Array, tokens: int) -> "Packing":
         sequences = cu_seqlens.shape[0] - 1
         return cls(cu_seqlens, Live(tokens), Live(sequences), Live((sequences - 1).bit_length()))
+
+    @property
+    def used(self) -> Count:
+        return self.sequences if self.found is None else self.found[0]
 
     def in_order(self) -> "Packing":
         """With zeros at the end read as the offset before them. Only those cost a search."""

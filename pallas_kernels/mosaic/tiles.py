@@ -27,6 +27,9 @@ from pallas_kernels.mosaic.target import has, interpreting
 TILE = 64
 SQUARE = TILE, TILE
 TILE_TYPE = plgpu.RefType(swizzle_transforms(BF16))
+#: For thread `t`, the offset of the 16 bytes that it names in a tile's first block of 16 x 16.
+BLOCK_PLACE = """.reg .b32 t, x, own; mov.b32 t, %tid.x; and.b32 x, t, 15; and.b32 own, t, 16;
+    mad.lo.s32 own, x, 128, own; and.b32 x, t, 7; shl.b32 x, x, 4; xor.b32 own, own, x;"""
 
 
 def tiles(*counts: int, dtype: DTypeLike) -> Any:
@@ -48,6 +51,24 @@ def get(tile: Ref, dtype: DTypeLike, rows: int = TILE) -> jax.Array:
     def run(_: Any, memref: ir.Value) -> Any:
         operands, constraints = [mgpu.utils.memref_ptr(memref)], "=r," * 16 + "r,~{memory}"
         return from_words(run_ptx(_matrix_ptx("ld", rows), operands, constraints), result)
+
+    return run(tile)
+
+
+def get_transposed(tile: Ref, dtype: DTypeLike) -> jax.Array:
+    """Each warp reads 16 columns, so it needs the rows of all four."""
+    if interpreting():
+        return lax.bitcast_convert_type(tile[...].T, dtype)
+    result = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype(dtype), layout=MMA.layout)
+    ptx = f"{BLOCK_PLACE} and.b32 x, t, 96; xor.b32 own, own, x; add.s32 own, own, $16;"
+    for i in range(4):
+        words = vector_ptx(4 * i + j for j in (0, 2, 1, 3))
+        ptx += f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {words}, [own + {2048 * i}];"
+
+    @plgpu.inline_mgpu(arg_types=(TILE_TYPE,), return_type=result)
+    def run(_: Any, memref: ir.Value) -> Any:
+        operands, constraints = [mgpu.utils.memref_ptr(memref)], "=r," * 16 + "r,~{memory}"
+        return from_words(run_ptx(f"{{ {ptx} }}", operands, constraints), result)
 
     return run(tile)
 

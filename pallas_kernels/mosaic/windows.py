@@ -28,8 +28,10 @@ from pallas_kernels.mosaic.intrinsics import (
     scatter,
 )
 from pallas_kernels.mosaic.layouts import I32, MMA, WARP, Tile, iota, load, per_thread
+from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.target import has, interpreting
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE, put
+from pallas_kernels.mosaic.warps import sync_warp
 
 #: Moves 16-bit rows in whole cache lines.
 LINES = Tile.by_rows(lanes=8, vector=8)
@@ -82,6 +84,19 @@ class Window(NamedTuple):
         else:
             matrix, index, inside = self._elements(tile, value.shape)
             scatter(matrix, index, value, inside, tile.layout)
+
+    def write_through(self, tile: Ref, value: jax.Array) -> None:
+        """Writes float32 in `MMA` as 16 bits. Each warp takes its rows through a `tile`'s."""
+        sync_warp()
+        put(tile, narrow(value, self.matrix.dtype))
+        sync_warp()
+        bits = load(tile, OWN_LINES.layout, tile.dtype)
+        self.write(lax.bitcast_convert_type(bits, self.matrix.dtype), OWN_LINES)
+
+    def tile(self, number: Index) -> "Window":
+        """One of those that lie side by side in a window of static width."""
+        columns = part(self.columns, number * TILE) if self.columns % TILE else TILE
+        return self._replace(column=self.column + number * TILE, columns=columns)
 
     def prefetch(self, widest: int | None = None) -> None:
         """One warp starts moving up to 16 rows of 16-bit numbers into the L2 cache.

@@ -122,7 +122,7 @@ def advance(
     predicted, *old = finish(probes)
     rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)
     added = begin_inner([rest], stage.to_output)
-    tiles = begin_outer(rest, stage.to_state, tiles)
+    tiles = begin_outer([rest], stage.to_state, tiles)
     goes_on, size = conclude()
     [read], [mixed] = compute_here(old), finish(added, running=1)
     output = mixed + (read if kda else read * MMA.columns(factors, shape))

@@ -13,9 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref, store
-from pallas_kernels.mosaic.intrinsics import await_inputs, gather, scatter
+from pallas_kernels.mosaic.intrinsics import await_inputs, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, SINGLES, swizzled
+from pallas_kernels.mosaic.parking import PARKED, park, parked_at, unpark
 from pallas_kernels.mosaic.products.tensor_cores import split
 from pallas_kernels.mosaic.products.tile_products import begin_across, compute_here, finish
 from pallas_kernels.mosaic.registers import relabel
@@ -28,24 +29,11 @@ from pallas_kernels.spec import Array
 
 #: The bfloat16 terms of each factor in S M.
 TERMS = 2
-#: A float32 tile in global memory, as strips of 8 columns. A warp then moves whole cache lines.
-STRIPS = 8, TILE, 8
 Tiles = list[jax.Array]
 
 
 def read_band(ref: Ref) -> Tiles:
-    place = _in_strips(*MMA.indices(SQUARE))
-    return [gather(ref.at[i], place, place[1] >= 0, MMA.layout) for i in range(ref.shape[0])]
-
-
-def _write_band(ref: Ref, values: Tiles) -> None:
-    place = _in_strips(*MMA.indices(SQUARE))
-    for i, value in enumerate(values):
-        scatter(ref.at[i], place, value, place[1] >= 0, MMA.layout)
-
-
-def _in_strips(rows: jax.Array, columns: jax.Array) -> Tiles:
-    return [columns >> 3, rows, columns & 7]
+    return [unpark(ref.at[i]) for i in range(ref.shape[0])]
 
 
 class Maps(NamedTuple):
@@ -59,7 +47,7 @@ class Maps(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, pieces: int) -> "Maps":
         grid, count = (problem.sequences * (pieces - 1), problem.heads.HV), problem.key_tiles
-        offsets = Output((*grid, problem.bands, count, *STRIPS), F32)
+        offsets = Output((*grid, problem.bands, count, *PARKED), F32)
         return cls(offsets, Output((*grid, count, count, TERMS, *SQUARE), BF16))
 
     def write(
@@ -72,7 +60,7 @@ class Maps(NamedTuple):
             tile = self.offsets.at[link, head, jnp.minimum(first + i, bands - 1), keys]
             own = (rows >= 0) & (first + i < bands)
             value = relabel(value, MMA.layout, SINGLES.layout)
-            scatter(tile, _in_strips(rows, columns), value, own, SINGLES.layout)
+            scatter(tile, parked_at(rows, columns), value, own, SINGLES.layout)
 
         @pl.when(first == 0)
         def _linear() -> None:
@@ -92,7 +80,8 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
         sequence = batch.sequence(index, pool)
 
         def record(piece: Count, state: Tiles) -> None:
-            _write_band(starts.at[index * (links + 1) + piece, head, band], state)
+            for i, tile in enumerate(state):
+                park(starts.at[index * (links + 1) + piece, head, band, i], tile)
 
         def own(ref: Ref, piece: Count) -> Ref:
             return ref.at[index * links + jnp.minimum(piece, links - 1), head]
@@ -131,7 +120,7 @@ def chain(problem: Problem, batch: Batch, pool: Array, maps: Maps, pieces: int) 
             pl.loop(used, links + 1)(lambda piece: record(piece, last))
             await_fetches()
 
-    starts = Output((problem.sequences * pieces, *grid[1:], count, *STRIPS), F32)
+    starts = Output((problem.sequences * pieces, *grid[1:], count, *PARKED), F32)
     smem = swizzled((2, TERMS, count, problem.key_width, TILE), BF16)
     buffers = Live(pieces - 1), batch, maps, pool, starts, smem
     return launch(body, *buffers, name="prefill_chain", blocks=math.prod(grid))[0]

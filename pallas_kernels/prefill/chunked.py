@@ -83,7 +83,7 @@ def prefill(
 ) -> tuple[Array, ...]:
     """`form` is "split", or "fused", which gives a long sequence no more blocks than another."""
     problem = Problem.of(tokens, pool, slots, rule, inplace_update)
-    batch = Batch(_as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
+    batch = Batch(as_matrices(tokens), slots, Packing.of(cu_seqlens, problem.tokens), fresh, saves)
     results = Results.of(problem, batch.packing, chunk_states, tracks)
     if form == "split":
         pieces = max(2, useful_pieces(problem, target.current().device))
@@ -95,7 +95,7 @@ def prefill(
     return out, states[0] if states else None
 
 
-def _as_matrices(arrays: Bundle) -> Bundle:
+def as_matrices(arrays: Bundle) -> Bundle:
     def flat(x: Array) -> Array:
         return x if x is None or x.ndim < 3 else x.reshape(x.shape[0], math.prod(x.shape[1:]))
 

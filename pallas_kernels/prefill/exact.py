@@ -83,7 +83,7 @@ def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
         (state, values), token = carry, Token.load(span, t)
         beta, state = span.beta(token.strength), _decayed(span, token, state)
         k, k_scale = _widened(problem, token.k)
-        value = jnp.sum(jnp.where(_is_column(t), values, 0.0), axis=1)
+        value = _column(values, t)
         state = _written(state, beta * (value - k_scale * _times(state, k)) * k_scale, k)
         q, q_scale = _widened(problem, token.q)
         output = _times(state, q) * (q_scale * problem.rule.query_scale(problem.heads.K))
@@ -95,18 +95,40 @@ def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     return Band.of(state)
 
 
-def retreat(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
+def retreat(span: Span, band: Band, stage: Stage, place: Place) -> Band:
+    """Likewise for `retreat.retreat`."""
+    problem = span.problem
+
+    def step(i: jax.Array, gradient: Tiles) -> Tiles:
+        token = Token.load(span, t := span.length - 1 - i)
+        q, q_scale = _widened(problem, token.q)
+        read = _column(d_out, t) * (q_scale * problem.rule.query_scale(problem.heads.K))
+        return _before(span, token, _written(gradient, read, q))[0]
+
+    d_out = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
+    return Band.of(lax.fori_loop(0, span.length, step, band.values))
+
+
+def summarize(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
     """Takes a band of a `Summary`'s M^T back through a step. Also returns Y^T, times beta."""
 
     def step(i: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         (linear, mixed), t = carry, span.length - 1 - i
-        token = Token.load(span, t)
-        k, k_scale = _widened(span.problem, token.k)
-        own = _times(linear, k) * (span.beta(token.strength) * k_scale)
-        linear = _decayed(span, token, _written(linear, -k_scale * own, k))
+        linear, own = _before(span, Token.load(span, t), linear)
         return linear, jnp.where(_is_column(t), MMA.rows(own, mixed.shape), mixed)
 
     return lax.fori_loop(0, span.length, step, (linear, full((TILE, STEP), 0, MMA.layout)))
+
+
+def _before(span: Span, token: Token, rows: Tiles) -> tuple[Tiles, jax.Array]:
+    """The transpose of a token's decay and write. Also returns what that takes out along k."""
+    k, k_scale = _widened(span.problem, token.k)
+    own = _times(rows, k) * (span.beta(token.strength) * k_scale)
+    return _decayed(span, token, _written(rows, -k_scale * own, k)), own
+
+
+def _column(values: jax.Array, t: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.where(_is_column(t), values, 0.0), axis=1)
 
 
 def _is_column(t: jax.Array) -> jax.Array:

@@ -43,16 +43,21 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
     weight = -beta * length * length * unit
     # In float16, T / |k| could be subnormal. There the keys give up their power of two.
     shift, unshift = power_of_two(unit) if problem.key_dtype == F16 else (None, 1.0)
-    if problem.summarizes:  # Other workers take k as it is, and may fetch it themselves.
-        _scale_keys(problem, stage, shift)
+    if problem.scales_probes:  # Other workers take k as it is, and may fetch it themselves.
+        _scale(problem, stage.k, shift)
     stage.set_scales(VALUE, beta * length)
-    stage.set_scales(KEY, since * weight * (unshift if problem.summarizes else 1.0))
+    stage.set_scales(KEY, since * weight * (unshift if problem.scales_probes else 1.0))
     stage.set_scales(DECAY, gates.decay(sums))
     between, qk, query_unit = jnp.exp2(by_row(G) - by_column(G)) * by_column(unit), None, None
     if problem.outputs:
         qk, qq = of_queries
         query_unit = unit_scale(problem, diagonal(qq))
-        stage.set_scales(QUERY, since * query_unit)
+        query_weight = since * query_unit
+        if problem.scales_probes:
+            query_shift, rest = power_of_two(query_unit)
+            _scale(problem, stage.q, query_shift)
+            query_weight *= rest
+        stage.set_scales(QUERY, query_weight)
         qk = qk * between * by_row(query_unit)
 
     def to_state(inverse: jax.Array) -> None:
@@ -60,17 +65,17 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
         head, tail = rounded_terms(inverse * to_end, problem.key_dtype)
         for column in range(0, problem.key_width, TILE):
             k = stage.k.get_transposed(column, TILE, problem.key_dtype)
-            if shift is not None and not problem.summarizes:
+            if shift is not None and not problem.scales_probes:
                 k = narrow(k.astype(F32) * by_column(shift, TILE), F16)
             Strip(stage.to_state).put(column, inner([(tail, k), (head, k)]))
 
     return Pairs(kk * between * by_row(weight), qk, to_state, beta, unit, query_unit)
 
 
-def _scale_keys(problem: Problem, stage: Stage, factors: Any) -> None:
+def _scale(problem: Problem, strip: Strip, factors: Any) -> None:
     factors = by_row(factors, TILE)
     for column in range(0, problem.key_width, TILE):
-        stage.k.put(column, widen(stage.k.get(column, TILE, problem.dtype), STRIP.layout) * factors)
+        strip.put(column, widen(strip.get(column, TILE, problem.dtype), STRIP.layout) * factors)
     sync_warp()
 
 

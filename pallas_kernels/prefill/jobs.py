@@ -70,7 +70,7 @@ class Job(NamedTuple):
 
     def span(self, problem: Problem, batch: Batch) -> Span:
         """The tokens of its first step, if it has one."""
-        step = self.sequence.steps - 1 - self.step if problem.summarizes else self.step
+        step = self.sequence.steps - 1 - self.step if problem.last_first else self.step
         first, length = self.sequence.step(step)
         length = jnp.where(self.step < self.stop, length, 0)
         return Span(problem, batch.tokens, self.head, first, length)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.blocks import BLOCK, ROWS, STRIP, row_peaks
-from pallas_kernels.mosaic.layouts import F32
+from pallas_kernels.mosaic.layouts import F32, WARP, full
 from pallas_kernels.mosaic.products.strip_products import inner
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import compute_here
@@ -44,8 +44,12 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
         head, tail = invert(pairs.keys)
         if problem.outputs:
             queries = narrow(jnp.where(column <= row, pairs.queries, 0.0), F16)
-            Strip(stage.to_output).put(0, inner([(queries, tail), (queries, head)]))
-            if not problem.rule.l2norm:
+            terms = [(x, queries) if problem.retreats else (queries, x) for x in (tail, head)]
+            Strip(stage.to_output).put(0, inner(terms))
+            if problem.retreats:
+                length = full((WARP,), 1) if problem.rule.l2norm else 1.0 / pairs.query_unit
+                stage.set_scales(VALUE, length * problem.rule.query_scale(problem.heads.K))
+            elif not problem.rule.l2norm:
                 stage.set_scales(OUTPUT, 1.0 / pairs.query_unit)
         pairs.to_state(head.astype(F32) + tail.astype(F32))
         if problem.may_reflect:

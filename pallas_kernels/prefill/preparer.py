@@ -94,7 +94,7 @@ class Preparer(NamedTuple):
         span = ring.span(job)
 
         def send_outputs() -> None:
-            if ring.problem.outputs:
+            if self.out is not None:
                 ring.send_outputs(n, ring.plan(n - ring.stages), self.out)
 
         def release() -> None:

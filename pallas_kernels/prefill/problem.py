@@ -37,6 +37,8 @@ class Problem:
     updates: bool = True
     #: Whether it finds a `Summary` of its steps, last first. Then q is not read.
     summarizes: bool = False
+    #: Whether it takes a state's gradient through its steps, last first. Then v is that of O.
+    retreats: bool = False
 
     @classmethod
     def of(
@@ -55,6 +57,15 @@ class Problem:
         return not self.summarizes
 
     @property
+    def last_first(self) -> bool:
+        return self.summarizes or self.retreats
+
+    @property
+    def scales_probes(self) -> bool:
+        """Whether a stage has q and k in float16 and near unit length, and not as they came."""
+        return self.heads.kda or self.last_first
+
+    @property
     def key_tiles(self) -> int:
         return ceil_div(self.heads.K, TILE)
 
@@ -70,7 +81,7 @@ class Problem:
 
     @property
     def key_dtype(self) -> Any:
-        return F16 if self.heads.kda or self.summarizes else self.dtype
+        return F16 if self.scales_probes else self.dtype
 
     def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
         """The windows of K columns, a tile each."""
@@ -213,6 +224,8 @@ class Batch(NamedTuple):
     packing: Packing
     fresh: Array | None
     saves: Saves | None
+    #: With these flags the pool is only read. Rows that are not `dropped` end in another array.
+    dropped: Array | None = None
 
     def sequence(
         self, row: jax.Array, pool: Array, read: Callable[..., jax.Array] = lambda x, i: x[i]

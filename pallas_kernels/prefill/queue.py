@@ -117,7 +117,7 @@ class Queue(NamedTuple):
         rank, head, member = unravel(ticket, (0, sizes.heads, senders + receivers))
         crew = Crew(senders, receivers, (rank * sizes.heads + head) << bits, bits)
         rank += jnp.where(in_crew, 0, long)
-        row = self.words[len(HEADER) + jnp.minimum(rank, batch.packing.sequences - 1)]
+        row = self.words[len(HEADER) + jnp.minimum(rank, batch.packing.used - 1)]
         sequence = batch.sequence(row, pool)
 
         each = jnp.where(receivers == sizes.bands, 1, sizes.workers)
@@ -143,7 +143,7 @@ def _sort(sizes: Sizes, batch: Batch, pool: Array, words: Ref, counts: Ref) -> l
 
     `counts` has zeros: for each class's size, for how many of it are placed, and for two sums.
     """
-    thread, rows = iota(THREADS), batch.packing.sequences
+    thread, rows = iota(THREADS), batch.packing.used
     lane, (size, placed, total, of_long) = thread & (WARP - 1), range(0, THREADS, CLASSES)
 
     def for_rows(visit: Callable[[jax.Array, jax.Array, jax.Array], Any]) -> None:
@@ -154,7 +154,7 @@ def _sort(sizes: Sizes, batch: Batch, pool: Array, words: Ref, counts: Ref) -> l
         def _group(i: jax.Array) -> None:
             row = i * THREADS + thread
             sequence = batch.sequence(jnp.minimum(row, rows - 1), pool, pick)
-            writes = sequence.origin != RESUMED
+            writes = (sequence.origin != RESUMED) | (batch.dropped is not None)
             writes = writes if sequence.cut is None else writes | (sequence.cut >= 0)
             listed = (row < rows) & ((sequence.length > 0) | (sequence.live & writes))
             visit(row, jnp.where(listed, sequence.steps, 0), listed)

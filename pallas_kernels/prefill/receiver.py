@@ -25,10 +25,11 @@ def receive(ring: Ring, relay: Relay, out: Ref, job: Job, first: jax.Array, stri
         step, stage = job._replace(step=n), ring.stage(n)
         relay.await_step(step, stage)
         ring.await_stage(n)
-        if not ring.problem.heads.kda:
+        if not ring.problem.scales_probes:
             fetch_probes(ring.span(step), stage)
         relay.receive(step, stage)
-        ring.send_outputs(n, job._replace(step=n - ring.stages), out)
+        if out is not None:
+            ring.send_outputs(n, job._replace(step=n - ring.stages), out)
         ring.fetch_values(n, step)
         relay.confirm(step, stage)
         complete(ring.problem, stage, job.bands)

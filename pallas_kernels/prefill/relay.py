@@ -20,7 +20,7 @@ from pallas_kernels.prefill.stage import Stage
 
 
 class Relay(NamedTuple):
-    #: With an entry for each place. v, and GDN's q and k, stay where they are.
+    #: With an entry for each place. v stays where it is, as q and k do unless they are scaled.
     stages: Stage
     counters: Any
 
@@ -30,7 +30,7 @@ class Relay(NamedTuple):
         like = Stage.memory(problem, counters.shape[0], 1)._replace(
             values=None, peaks=None, spare=None
         )
-        like = like if problem.heads.kda else like._replace(probes=None)
+        like = like if problem.scales_probes else like._replace(probes=None)
         return cls(Stage(*(x and Output(x.shape, x.dtype) for x in like)), counters)
 
     def await_place(self, job: Job, stage: Stage) -> None:

@@ -20,13 +20,12 @@ from pallas_kernels.mosaic.layouts import (
     WARP,
     full,
     iota,
-    load,
     per_thread,
 )
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, put, trade_pairs
-from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_max
-from pallas_kernels.mosaic.windows import LINES, OWN_LINES, Window, part
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, trade_pairs
+from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
+from pallas_kernels.mosaic.windows import LINES, Window, part
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.jobs import Job
 from pallas_kernels.prefill.problem import STEP, Problem
@@ -108,10 +107,7 @@ class Writer:
         if r.states is not None:
             number = jnp.minimum(self._first_state + chunk, r.state_count - 1)
             for window, value in zip(self._state(r.states, number), band.values, strict=True):
-                sync_warp()
-                put(self.tile, value)
-                sync_warp()
-                window.write(load(self.tile, OWN_LINES.layout, self.tile.dtype), OWN_LINES)
+                window.write_through(self.tile, value)
 
     def _save(self, band: Band) -> None:
         self._store(band, self.pool, self.job.sequence.save_slot)

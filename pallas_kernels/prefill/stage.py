@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     probes: Ref
     #: A band for each worker, which leaves its output in the same place.
     values: Ref
-    #: The mixers from R to the state, and transposed from R to O.
+    #: The mixers from R to the state, and from R to O. That is transposed, unless it `retreats`.
     to_state: Ref
     to_output: Ref
     scales: Ref

@@ -101,12 +101,12 @@ class Summary(NamedTuple):
         removed = narrow(mixed * MMA.columns(key_weights, shape), F16)
         terms = split(mixed * MMA.columns(weights * self.scale, shape), 2)
         removed, terms = compute_here((removed, terms))
-        tiles = begin_outer(removed, stage.probes, tiles)
+        tiles = begin_outer([removed], stage.probes, tiles)
         both = finish([*tiles, *_add_values(terms, stage, offsets)])
         return Summary(both[:count], both[count:], self.scale, self.top * slowest)
 
     def _advance_exactly(self, span: Span, stage: Stage) -> "Summary":
-        tiles, mixed = exact.retreat(span, self.linear)
+        tiles, mixed = exact.summarize(span, self.linear)
         offsets = _add_values(compute_here(split(mixed, 3, BF16)), stage, self.offsets)
         return Summary(tiles, finish(offsets), jnp.float32(1), jnp.float32(0))
 
@@ -115,4 +115,4 @@ def _add_values(terms: list[jax.Array], stage: Stage, offsets: list[jax.Array]) 
     """Starts adding Y^T V. bfloat16 terms have the range for any decay and any values."""
     pairs = [(x, stage.values) for x in reversed(terms)]
     pairs = pairs if stage.remainders is None else [(terms[0], stage.remainders), *pairs]
-    return functools.reduce(lambda sums, x: begin_outer(x[0], x[1], sums), pairs, offsets)
+    return functools.reduce(lambda sums, x: begin_outer([x[0]], x[1], sums), pairs, offsets)

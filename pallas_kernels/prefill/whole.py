@@ -1,6 +1,7 @@
 """Prefill in which a job is a head of a whole sequence. There is a block for each SM."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,22 +9,30 @@ from jax import lax
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.launch import launch
+from pallas_kernels.mosaic.launch import Output, launch
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.queue import Queue, Sizes
 from pallas_kernels.prefill.relay import Relay
-from pallas_kernels.prefill.results import Results, Writer, zero_unused
+from pallas_kernels.prefill.results import Writer, zero_unused
 from pallas_kernels.prefill.ring import Memory
 from pallas_kernels.prefill.worker import Steps
-from pallas_kernels.spec import Array, InPlace
+from pallas_kernels.spec import Array
 
 
 def whole(
-    problem: Problem, batch: Batch, pool: InPlace, results: Results, crews: bool
+    problem: Problem,
+    batch: Batch,
+    pool: Array,
+    results: Any,
+    crews: bool = True,
+    writer: Callable[..., Any] = Writer,
 ) -> tuple[Array, ...]:
-    """With `crews`, several blocks share each head of a long sequence."""
+    """With `crews`, several blocks share each head of a long sequence.
+
+    Another `writer` has `results` of its own, with an `out` and `states` that may be None.
+    """
     device, chunk_states = target.current().device, results.states is not None
     pipeline = Pipeline.of(problem, device, chunk_states, problem.bands)
     sizes = Sizes.of(problem, workers := pipeline.workers)
@@ -34,21 +43,23 @@ def whole(
 
         def serve(steps: Steps, tile: Ref) -> None:
             job, band = steps.job, steps.band
-            sequence, writer = job.sequence, Writer(problem, results, pool, job, band, tile)
+            sequence, own = job.sequence, writer(problem, results, pool, job, band, tile)
 
             def advance() -> None:
                 first = sequence.initial(problem.band(pool.at[sequence.slot, job.head], band))
-                writer.finish(steps.walk(Band.of(first), writer.before))
+                own.finish(steps.walk(Band.of(first), own.before))
 
-            lax.cond(sequence.live, advance, writer.zero_padding)
+            lax.cond(sequence.live, advance, own.zero_padding)
 
         def zero(worker: jax.Array) -> None:
             own, count = block * workers + worker, queue.blocks * workers
-            zero_unused(problem, results, batch.packing, own, count)
+            if batch.packing.found is None:  # Otherwise every token has a row.
+                zero_unused(problem, results, batch.packing, own, count)
 
         claim = functools.partial(queue.claim, sizes, batch, pool)
         pipeline.run(memory, workers, batch, claim, serve, results.out, zero, pool, relay)
 
     size: dict[str, Any] = {"blocks": queue.blocks.value, "warpgroups": pipeline.warpgroups}
     buffers = pipeline.memory(workers), batch, queue, pool, results, Relay.of(problem, counters)
-    return launch(body, *buffers, name="prefill", **size)[: 1 + chunk_states]
+    count = sum(isinstance(x, Output) for x in results)
+    return launch(body, *buffers, name="retreat" if problem.retreats else "prefill", **size)[:count]

@@ -16,6 +16,7 @@ from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.prefill import exact
 from pallas_kernels.prefill.advance import Band, Outlook, Size, advance
 from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.retreat import retreat
 from pallas_kernels.prefill.ring import Ring
 
 #: Gets a step of the sequence and the band before it. Returns the next step that it needs.
@@ -92,6 +93,7 @@ class Steps(NamedTuple):
         """
         ring, problem, memory = self.ring, self.ring.problem, self.ring.memory
         place = band_place(self.worker)
+        fast, slow = (retreat, exact.retreat) if problem.retreats else (advance, exact.advance)
 
         def look_at(n: jax.Array, band: Band) -> Outlook:
             if interpreting():  # It cannot look at a barrier without waiting.
@@ -109,7 +111,7 @@ class Steps(NamedTuple):
         def usual_step(carry: tuple[jax.Array, jax.Array, Band]) -> tuple[Any, ...]:
             _, n, band = carry
             look = functools.partial(look_at, n + 1, band)
-            goes_on, band = advance(problem, band, ring.stage(n), place, look)
+            goes_on, band = fast(problem, band, ring.stage(n), place, look)
             ring.arrive(memory.drained, n)
             return goes_on, n + 1, band
 
@@ -118,7 +120,7 @@ class Steps(NamedTuple):
             return lax.while_loop(lambda carry: carry[0], usual_step, first)[1:]
 
         def exactly() -> tuple[jax.Array, Band]:
-            after = exact.advance(ring.span(ring.plan(n)), band, ring.stage(n), place)
+            after = slow(ring.span(ring.plan(n)), band, ring.stage(n), place)
             ring.arrive(memory.drained, n)
             return n + 1, after
 

@@ -8,6 +8,7 @@ from jaxgdn._core.contracts import Result
 from jaxgdn._core.differentiable import Differentiable
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.recurrent import rule_reference as xla
+from pallas_kernels.backward import passes
 from pallas_kernels.spec import (
     Kept,
     Offsets,
@@ -78,9 +79,14 @@ def _gradients(xp: Any, operands: Sequence[Any], results: Sequence[Any]) -> list
     return [*vectors, g, *strengths, *sums, state, None, None]
 
 
+def _operation(name: str, contract: Any, kernel: Any, reference: Any) -> Operation:
+    kernels = backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=passes.obstacle)
+    return Operation(name, contract, *kernels, backends.xla(reference))
+
+
 RULE = Differentiable(
-    Operation("gated_delta_rule", _forward, backends.xla(xla.forward)),
-    Operation("gated_delta_rule_backward", _backward, backends.xla(xla.backward)),
+    _operation("gated_delta_rule", _forward, passes.forward, xla.forward),
+    _operation("gated_delta_rule_backward", _backward, passes.backward, xla.backward),
     2,
     _gradients,
 )

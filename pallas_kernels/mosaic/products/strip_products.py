@@ -82,11 +82,16 @@ def begin_inner(lefts: Sequence[jax.Array], matrix: Ref) -> list[jax.Array]:
     return issue(lefts, right, [(TILE, ROWS)] * strips, [])
 
 
-def begin_outer(left: jax.Array, matrix: Ref, starts: Sequence[jax.Array]) -> list[jax.Array]:
-    """Starts adding a band of 16 columns times a strip to `starts`, which lie side by side."""
+def begin_outer(
+    lefts: Sequence[jax.Array], matrix: Ref, starts: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Starts adding bands of 16 columns, each times a strip, to `starts` that lie side by side."""
     if interpreting() or not has("wgmma"):
-        columns = range(0, len(starts) * TILE, TILE)
-        rights = (Strip(matrix).get_transposed(x, TILE, left.dtype) for x in columns)
-        return [inner([(left, right)], x) for right, x in zip(rights, starts, strict=True)]
-    right = Right(matrix, ref_type(writes=True), [0], across=2 * ROWS * TILE)
-    return issue([left], right, [x.shape for x in starts], starts)
+        pairs = [(x, Strip(matrix, ROWS * i)) for i, x in enumerate(lefts)]
+        return [
+            inner([(x, y.get_transposed(i * TILE, TILE, x.dtype)) for x, y in pairs], start)
+            for i, start in enumerate(starts)
+        ]
+    offsets = [2 * ROWS * TILE * i for i in range(len(lefts))]
+    right = Right(matrix, ref_type(writes=True), offsets, across=2 * matrix.shape[0] * TILE)
+    return issue(lefts, right, [x.shape for x in starts], starts)

@@ -57,6 +57,11 @@ def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.bitcast_convert_type(bits, F32), lax.bitcast_convert_type(0x7F000000 - bits, F32)
 
 
+def fitting(top: jax.Array, level: float) -> tuple[jax.Array, jax.Array]:
+    """A scale and its inverse, which takes a peak of `top` to between `level` and twice that."""
+    return power_of_two(jnp.clip(top * (1 / level), 2.0**-100, 2.0**100))
+
+
 def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:
     """The products of two splits that reach the precision of the longer one.
 

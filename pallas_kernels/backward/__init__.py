@@ -1,0 +1,22 @@
+"""The delta rule's gradients, for GDN and KDA.
+
+Training runs prefill's pipeline twice, over the `documents` of a batch. The forward one of those
+`scans` keeps the state S before every chunk of 64 tokens, and the backward one finds the gradient
+P of the state after it. Then the chunks are independent. With the names of `prefill`, and with
+exp(G_last - G) written as E:
+
+    R = V - (exp(G) K) S^T - <K, K> (beta R)      what the state before a token does not predict
+    D = (E K) P^T + <Q, K>^T dO - <K, K>^T (beta D)           the gradient of what a token writes
+    dV = beta D,    dbeta = the row sums of R * D
+    d<Q, K> = dO (beta R)^T,    d<K, K> = -(beta D) (beta R)^T
+    dQ = exp(G) dO S + (by the pairs),    dK = E (beta R) P - exp(G) (beta D) S + (by the pairs)
+
+Here <K, K> is strictly lower. `solve` inverts it, `writes` finds R and D, and `vectors` the rest.
+R and D are found again from the rounded S and P, and not taken from the scans. So that rounding is
+only a small change of a chunk's ends, and cannot upset sums whose terms cancel.
+
+A token's log decay acts on whatever passes it: from S or an earlier token, to P, itself or a later
+one. That is a running sum, to which a pair adds at one end what it takes away at the other. Both
+ends have the same rounded factors, so they cancel in float32. A token's pair with itself passes
+nothing and stays out, or its rounding would drown the gradient of a strong decay.
+"""

@@ -1,0 +1,68 @@
+"""The forward and the backward pass from end to end, and when they apply."""
+
+import dataclasses
+from typing import Any
+
+from pallas_kernels.backward.chunks import blocks_per_sm, gradients
+from pallas_kernels.backward.documents import Documents
+from pallas_kernels.backward.scans import scan
+from pallas_kernels.prefill import chunked
+from pallas_kernels.prefill.chunked import as_matrices
+from pallas_kernels.prefill.pipeline import Pipeline
+from pallas_kernels.prefill.problem import Problem
+from pallas_kernels.spec import Array, Device, Kept, ReadyTokens, Rule
+
+
+def obstacle(
+    tokens: ReadyTokens,
+    initial_state: Array,
+    rule: Rule,
+    device: Device,
+    keeps: bool = True,
+    **_: Any,
+) -> str | None:
+    """A forward pass that `keeps` its states needs the backward one to run too."""
+    if reason := chunked.obstacle(tokens, initial_state, initial_state, rule, keeps, device):
+        return reason
+    problem = Problem.of(tokens, initial_state, initial_state, rule)
+    back = dataclasses.replace(problem, retreats=True)
+    if keeps and not (blocks_per_sm(problem, device) and Pipeline.of(back, device, True)):
+        sizes = f"K = {problem.heads.K} and V = {problem.heads.V}"
+        return f"the gradients of a chunk at {sizes} do not fit in shared memory"
+    return None
+
+
+def forward(
+    tokens: ReadyTokens,
+    initial_state: Array,
+    cu_seqlens: Array | None,
+    segment_ids: Array | None,
+    *,
+    rule: Rule,
+    keeps: bool,
+) -> tuple[Array, ...]:
+    documents = Documents.of(tokens.q.shape[0], initial_state.shape[0], cu_seqlens, segment_ids)
+    problem = Problem.of(tokens, initial_state, documents.rows, rule)
+    out, final, *kept = scan(problem, documents.batch(as_matrices(tokens)), initial_state, keeps)
+    return out.reshape(*tokens.v.shape), final, *(kept or [None, None])
+
+
+def backward(
+    tokens: ReadyTokens,
+    initial_state: Array,
+    cu_seqlens: Array | None,
+    segment_ids: Array | None,
+    kept: Kept,
+    d_out: Array,
+    d_final: Array,
+    *,
+    rule: Rule,
+) -> tuple[Array, ...]:
+    documents = Documents.of(tokens.q.shape[0], d_final.shape[0], cu_seqlens, segment_ids)
+    problem = Problem.of(tokens, d_final, documents.rows, rule)
+    back = documents.batch(as_matrices(tokens._replace(v=d_out)), last_first=True)
+    d_initial, *of_states = scan(dataclasses.replace(problem, retreats=True), back, d_final, True)
+    batch = documents.batch(as_matrices(tokens))
+    found = gradients(problem, batch, back.tokens.v, kept, Kept(*of_states))
+    shaped = (x.reshape(*like.shape) for x, like in zip(found[:4], tokens, strict=False))
+    return *shaped, found.beta if found.b is None else found.b, found.A_log, d_initial

@@ -1,0 +1,100 @@
+"""Takes the states through their documents, or their gradients back, and keeps one for a chunk."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import Index, scatter
+from pallas_kernels.mosaic.launch import Output
+from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, full, iota
+from pallas_kernels.mosaic.products.tensor_cores import fitting
+from pallas_kernels.mosaic.target import Live
+from pallas_kernels.mosaic.tiles import TILE, peak, trade_pairs
+from pallas_kernels.prefill.advance import Band
+from pallas_kernels.prefill.jobs import Job
+from pallas_kernels.prefill.problem import F16, FRESH, STEP, Batch, Problem
+from pallas_kernels.prefill.results import Results, Zeros
+from pallas_kernels.prefill.whole import whole
+from pallas_kernels.spec import CHUNK, Array, kept_rows
+
+#: The peak of a kept state's numbers is below twice this.
+LEVEL = 256.0
+
+
+class Scanned(NamedTuple):
+    out: Ref
+    last_states: Ref
+    #: As in `Kept`. See `kept_place`.
+    states: Ref
+    scales: Ref
+    #: What the writer reads.
+    dropped: Ref
+    tokens: Any
+
+
+def scan(problem: Problem, batch: Batch, first_states: Array, keeps: bool) -> tuple[Array, ...]:
+    """Returns the output unless it retreats, the rows' last states, and what it `keeps`."""
+    rows, HV, V, K = first_states.shape
+    out = None if problem.retreats else Output((problem.tokens, HV * V), problem.dtype)
+    shape = kept_rows(problem.tokens, rows), HV, V, K
+    kept = (Output(shape, F16), Output(shape[:3], F32)) if keeps else (None, None)
+    last_states = Output(first_states.shape, F32)
+    results = Scanned(out, last_states, *kept, batch.dropped, Live(problem.tokens))
+    return whole(problem, batch, first_states, results, writer=_Writer)
+
+
+def kept_place(tokens: Index, row: jax.Array, token: jax.Array, is_end: jax.Array) -> jax.Array:
+    """Of the state before a `token`, which may be where the scan of a `row` of the batch begins.
+
+    A document's other chunks start at least 64 tokens from any others, so they share no place.
+    """
+    return jnp.where(is_end, lax.div(tokens + CHUNK - 1, CHUNK) + row, lax.div(token, CHUNK))
+
+
+@dataclasses.dataclass
+class _Writer:
+    """As `results.Writer`."""
+
+    problem: Problem
+    results: Scanned
+    first_states: Ref
+    job: Job
+    band: jax.Array
+    tile: Ref
+
+    def before(self, step: jax.Array, band: Band) -> jax.Array:
+        if self.results.states is None:
+            return self.job.stop
+        sequence, each = self.job.sequence, CHUNK // STEP
+        boundary = sequence.steps - step if self.problem.retreats else step
+        token = sequence.start + boundary * STEP
+        place = kept_place(self.results.tokens, sequence.slot, token, step == 0)
+        is_due = jnp.where(step == 0, sequence.origin != FRESH, boundary & (each - 1) == 0)
+        pl.when(is_due)(lambda: self._keep(place, band))
+        return step + 1 + ((boundary - 1 if self.problem.retreats else ~boundary) & (each - 1))
+
+    def finish(self, band: Band) -> None:
+        @pl.when(self.results.dropped[self.job.sequence.row] == 0)
+        def _last() -> None:
+            state = self.results.last_states.at[self.job.sequence.slot, self.job.head]
+            for window, x in zip(self.problem.band(state, self.band), band.values, strict=True):
+                window.write(trade_pairs(x, MMA, FOURS), FOURS)
+
+    def zero_padding(self) -> None:
+        if self.results.out is not None:
+            zeros = Zeros(self.problem, Results(self.results.out), self.job.head, self.band)
+            zeros.outputs(self.job.sequence.start, self.job.sequence.end)
+
+    def _keep(self, place: jax.Array, band: Band) -> None:
+        scale, inverse = fitting(peak(*band.tiles), LEVEL)
+        windows = self.problem.band(self.results.states.at[place, self.job.head], self.band)
+        for window, x in zip(windows, band.tiles, strict=True):
+            window.write_through(self.tile, x * inverse)
+        row = self.band * TILE + iota(TILE, MMA.per_row)
+        scales, inside = full((TILE,), scale * band.scale, MMA.per_row), row < self.problem.heads.V
+        scatter(self.results.scales.at[place, self.job.head], [row], scales, inside, MMA.per_row)

@@ -1,0 +1,47 @@
+"""Takes a band of a state's gradient back through one prepared step: the transpose of `advance`.
+
+dR = (<Q, K> T)^T dO + (T^T exp(G_last - G) K) dS'^T
+dS = exp(G_last) dS' + dO^T (exp(G) Q) - (beta dR)^T (exp(G) K)
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.mosaic.layouts import MMA
+from pallas_kernels.mosaic.products.strip_products import begin_inner, begin_outer
+from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.registers import widen
+from pallas_kernels.mosaic.strips import Place, Strip
+from pallas_kernels.mosaic.tiles import TILE
+from pallas_kernels.prefill.advance import Band, Outlook, Size
+from pallas_kernels.prefill.problem import F16, STEP, Problem
+from pallas_kernels.prefill.stage import KEY, QUERY, VALUE, Stage
+
+
+def retreat(
+    problem: Problem, band: Band, stage: Stage, place: Place, look: Callable[[], Outlook]
+) -> tuple[jax.Array, Band]:
+    def weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
+        return x * MMA.columns(weights, (TILE, STEP))
+
+    tiles = finish(band.tiles)  # As in `advance`, for the assembler.
+    decay = stage.decay(problem)
+    d_out = widen(Strip(stage.values).get_band(place, problem.dtype), MMA.layout)
+    d_out = weighted(d_out, stage.by_token(VALUE) * band.inverse)
+    read = d_out if problem.heads.kda else weighted(d_out, stage.by_token(QUERY))
+    key_weights = stage.by_token(KEY)
+    d_out, read, *rounded = compute_here([narrow(x, F16) for x in (d_out, read, *tiles)])
+    parts = *begin_inner(rounded, stage.to_state), *begin_inner([d_out], stage.to_output)
+    key_weights = compute_here(key_weights)
+
+    conclude = look()
+    tiles = compute_here([x * decay(i) for i, x in enumerate(tiles)])
+    of_state, of_outputs = finish(parts)
+    removed = narrow(weighted(of_state + of_outputs, key_weights), F16)
+    tiles = begin_outer([removed, read], stage.probes, tiles)
+    goes_on, size = conclude()
+    size = Size(*(jnp.where(goes_on, *pair) for pair in zip(size, band.size, strict=True)))
+    return goes_on, band._replace(tiles=finish(tiles), size=size)
