@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.backward import gdn, kda
 from pallas_kernels.backward.chunk import Chunk, End, Memory, zero_rows
-from pallas_kernels.backward.scans import kept_place
+from pallas_kernels.backward.scans import Places
 from pallas_kernels.backward.vectors import Vectors, add_head
 from pallas_kernels.backward.writes import find_writes
 from pallas_kernels.common.sequences import chunk_capacity, share
@@ -36,7 +36,7 @@ def blocks_per_sm(problem: Problem, device: Device) -> int:
 
 
 def gradients(
-    problem: Problem, batch: Batch, d_out: Array, states: Kept, of_states: Kept
+    problem: Problem, batch: Batch, d_out: Array, states: Kept, of_states: Kept, places: Places
 ) -> ReadyTokens:
     """Of the batch's tokens. In the place of `A_log` is each token's share of its gradient."""
     device, tokens, H = target.current().device, batch.tokens, problem.heads.H
@@ -45,7 +45,7 @@ def gradients(
     blocks = min(jobs, sms * blocks_per_sm(problem, device))
 
     def body(block: jax.Array, found: ReadyTokens, sums: Ref, batch: Batch, *refs: Any) -> None:
-        d_out, kept, blocks, memory = refs
+        d_out, kept, places, blocks, memory = refs
         await_inputs()
         packing = batch.packing._replace(sequences=batch.packing.used)
 
@@ -58,7 +58,7 @@ def gradients(
                 last, row = jnp.minimum(first + CHUNK, end), batch.slots[document]
 
                 def at(kept: Kept, token: jax.Array, is_end: jax.Array, zero: Ref) -> End:
-                    place = kept_place(packing.tokens, jnp.maximum(row, 0), token, is_end)
+                    place = places.before(jnp.maximum(row, 0), token, is_end)
                     return End(*kept, place, (row >= 0) & (~is_end | (zero[document] == 0)))
 
                 before = at(kept[0], first, first == start, batch.fresh)
@@ -74,7 +74,8 @@ def gradients(
     shares = None if tokens.A_log is None else Output((problem.tokens, problem.heads.HV), F32)
     found = found._replace(A_log=shares, dt_bias=None)
     sums = Output((blocks, 2, problem.key_tiles, *PARKED), F32)
-    buffers = found, sums, batch, d_out, (states, of_states), Live(blocks), Memory.of(problem)
+    kept = states, of_states
+    buffers = found, sums, batch, d_out, kept, places, Live(blocks), Memory.of(problem)
     *made, _ = launch(body, *buffers, name="gradients", blocks=blocks)
     return jax.tree.unflatten(jax.tree.structure(found), made)
 

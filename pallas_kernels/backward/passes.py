@@ -5,7 +5,7 @@ from typing import Any
 
 from pallas_kernels.backward.chunks import blocks_per_sm, gradients
 from pallas_kernels.backward.documents import Documents
-from pallas_kernels.backward.scans import scan
+from pallas_kernels.backward.scans import Places, scan
 from pallas_kernels.prefill import chunked
 from pallas_kernels.prefill.chunked import as_matrices
 from pallas_kernels.prefill.pipeline import Pipeline
@@ -43,7 +43,9 @@ def forward(
 ) -> tuple[Array, ...]:
     documents = Documents.of(tokens.q.shape[0], initial_state.shape[0], cu_seqlens, segment_ids)
     problem = Problem.of(tokens, initial_state, documents.rows, rule)
-    out, final, *kept = scan(problem, documents.batch(as_matrices(tokens)), initial_state, keeps)
+    places = Places.of(problem.tokens, initial_state.shape[0], cu_seqlens)
+    batch = documents.batch(as_matrices(tokens))
+    out, final, *kept = scan(problem, batch, initial_state, places, keeps)
     return out.reshape(*tokens.v.shape), final, *(kept or [None, None])
 
 
@@ -61,8 +63,10 @@ def backward(
     documents = Documents.of(tokens.q.shape[0], d_final.shape[0], cu_seqlens, segment_ids)
     problem = Problem.of(tokens, d_final, documents.rows, rule)
     back = documents.batch(as_matrices(tokens._replace(v=d_out)), last_first=True)
-    d_initial, *of_states = scan(dataclasses.replace(problem, retreats=True), back, d_final, True)
+    places = Places.of(problem.tokens, d_final.shape[0], cu_seqlens)
+    retreat = dataclasses.replace(problem, retreats=True)
+    d_initial, *of_states = scan(retreat, back, d_final, places, True)
     batch = documents.batch(as_matrices(tokens))
-    found = gradients(problem, batch, back.tokens.v, kept, Kept(*of_states))
+    found = gradients(problem, batch, back.tokens.v, kept, Kept(*of_states), places)
     shaped = (x.reshape(*like.shape) for x, like in zip(found[:4], tokens, strict=False))
     return *shaped, found.beta if found.b is None else found.b, found.A_log, d_initial

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, scatter
+from pallas_kernels.mosaic.intrinsics import scatter
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, full, iota
 from pallas_kernels.mosaic.products.tensor_cores import fitting
@@ -26,34 +26,56 @@ from pallas_kernels.spec import CHUNK, Array, kept_rows
 LEVEL = 256.0
 
 
+class Places(NamedTuple):
+    """Where a state lies in `Kept`.
+
+    Rows of one length each have a stretch of their own, because `vmap` or a mesh may divide them
+    differently in the two passes. Others share one, and both strides are then zero.
+    """
+
+    row_tokens: Any
+    row_states: Any
+    #: The place of the first row's end.
+    end: Any
+
+    @classmethod
+    def of(cls, tokens: int, rows: int, cu_seqlens: Array | None) -> "Places":
+        if cu_seqlens is not None:
+            return cls(Live(0), Live(0), Live(-(-tokens // CHUNK)))
+        each = kept_rows(tokens, rows) // rows
+        return cls(Live(tokens // rows), Live(each), Live(each - 1))
+
+    def before(self, row: jax.Array, token: jax.Array, is_end: jax.Array) -> jax.Array:
+        """Of the state before a `token`, which may be where the scan of a `row` begins.
+
+        A document's other chunks start at least 64 tokens from any others, so they share no place.
+        """
+        inner = row * self.row_states + lax.div(token - row * self.row_tokens, CHUNK)
+        return jnp.where(is_end, self.end + row * jnp.maximum(self.row_states, 1), inner)
+
+
 class Scanned(NamedTuple):
     out: Ref
     last_states: Ref
-    #: As in `Kept`. See `kept_place`.
+    #: As in `Kept`.
     states: Ref
     scales: Ref
     #: What the writer reads.
     dropped: Ref
-    tokens: Any
+    places: Places
 
 
-def scan(problem: Problem, batch: Batch, first_states: Array, keeps: bool) -> tuple[Array, ...]:
+def scan(
+    problem: Problem, batch: Batch, first_states: Array, places: Places, keeps: bool
+) -> tuple[Array, ...]:
     """Returns the output unless it retreats, the rows' last states, and what it `keeps`."""
     rows, HV, V, K = first_states.shape
     out = None if problem.retreats else Output((problem.tokens, HV * V), problem.dtype)
     shape = kept_rows(problem.tokens, rows), HV, V, K
     kept = (Output(shape, F16), Output(shape[:3], F32)) if keeps else (None, None)
     last_states = Output(first_states.shape, F32)
-    results = Scanned(out, last_states, *kept, batch.dropped, Live(problem.tokens))
+    results = Scanned(out, last_states, *kept, batch.dropped, places)
     return whole(problem, batch, first_states, results, writer=_Writer)
-
-
-def kept_place(tokens: Index, row: jax.Array, token: jax.Array, is_end: jax.Array) -> jax.Array:
-    """Of the state before a `token`, which may be where the scan of a `row` of the batch begins.
-
-    A document's other chunks start at least 64 tokens from any others, so they share no place.
-    """
-    return jnp.where(is_end, lax.div(tokens + CHUNK - 1, CHUNK) + row, lax.div(token, CHUNK))
 
 
 @dataclasses.dataclass
@@ -73,7 +95,7 @@ class _Writer:
         sequence, each = self.job.sequence, CHUNK // STEP
         boundary = sequence.steps - step if self.problem.retreats else step
         token = sequence.start + boundary * STEP
-        place = kept_place(self.results.tokens, sequence.slot, token, step == 0)
+        place = self.results.places.before(sequence.slot, token, step == 0)
         is_due = jnp.where(step == 0, sequence.origin != FRESH, boundary & (each - 1) == 0)
         pl.when(is_due)(lambda: self._keep(place, band))
         return step + 1 + ((boundary - 1 if self.problem.retreats else ~boundary) & (each - 1))
