@@ -33,6 +33,31 @@ def without_inner_refs(effects: Iterable[Any]) -> set[Any]:
     return {x for x in effects if not isinstance(x, inner)}
 
 
+def lower_with_devices(primitive: Any) -> None:
+    """Lets the lowering of `primitive` use `custom_partitioning`, which must know the devices.
+
+    Otherwise that fails on a mesh with auto axes.
+    """
+    if (needy := _find("jax._src.dispatch", "prim_requires_devices_during_lowering")) is not None:
+        needy.add(primitive)
+
+
+@contextlib.contextmanager
+def own_source_lines() -> Iterator[None]:
+    """What a primitive's rule traces in here is known by its own lines, and not by the primitive's.
+
+    Otherwise errors, profiles and the race detector name the same line for all of a kernel.
+    """
+    if (state := _find("jax._src.source_info_util", "_source_info_context")) is None:
+        yield
+        return
+    outer, state.context = state.context, type(state.context)(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = outer
+
+
 @contextlib.contextmanager
 def lowering_for(capability: tuple[int, int] | None) -> Iterator[None]:
     """Has Mosaic choose its own instructions for this GPU, on this thread.

@@ -20,3 +20,8 @@ class Differentiable:
     #: Takes the library's NumPy, the flat operands of `forward` and the results of `backward`.
     #: Gives each operand's gradient, in any float dtype, or None for an index or an absent one.
     gradients: Callable[[Any, Sequence[Any], Sequence[Any]], list[Any]]
+
+    @property
+    def name(self) -> str:
+        """What a policy of `jax.checkpoint` knows the outputs by, and what is kept."""
+        return self.backward.name.removesuffix("_backward")

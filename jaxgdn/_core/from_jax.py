@@ -38,15 +38,17 @@ def run(
     return *outputs, *(after[i] for i in signature.updated)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def stage(program: Program, traced: bool, auto: bool, given: list[Any]) -> tuple[Any, list[Any]]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 4), inline=True)
+def stage(
+    program: Program, traced: bool, auto: bool, given: list[Any], is_divided: bool = False
+) -> tuple[Any, list[Any]]:
     """`Program.apply`, with the caller's refs and shardings brought down to plain arrays.
 
     Under a caller's trace the platform and the transforms are still unknown. If the caller left
     the backend to `auto`, the reference may then stand in for a kernel.
     """
     operation, values = program.operation, list(map(value_of, given))
-    if mesh := meshes.explicit_mesh(values):
+    if not is_divided and (mesh := meshes.explicit_mesh(values)):
         fields, shard = (
             operation.signature.operands,
             functools.partial(stage, program, traced, auto),
@@ -98,6 +100,19 @@ def prepare(
         operation.refuse(backend, program.backend.hardware_obstacle(device))
     arrays = [as_int32(x) if "int32" in y else x for x, y in zip(arrays, kinds, strict=True)]
     return program, arrays, traced
+
+
+def program_of(
+    operation: Operation,
+    backend: str,
+    device: Device,
+    deterministic: bool,
+    arrays: list[Any],
+    options: tuple[Any, ...],
+) -> Program:
+    """What a call runs, for flat arrays and checked options."""
+    args = tuple(operation.signature.describe(arrays, Arg.of))
+    return _program(operation, backend, device, deterministic, args, options)
 
 
 @functools.lru_cache(maxsize=4096)

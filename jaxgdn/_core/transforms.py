@@ -65,13 +65,15 @@ def _lower(context: Any, *arrays: Any, call: _Call, cuda: bool) -> Any:
         return mlir.lower_fun(function)(context, *arrays)
 
 
-def _in_turn(arrays: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> tuple[Any, Any]:
+def in_turn(
+    primitive: Primitive, arrays: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[Any, Any]:
     """Runs the kernel for each element. Each starts from its own copy of an unbatched state."""
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
     results = lax.map(
-        lambda own: _kernel.bind(*(own.get(*x) for x in enumerate(arrays)), call=call), mapped
+        lambda own: primitive.bind(*(own.get(*x) for x in enumerate(arrays)), **params), mapped
     )
     return results, [0] * len(results)
 
@@ -90,7 +92,7 @@ _kernel.def_impl(jax.disable_jit(False)(jax.jit(_kernel.bind, static_argnames="c
 _kernel.def_effectful_abstract_eval(_types)
 mlir.register_lowering(_kernel, functools.partial(_lower, cuda=False))
 mlir.register_lowering(_kernel, functools.partial(_lower, cuda=True), platform="cuda")
-batching.primitive_batchers[_kernel] = _in_turn
+batching.primitive_batchers[_kernel] = functools.partial(in_turn, _kernel)
 ad.primitive_jvps[_kernel] = _differentiate
 
 

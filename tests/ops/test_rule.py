@@ -13,7 +13,7 @@ from gradient_oracle import (
     random_inputs,
     through,
 )
-from helpers import assert_same_bits
+from helpers import assert_same_bits, backends
 from oracle import f64
 
 import jaxgdn
@@ -172,3 +172,21 @@ def test_nothing_to_do(B, T):
 def test_wrong_input(change, error, message):
     with pytest.raises(error, match=message):
         jaxgdn.gated_delta_rule(**random_inputs(2, 3) | change)
+
+
+@backends("interpret", "mosaic")
+def test_rows_that_advanced_together_can_go_back_one_at_a_time(backend):
+    """As under `vmap`, where each element's gradient of `A_log` needs a call of its own."""
+    inputs = random_inputs(2, 70, HV=1, K=64, V=64, raw=True, decay=0.02, dtype="bfloat16")
+    cotangents, weights = (
+        random_cotangents(inputs),
+        {x: inputs.pop(x) for x in ("A_log", "dt_bias")},
+    )
+
+    def one(rows, *cotangents):
+        return through(jaxgdn.gated_delta_rule, rows | weights, *cotangents, backend=backend)
+
+    apart = jax.tree.map(lambda x: x[:, None], (inputs, *cotangents))
+    got = jax.tree.map(f64, jax.jit(jax.vmap(one))(*apart))
+    got = {name: x.sum(0) if name in weights else x[:, 0] for name, x in got.items()}
+    assert_close_by_head(got, expected(inputs | weights, *cotangents))

@@ -58,8 +58,8 @@ def backward(
     *,
     rule: Rule,
 ) -> tuple[Any, ...]:
-    def outputs(*operands: Any) -> tuple[Any, ...]:
-        return forward(*operands, cu_seqlens, segment_ids, rule=rule, keeps=False)[:2]
+    def outputs(tokens: ReadyTokens, states: jax.Array) -> tuple[Any, ...]:
+        return forward(tokens, states, cu_seqlens, segment_ids, rule=rule, keeps=False)[:2]
 
     A_log = None if tokens.A_log is None else tokens.A_log.astype(F32)
     _, pull_back = jax.vjp(outputs, tokens._replace(A_log=A_log), initial_state)
