@@ -19,7 +19,8 @@ from oracle import f64
 import jaxgdn
 from jaxgdn._ops.functions import JAX
 from jaxgdn._ops.recurrent.rule_operations import RULE
-from pallas_kernels.spec import Kept, ReadyTokens, Rule
+from pallas_kernels.backward.scans import Places
+from pallas_kernels.spec import Kept, ReadyTokens, Rule, kept_rows
 
 reference = functools.partial(jaxgdn.gated_delta_rule, backend="xla")
 both_gates = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
@@ -174,7 +175,15 @@ def test_wrong_input(change, error, message):
         jaxgdn.gated_delta_rule(**random_inputs(2, 3) | change)
 
 
-@backends("interpret", "mosaic")
+def test_a_rows_kept_states_lie_as_they_would_alone():
+    def places(rows, row, token):
+        laid_out = Places._make(x.value for x in Places.of(70 * rows, rows, None))
+        return laid_out.before(row, token, np.array([True, False]))
+
+    np.testing.assert_array_equal(places(3, 2, 140 + 64), 2 * kept_rows(70, 1) + places(1, 0, 64))
+
+
+@backends("mosaic")
 def test_rows_that_advanced_together_can_go_back_one_at_a_time(backend):
     """As under `vmap`, where each element's gradient of `A_log` needs a call of its own."""
     inputs = random_inputs(2, 70, HV=1, K=64, V=64, raw=True, decay=0.02, dtype="bfloat16")

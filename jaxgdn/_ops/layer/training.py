@@ -58,7 +58,9 @@ def documents(
 
     def convolve(x: Array, *weights: Array) -> Array:
         operands = x.reshape(B * T, x.shape[2] * x.shape[3]), *weights, links
-        [out] = front.differentiable(CONV, *operands, activation="silu", backend=family)
+        [out] = front.differentiable(
+            CONV, *operands, activation="silu", backend=family, row_length=T
+        )
         return out.reshape(x.shape)
 
     q, k, v = (convolve(*part) for part in qkv)
