@@ -22,6 +22,15 @@ def activate(x: jax.Array, activation: str | None) -> jax.Array:
     return sigmoid(x) if activation == "sigmoid" else x * sigmoid(x)
 
 
+def slope(x: jax.Array, activation: str | None) -> Any:
+    """The derivative of `activate`."""
+    if activation is None:
+        return 1.0
+    # This is 1 - sigmoid(x) without the cancellation, from the exponential that `sigmoid` takes.
+    rest = jnp.exp(jnp.minimum(-x, 87.0)) * (s := sigmoid(x))
+    return s * rest if activation == "sigmoid" else s + (x * s) * rest
+
+
 def softplus(x: jax.Array) -> jax.Array:
     """Accurate in relative terms for very negative x, which is where weak decay comes from."""
     # log(1 + y) = 2 atanh(s) with s = y / (2 + y). Here s <= 1/3, so seven terms reach float32.

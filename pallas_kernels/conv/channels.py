@@ -79,7 +79,7 @@ class Filter:
 
 
 def launch_rows(
-    work: Callable[..., None], *buffers: Any, name: str, rows: int, channels: int, runs: Runs
+    work: Callable[..., None], *buffers: Any, rows: int, channels: int, runs: Runs, **options: Any
 ) -> tuple[Array, ...]:
     """Runs `work(row, channels, *refs)` for each row, and each block of its channels."""
     grid = rows, ceil_div(channels, runs.size)
@@ -90,4 +90,4 @@ def launch_rows(
         await_inputs()
         work(row, owned, *refs)
 
-    return launch(body, *buffers, name=name, blocks=math.prod(grid))
+    return launch(body, *buffers, blocks=math.prod(grid), **options)

@@ -10,6 +10,7 @@ from jaxgdn._core.operation import Operation
 from jaxgdn._ops.conv import reference as xla
 from jaxgdn._ops.conv.api import Inputs, output
 from jaxgdn._ops.front import FrontEnd
+from pallas_kernels.conv import documents as kernels
 from pallas_kernels.spec import CONV_SPAN, INDICES, Array, ConvBias, ConvWeight, Operand
 
 #: 0 for padding, 1 for the first token of a document, and 2 for one that follows another.
@@ -43,8 +44,13 @@ def _gradients(xp: Any, operands: Sequence[Any], results: Sequence[Any]) -> list
 
 
 CONV = Differentiable(
-    Operation("conv", _forward, backends.xla(xla.documents)),
-    Operation("conv_backward", _backward, backends.xla(xla.documents_backward)),
+    Operation("conv", _forward, *backends.mosaic(kernels.forward), backends.xla(xla.documents)),
+    Operation(
+        "conv_backward",
+        _backward,
+        *backends.mosaic(kernels.backward),
+        backends.xla(xla.documents_backward),
+    ),
     1,
     _gradients,
 )

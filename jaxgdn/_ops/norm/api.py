@@ -84,7 +84,12 @@ NORM = Operation(
 )
 GATED_NORM = Differentiable(
     NORM,
-    Operation("gated_rms_norm_backward", _backward, backends.xla(xla.gated_norm_backward)),
+    Operation(
+        "gated_rms_norm_backward",
+        _backward,
+        *backends.mosaic(kernel.gated_norm_backward, obstacle=kernel.obstacle),
+        backends.xla(xla.gated_norm_backward),
+    ),
     1,
     _gradients,
 )

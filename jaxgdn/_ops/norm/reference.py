@@ -24,7 +24,7 @@ def gated_norm(
     keep_zeros: bool = False,
 ) -> tuple[jax.Array]:
     if keep_zeros and z is not None:
-        z = jnp.where(x.any(axis=-1, keepdims=True), z, 0)
+        z = _finite_at_zeros(x, z)
     activate = jax.nn.sigmoid if norm.activation == "sigmoid" else jax.nn.silu
     gate = 1.0 if z is None else activate(z.astype(F32))
     y = x.astype(F32) * (gate if gate_first else 1.0)
@@ -40,13 +40,15 @@ def gated_norm_backward(
     weight: jax.Array | None,
     bias: jax.Array | None,
     d_out: jax.Array,
-    *,
-    keep_zeros: bool = False,
     **options: Any,
 ) -> tuple[jax.Array | None, ...]:
-    if keep_zeros:
-        z, d_out = jax.tree.map(lambda y: jnp.where((x != 0) | jnp.isfinite(y), y, 0), (z, d_out))
+    d_out = _finite_at_zeros(x, d_out) if options["keep_zeros"] else d_out
     weights = jax.tree.map(lambda y: jnp.broadcast_to(y, x.shape[1:]), (weight, bias))
     d_x, d_z, *sums = pull_back(functools.partial(gated_norm, **options), (x, z, *weights), d_out)
     d_z = None if z is None else d_z.astype(z.dtype)
     return d_x.astype(x.dtype), d_z, *as_shares(sums, len(x), NORM_SPAN)
+
+
+def _finite_at_zeros(x: jax.Array, y: jax.Array) -> jax.Array:
+    """A zero of `x` need not be padding, so finite values stay for the sake of its gradient."""
+    return jnp.where((x != 0) | jnp.isfinite(y), y, 0)
