@@ -1,10 +1,11 @@
 """A whole Gated DeltaNet or KDA layer, with no framework."""
 
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +14,44 @@ from jax.typing import DTypeLike
 from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
-from jaxgdn._core.operands import newest, value_of
-from jaxgdn._models import mixed
+from jaxgdn._core.operands import as_array, newest, value_of
+from jaxgdn._models import batches, mixed
 from jaxgdn._models.families import family_named
 from jaxgdn._models.order import Order, mark_for, read_order
 from jaxgdn._models.state import LayerState
 from jaxgdn._models.weights import read_layer
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.functions import JAX
+from jaxgdn._ops.indexing import where_rows
 from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer import training
 from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.layer.training import ConvInput, Gates
 from jaxgdn._ops.matmul.api import Norm, project
 from jaxgdn._ops.norm.api import check_norm
 from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn._state.cache import ReplayCache, compressed_type, ring_types, wants_int8
 from jaxgdn._state.serialization import Format
-from pallas_kernels.spec import ConvAndNorm, GatedNorm, Heads, Rule, Saves, Tokens
+from pallas_kernels.spec import FLOATS, ConvAndNorm, GatedNorm, Heads, Rule, Saves, Tokens
 
 #: A matrix, or the two factors [inputs, rank] and [rank, outputs] of one of low rank.
 Projection = jax.Array | tuple[jax.Array, jax.Array]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _unboxed(method: Method) -> Method:
+    """Lets each weight lie in a pytree of its own, such as Flax's `nnx.Param`."""
+
+    @functools.wraps(method)
+    def run(self: "Layer", *args: Any, **kwargs: Any) -> Any:
+        def is_weight(x: Any) -> bool:
+            return x is not self and not isinstance(x, tuple | list)
+
+        if not jax.tree_util.all_leaves(jax.tree.leaves(self, is_weight)):
+            self = jax.tree.map(lambda box: jax.tree.leaves(box)[0], self, is_leaf=is_weight)
+        return method(self, *args, **kwargs)
+
+    return cast(Method, run)
 
 
 @jax.tree_util.register_dataclass
@@ -39,10 +59,10 @@ Projection = jax.Array | tuple[jax.Array, jax.Array]
 class Layer:
     """The parameters, as a pytree. Projections are [inputs, outputs].
 
-    The methods take hidden states [tokens, hidden] and return the same, with the new state. Their
-    `norm` goes before the layer and their `residual` is added after it, both as in
-    `jaxgdn.project`, and `dispatcher` chooses the backends. Under `jax.shard_map` by heads, their
-    result is a partial sum: see `jaxgdn.sharding`.
+    Calling it is for training. The other methods take hidden states [tokens, hidden] and return the
+    same, with the new state. Their `norm` goes before the layer and their `residual` is added after
+    it, both as in `jaxgdn.project`. `dispatcher` chooses the backends. Under `jax.shard_map` by
+    heads, the result is a partial sum: see `jaxgdn.sharding`.
 
     The layer is KDA if `dt_bias` is [HV, K], and `a_proj` then has HV K outputs. `activation` is
     that of the norm's gate, and `beta_scale` and `lower_bound` are those of `jaxgdn.decode`.
@@ -195,6 +215,56 @@ class Layer:
         conv_state = jnp.zeros((num_slots, channels, width - 1), self.qkv_proj.dtype)
         return LayerState(conv_state, recurrent, drafts, _mark=self._state_mark)
 
+    @_unboxed
+    def __call__(
+        self,
+        x: jax.Array,
+        segment_ids: jax.Array | None = None,
+        *,
+        dispatcher: Dispatcher | None = None,
+    ) -> jax.Array:
+        """The layer on x [B, T, hidden], with no state and with gradients for all of its weights.
+
+        `segment_ids` [B, T] are those of `jaxgdn.gated_delta_rule`: a run of one id is a document,
+        and id 0 is padding, which gives zeros. The backend is that of the dispatcher's prefill.
+        """
+        run, backend = _backends(dispatcher, "prefill")
+        contracts.shape(Arg.of("x", x), (None, None, len(self.qkv_proj)), "[B, T, hidden]")
+        for path, weight in jax.tree.leaves_with_path(self):
+            contracts.dtype(Arg.of(jax.tree_util.keystr(path)[1:], weight), FLOATS)
+        if (segment_ids := as_array(segment_ids)) is not None:
+            training.check_segments(JAX, segment_ids, x.shape[:2])
+
+        def unpadded(y: jax.Array) -> jax.Array:
+            """Or NaN there, in `x` or in the output's gradient, would reach a projection's."""
+            return y if segment_ids is None else where_rows(segment_ids != 0, y)
+
+        def projected(weight: Projection, *shape: int) -> jax.Array:
+            return batches.product(x, *jax.tree.leaves(weight)).reshape(*x.shape[:2], *shape)
+
+        x, heads = unpadded(x), self._heads
+        parts, shapes = self._mark.parts(heads.HV), [(heads.H, heads.K)] * 2 + [(heads.HV, heads.V)]
+        weights = batches.unpack(self.qkv_proj, 1, heads, parts)
+        taps = batches.unpack(self.conv_weight, 0, heads, parts)
+        qkv = [
+            ConvInput(projected(w, *s), y) for w, s, y in zip(weights, shapes, taps, strict=True)
+        ]
+        a, b = projected(self.a_proj, *self.dt_bias.shape), projected(self.b_proj, heads.HV)
+        out, _ = training.documents(
+            JAX,
+            qkv,
+            Gates(a, b, self.A_log, self.dt_bias),
+            projected(self.z_proj, heads.HV, heads.V),
+            self.norm_weight,
+            segment_ids,
+            rule=Rule(**self._rule),
+            norm=GatedNorm(self.eps, self.activation),
+            backend=backend,
+            deterministic=run.deterministic,
+        )
+        return unpadded(batches.product(jax.lax.collapse(out, 2), self.out_proj))
+
+    @_unboxed
     def prefill(
         self,
         x: jax.Array,
@@ -217,6 +287,7 @@ class Layer:
         )
         return self._project_out(out, residual, backend), jax.tree.map(newest, state, new)
 
+    @_unboxed
     def decode(
         self,
         x: jax.Array,
@@ -234,6 +305,7 @@ class Layer:
         out, state = self._between_projections(inputs, state, Steps(slots), run)
         return self._project_out(out, residual, backend), state
 
+    @_unboxed
     def step(
         self,
         x: jax.Array,
@@ -274,6 +346,7 @@ class Layer:
             out = jax.lax.dynamic_update_slice_in_dim(out, first[:, 0], 0, axis=0)
         return self._project_out(out, residual, backend), jax.tree.map(newest, state, new)
 
+    @_unboxed
     def verify(
         self,
         x: jax.Array,

@@ -12,11 +12,13 @@ from helpers import Model, cache_for, conv_inputs, ints, lower_for_cuda, needs_m
 
 import jaxgdn
 from jaxgdn._core import from_jax
+from jaxgdn._ops.conv.documents import CONV
 from jaxgdn._ops.engines.conv import CONV_ROLL, CONV_SPECULATE
 from jaxgdn._ops.engines.gates import GDN_GATING
 from jaxgdn._ops.engines.requests import ACCEPT, CLAIM, DECODE_REQUESTS, SAVE, SETTLE
 from jaxgdn._ops.engines.verify import INTO_SLOTS, RECORD
-from pallas_kernels.spec import Rule
+from jaxgdn._ops.norm.api import GATED_NORM
+from pallas_kernels.spec import GatedNorm, Rule
 
 SLOTS, CU = ints(0, 1), offsets(2, 1)
 
@@ -59,6 +61,8 @@ def others():
     drafts, ids, logits = model.normal(4, 2, 130), np.zeros((3, 2), np.int32), model.normal(300, 70)
     wide, fused = qwen(K=96, V=192, kda=True), {"backend": "mosaic-fused", "beta_scale": 2.0}
     grouped = {"scoring": "sigmoid", "groups": 5, "top_groups": 2}
+    z, silu = x[:, None], {"activation": "silu"}
+    layer_norm = {"norm": GatedNorm(1e-6, "silu"), "centered": True, "keep_zeros": True}
     return {
         "prefill": (jaxgdn.prefill, (*half, *prompt[5:]), {"chunk_states": True}, 3),
         "kda": (jaxgdn.prefill, (*wide.tokens(3), wide.pool(2), SLOTS, CU), fused, 2),
@@ -85,6 +89,9 @@ def others():
             1,
         ),
         "norm": (jaxgdn.gated_rms_norm, (x, x, x[0]), {}, 1),
+        "conv": (calling(CONV.forward), (x, weight, None, CU), silu, 1),
+        "conv-backward": (calling(CONV.backward), (x, weight, x[0], CU, x), silu, 1),
+        "norm-backward": (calling(GATED_NORM.backward), (z, z, x[:1], x[:1], z), layer_norm, 1),
     }
 
 
