@@ -37,8 +37,7 @@ def unpack(weight: jax.Array, axis: int, heads: Heads, parts: int) -> list[jax.A
     sharding = jax.typeof(weight).sharding
     if parts % math.prod(sharding.mesh.shape[name] for name in _over(weight, axis)):
         # The shards do not follow the heads, as they would after `reorder_layer`.
-        pieces = unpack(meshes.replicated(weight, axis), axis, heads, parts)
-        return jax.reshard(pieces, sharding)
+        return jax.reshard(unpack(meshes.replicated(weight, axis), axis, heads, parts), sharding)
     before, after = weight.shape[:axis], weight.shape[axis + 1 :]
     widths = [size // parts for size in (heads.H * heads.K, heads.H * heads.K, heads.HV * heads.V)]
     pieces = lax.split(weight.reshape(*before, parts, sum(widths), *after), widths, axis + 1)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxgdn._core import contracts
+from jaxgdn._core import contracts, meshes
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import as_array, newest, value_of
@@ -234,6 +234,7 @@ class Layer:
             contracts.dtype(Arg.of(jax.tree_util.keystr(path)[1:], weight), FLOATS)
         if (segment_ids := as_array(segment_ids)) is not None:
             training.check_segments(JAX, segment_ids, x.shape[:2])
+            segment_ids = meshes.replicated(segment_ids, 1)
 
         def unpadded(y: jax.Array) -> jax.Array:
             """Or NaN there, in `x` or in the output's gradient, would reach a projection's."""

@@ -121,7 +121,7 @@ def backward(
                 recent = recent.then(jnp.where(token < tokens, link, 0), value)
                 slope = gates.slope(convolve(recent.window), activation)
                 g = jnp.where(recent.reach > 0, d_y.astype(F32) * slope, 0.0)
-                sums = [y + g * x for y, x in zip(sums, [*recent.window, 1.0], strict=True)]
+                sums = list(map(jnp.add, sums, [*(g * y for y in recent.window), g]))
                 done, *pending = (
                     jnp.where(recent.reach >= W - j, y + convolve.taps[j] * g, y)
                     for j, y in enumerate([*pending, channels.zeros])

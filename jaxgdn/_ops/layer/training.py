@@ -11,6 +11,9 @@ from jaxgdn._ops.norm.api import GATED_NORM
 from jaxgdn._ops.recurrent.rule_operations import RULE
 from pallas_kernels.spec import INDICES, Array, GatedNorm, Rule
 
+#: With less, the norm's derivative at the zeros of padding would overflow.
+LEAST_EPS = 1e-20
+
 
 class ConvInput(NamedTuple):
     """One of q, k and v. They are convolved apart, so that each can be sharded by heads."""
@@ -57,11 +60,13 @@ def documents(
         links = links_of(front, segment_ids)
 
     def convolve(x: Array, *weights: Array) -> Array:
-        operands = x.reshape(B * T, x.shape[2] * x.shape[3]), *weights, links
+        """A reshape keeps an explicit sharding only if it merges or splits one run of axes."""
+        rows = front.merge_rows(x)
+        operands = rows.reshape(B * T, x.shape[2] * x.shape[3]), *weights, links
         [out] = front.differentiable(
             CONV, *operands, activation="silu", backend=family, row_length=T
         )
-        return out.reshape(x.shape)
+        return out.reshape(rows.shape).reshape(x.shape)
 
     q, k, v = (convolve(*part) for part in qkv)
     options: dict[str, Any] = {"backend": backend, "deterministic": deterministic, **rule._asdict()}
@@ -71,7 +76,8 @@ def documents(
     )
     if norm is None:
         return out, states
-    operands = *(y.reshape(B * T, *v.shape[2:]) for y in (out, z)), norm_weight[None], None
+    operands = front.merge_rows(out), front.merge_rows(z), norm_weight[None], None
+    norm = norm._replace(eps=max(norm.eps, LEAST_EPS))
     [out] = front.differentiable(GATED_NORM, *operands, norm=norm, keep_zeros=True, backend=family)
     return out.reshape(v.shape), states
 
