@@ -10,14 +10,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.backward.chunk import BETA, Memory, at_level, by_row, indices, repeat
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
-from pallas_kernels.mosaic.layouts import F32
+from pallas_kernels.mosaic.layouts import F32, MMA, full
 from pallas_kernels.mosaic.products.square_products import multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
-from pallas_kernels.mosaic.tiles import get_transposed, put
+from pallas_kernels.mosaic.tiles import SQUARE, get_transposed, peak, put
+from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.problem import F16
+
+#: A larger one takes a second step of Newton's method. Only a repeated key has that.
+MOST_RESIDUAL = 2.0**-10
 
 
 class Solution(NamedTuple):
@@ -43,17 +48,25 @@ def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> Solution:
         sync()
         return jnp.where(at_level(2 << level), joins, negative)
 
+    def refine(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        count, head, tail = carry
+        put(first, head := head + tail)
+        commit_smem()
+        rounded, strengths = head.astype(F32), memory.by_column(BETA)
+        terms = reversed(split(pairs * strengths, 2, F16))
+        residual = -multiply(*((x, first) for x in terms), start=pairs + rounded)
+        put(second, residual)
+        publish()
+        [worst] = memory.largest(peak(residual * strengths))
+        tail = narrow(multiply((inverse(rounded, strengths), second)), F16)
+        sync()
+        return jnp.where(worst > MOST_RESIDUAL, count - 1, 0), head, tail
+
     sync()
     put(first, -pairs)
-    head = narrow(repeat(5, join, jnp.where(at_level(1), -pairs, 0.0)), F16)
-    put(first, head)
-    commit_smem()
-    rounded, strengths = head.astype(F32), memory.by_column(BETA)
-    terms = reversed(split(pairs * strengths, 2, F16))
-    put(second, -multiply(*((x, first) for x in terms), start=pairs + rounded))
-    commit_smem()
-    tail = narrow(multiply((inverse(rounded, strengths), second)), F16)
-    sync()
+    guess = narrow(repeat(5, join, jnp.where(at_level(1), -pairs, 0.0)), F16)
+    start = jnp.int32(2), guess, full(SQUARE, 0, MMA.layout, F16)
+    _, head, tail = lax.while_loop(lambda carry: carry[0] > 0, refine, start)
     put(second, tail)
     sync()
     return Solution([tail, head], [get_transposed(x, F16) for x in (second, first)])
