@@ -1,4 +1,4 @@
-"""Prefill as FLA and SGLang call it: separate q, k, v and gates, with a batch axis."""
+"""The rule as FLA and SGLang call it: separate q, k, v and gates, with a batch axis."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgdn._core import contracts, from_jax
+from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Arg
+from jaxgdn._ops.functions import JAX
 from jaxgdn._ops.recurrent import rule
 from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
+from jaxgdn._ops.recurrent.rule_shortcuts import PROMPTS
 from pallas_kernels.spec import CHUNK, INDICES, Array, ReadyTokens, Rule
 
 
@@ -79,7 +81,7 @@ class Keywords(NamedTuple):
     return_intermediate_states: bool = False
     #: The former name of `state_v_first`.
     transpose_state_layout: bool = False
-    #: These change no result. Chunks are always found on the device, and there is no backward pass.
+    #: These change no result. Chunks are always found on the device, and states always kept.
     cu_seqlens_cpu: Array = None
     chunk_indices: Array = None
     use_graph: bool = False
@@ -133,42 +135,54 @@ def fla_chunk_gated_delta_rule(
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:
-    """Prefill with the signature of FLA's `chunk_gated_delta_rule`, and no pool.
+    """`gated_delta_rule` with the signature of FLA's `chunk_gated_delta_rule`.
 
     q and k are [B, T, H, K], v is [B, T, HV, V], and the log decay g and beta are [B, T, HV].
     For KDA, g is [B, T, HV, K]. States are [N, HV, K, V], unlike everywhere else in jaxgdn, unless
     `state_v_first`.
 
     Args:
+      backend: Any of `prefill`'s. Under a gradient, its two further forms mean "mosaic".
       keywords: FLA's others. With `use_gate_in_kernel`, g is raw and goes with `A_log` and perhaps
         `dt_bias`. With `use_beta_sigmoid_in_kernel`, beta is raw, and `allow_neg_eigval` doubles
         its sigmoid. `cp_context`, `head_first` and a `chunk_size` other than 64 are refused.
 
     Returns:
       The output in the shape of v, and the float32 final state or None. With
-      `return_intermediate_states`, also the state before each chunk, [B, NT, HV, K, V].
+      `return_intermediate_states`, also the state before each chunk, [B, NT, HV, K, V]. As in FLA,
+      that call has no gradients.
     """
     more, given = Keywords(**keywords), ReadyTokens(q, k, v, g, beta)
     more.check(cu_seqlens)
     state_v_first = state_v_first or more.transpose_state_layout
     initial = None if initial_state is None else Arg.of("initial_state", initial_state)
     offsets = None if cu_seqlens is None else Arg.of("cu_seqlens", cu_seqlens)
-    args = ReadyTokens(*map(Arg.of, given._fields, (q, k, v, g, beta)))
-    shape, (B, T) = state_shape(args, initial, offsets, state_v_first), v.shape[:2]
+    shape = state_shape(rule.described(JAX, given), initial, offsets, state_v_first)
 
     def layout(state: jax.Array) -> jax.Array:
         return state if state_v_first else state.swapaxes(-2, -1)
 
-    out, states, pool, _ = from_jax.run(
+    tokens, options = more.tokens(given, jnp.zeros), more.options(scale, use_qk_l2norm_in_kernel)
+    options |= {"backend": backend, "deterministic": deterministic}
+    first = (jnp.zeros(shape) if initial_state is None else layout(initial_state)).astype("float32")
+    if more.return_intermediate_states:
+        out, final, *states = _with_chunk_states(tokens, first, cu_seqlens, **options)
+    else:
+        out, final, *states = rule.run(JAX, PROMPTS, tokens, first, cu_seqlens, **options)
+    return out, layout(final) if output_final_state else None, *map(layout, states)
+
+
+def _with_chunk_states(
+    tokens: ReadyTokens, first: jax.Array, cu_seqlens: jax.Array | None, **options: Any
+) -> tuple[jax.Array, ...]:
+    B, T = tokens.v.shape[:2]
+    out, states, final, _ = JAX.run(
         CHUNK_RULE,
-        each_token_array(lambda x: x.reshape(B * T, *x.shape[2:]), more.tokens(given, jnp.zeros)),
-        (jnp.zeros(shape) if initial_state is None else layout(initial_state)).astype(jnp.float32),
-        jnp.arange(shape[0], dtype=jnp.int32),
+        each_token_array(JAX.merge_rows, tokens),
+        first,
+        jnp.arange(len(first), dtype=jnp.int32),
         jnp.arange(B + 1, dtype=jnp.int32) * T if cu_seqlens is None else cu_seqlens,
         *[None] * 3,
-        **more.options(scale, use_qk_l2norm_in_kernel),
-        backend=backend,
-        deterministic=deterministic,
+        **options,
     )
-    results = out.reshape(v.shape), layout(pool) if output_final_state else None
-    return results if states is None else (*results, layout(by_batch(states, B, T)))
+    return out.reshape(tokens.v.shape), final, by_batch(states, B, T)

@@ -22,6 +22,7 @@ from jaxgdn._core import backends
 
 #: From an operation's arrays to its results.
 Function = Callable[[Any], Any]
+_TRAINING = "To train, call `gated_delta_rule`, or a `Layer` as `layer(x, segment_ids)`"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +55,11 @@ def for_want_of_a_gpu(operation: str, results: Any) -> Any:
     return jax.tree.map(functools.partial(_no_gpu.bind, operation=operation), results)
 
 
+def without_gradient(operation: str, results: Any) -> Any:
+    """A reference's `results`, which JAX could not transpose. They say what to do instead."""
+    return jax.tree.map(functools.partial(_forward_only.bind, operation=operation), results)
+
+
 def _types(*_: Any, call: _Call) -> tuple[Any, Any]:
     # The kernel's own refs begin and end inside it.
     return call.kernel.out_avals, jax_private.without_inner_refs(call.kernel.effects)
@@ -79,9 +85,10 @@ def in_turn(
 
 
 def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
-    reason = "the kernels have no derivatives"
+    reason = "its kernel has no such derivative"
     if call.reference is None:
-        raise ValueError(f'`backend` cannot differentiate {call}: {reason}, so use backend="xla"')
+        others = f'{_TRAINING}. For jvp and higher derivatives, use backend="xla"'
+        raise ValueError(f"`backend` cannot differentiate {call}: {reason}. {others}")
     backends.warn_of_xla(call.operation, f"it is differentiated, and {reason}")
     return jax.jvp(call.reference, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
@@ -102,10 +109,20 @@ def _warn(context: Any, x: Any, *, operation: str) -> list[Any]:
     return [x]
 
 
-_no_gpu = Primitive("jaxgdn_no_gpu")
-_no_gpu.def_impl(lambda x, **_: x)
-_no_gpu.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_no_gpu, lambda context, x, **_: [x])
+def _refuse(*_: Any, operation: str) -> list[Any]:
+    raise ValueError(f"cannot differentiate {operation} in reverse mode. {_TRAINING}")
+
+
+def _identity(name: str, transpose: Callable[..., list[Any]]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    mlir.register_lowering(primitive, lambda context, x, **_: [x])
+    batching.defvectorized(primitive)
+    ad.deflinear2(primitive, transpose)
+    return primitive
+
+
+_forward_only = _identity("jaxgdn_forward_only", _refuse)
+_no_gpu = _identity("jaxgdn_no_gpu", lambda cotangent, x, **_: [cotangent])
 mlir.register_lowering(_no_gpu, _warn, platform="cuda")
-batching.defvectorized(_no_gpu)
-ad.deflinear2(_no_gpu, lambda cotangent, x, **_: [cotangent])

@@ -13,7 +13,7 @@ from gradient_oracle import (
     random_inputs,
     through,
 )
-from helpers import assert_same_bits, backends
+from helpers import assert_close, assert_same_bits, backends, lower_for_cuda, needs_mosaic
 from oracle import f64
 
 import jaxgdn
@@ -35,9 +35,9 @@ IDS = np.array(
 )
 
 
-def check(inputs, tolerance, **options):
+def check(inputs, tolerance, backend="xla", **options):
     cotangents = random_cotangents(inputs)
-    got = through(reference, inputs, *cotangents, **options)
+    got = through(jaxgdn.gated_delta_rule, inputs, *cotangents, backend=backend, **options)
     assert_close_by_head(got, expected(inputs, *cotangents, **options), tolerance)
     return got
 
@@ -74,12 +74,11 @@ def test_options_and_16_bits():
     assert (got["out"].dtype, got["final_state"].dtype) == (jnp.bfloat16, jnp.float32)
 
 
-@both_gates
-def test_repeated_keys_that_are_written_twice_over(kda, optimised):
-    inputs = random_inputs(1, 2048, H=4, HV=4, K=16, kda=kda, decay=[1e-4, 1e-4, 1e-2, 5])
-    inputs["k"][:] = inputs["k"][:, :1]
+@pytest.mark.parametrize(("kda", "T", "K"), [(False, 8192, 128), (True, 512, 16)])
+def test_repeated_keys_that_are_written_twice_over(kda, T, K, optimised):
+    inputs = random_inputs(1, T, H=3, HV=3, K=K, V=4, kda=kda, decay=[1e-4, 1e-4, 5])
+    inputs["k"][:], inputs["g"][:], inputs["beta"][:] = inputs["k"][:, :1], inputs["g"][:, :1], 2
     inputs["k"][:, ::3, 1] = inputs["q"][0, 0, 0]
-    inputs["beta"][:] = 2
     check(inputs, 1e-2)
 
 
@@ -142,6 +141,71 @@ def test_the_backward_operation_on_sequences():
     want |= {name: want[name].sum(0, keepdims=True) for name in got}
     got |= {"final_state": final, "initial_state": d_states, "A_log": d_A_log, "dt_bias": d_dt_bias}
     assert_close_by_head(got, want, 4e-3)
+
+
+def test_deterministic_rows_have_the_same_bits_in_any_batch():
+    inputs, options = random_inputs(3, 70), {"deterministic": True}
+    given = inputs, *random_cotangents(inputs)
+    together = through(reference, *given, segment_ids=IDS[:, :70], **options)
+    assert_close_by_head(together, expected(*given, segment_ids=IDS[:, :70]), 1e-4)
+    first = functools.partial(jax.tree.map, lambda x: x[:1])
+    alone = through(reference, *first(given), segment_ids=IDS[:1, :70], **options)
+    assert_same_bits(first(together), alone)
+
+
+@backends("interpret", "mosaic", "mosaic-portable")
+@both_gates
+def test_one_token_is_decoded(kda, backend):
+    """In float32, which only the decode kernel serves."""
+    inputs, ids = random_inputs(3, 1, K=64, V=64, kda=kda, raw=kda), np.array([[1], [0], [2]])
+    inputs["k"][1] = np.nan
+    for given in (ids,) if backend == "interpret" else (ids, None):
+        want = expected(inputs, inputs["v"], segment_ids=given)
+        out, final = jaxgdn.gated_delta_rule(**inputs, segment_ids=given, backend=backend)
+        rows = slice(None, None, 2 if given is None else 1)
+        assert_close(out[rows], want["out"][rows])
+        assert_close(final[rows], want["final_state"][rows])
+
+
+@backends("mosaic")
+def test_one_token_has_gradients(backend):
+    check(random_inputs(3, 1, K=64, V=64, dtype="bfloat16"), 1e-2, backend)
+
+
+def as_fla(q, k, v, g, beta, initial_state, **options):
+    options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    out, final = jaxgdn.fla_chunk_gated_delta_rule(
+        q, k, v, g, beta, None, initial_state.mT, **options
+    )
+    return out, final.mT
+
+
+@backends("xla", "mosaic", "mosaic-split")
+def test_flas_signature_has_gradients(backend):
+    inputs = random_inputs(2, 70, K=64, V=64, dtype="bfloat16")
+    cotangents = random_cotangents(inputs)
+
+    def packed(initial_state, **arrays):
+        arrays = {name: x.reshape(1, 140, *x.shape[2:]) for name, x in arrays.items()}
+        options = {"cu_seqlens": np.array([0, 70, 140]), "backend": backend}
+        out, final = as_fla(**arrays, initial_state=initial_state, **options)
+        return out.reshape(inputs["v"].shape), final
+
+    assert_close_by_head(through(packed, inputs, *cotangents), expected(inputs, *cotangents))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("function", "T", "name", "kernel"),
+    [
+        (jaxgdn.gated_delta_rule, 1, "mosaic", "decode"),
+        (as_fla, 256, "mosaic-split", "prefill_chain"),
+    ],
+)
+def test_inference_keeps_its_own_kernels(function, T, name, kernel):
+    inputs = random_inputs(1, T, K=64, V=64, dtype="bfloat16")
+    text = lower_for_cuda(lambda x: function(**x, backend=name), inputs)
+    assert f"jaxgdn_{kernel}" in text and "jaxgdn_documents" not in text
 
 
 @pytest.mark.parametrize(("B", "T"), [(0, 5), (2, 0)])

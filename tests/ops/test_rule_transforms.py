@@ -270,6 +270,19 @@ def test_nothing_is_gathered(kind, way, launches):
     assert_divided(rule(way), mesh_of(kind), way, launches)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_flas_signature_stays_sharded(kind):
+    def run(x):
+        gates = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return jaxgdn.fla_chunk_gated_delta_rule(**x, **gates, **options, state_v_first=True)
+
+    mesh = mesh_of(kind)
+    (out, _), collectives = run_sharded(run, placed(mesh, INPUTS, SPECS[0]))
+    assert not collectives and out.sharding.shard_shape(out.shape) == (2, 6, 2, 16)
+    assert_close(out, expected(INPUTS, *COTANGENTS)["out"])
+
+
 @both_ways
 @pytest.mark.parametrize("kind", MESHES)
 def test_nothing_is_gathered_under_vmap(kind, way, launches):

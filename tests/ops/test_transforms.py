@@ -304,6 +304,14 @@ def test_xla_prefill_has_the_forward_derivative_of_its_steps():
     assert_close(slope(jaxgdn.prefill, offsets(1, 1)), slope(jaxgdn.decode), 1e-4)
 
 
+@backends("xla", "auto", "mosaic")
+def test_prefill_says_what_has_a_gradient(backend):
+    loss, x = loss_of("prefill", backend)
+    quietly = warnings.catch_warnings(action="ignore", category=jaxgdn.FallbackWarning)
+    with quietly, pytest.raises(ValueError, match=r"differentiate prefill.*`gated_delta_rule`"):
+        jax.eval_shape(jax.grad(loss), x)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_gradient_is_that_of_the_float64_loop(deterministic):
     loss, x = loss_of("decode", "xla", deterministic=deterministic)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgdn._core.transforms import without_gradient
 from jaxgdn._ops.indexing import Spans, clear, is_live, put, take, where_rows
 from jaxgdn._ops.recurrent.decode_reference import F32, Steps, step, steps
 from pallas_kernels.spec import (
@@ -116,6 +117,8 @@ def prefill(
     tracked = tracks.track_state if tracks else InPlace(None)
     start = pool.value, out, states, tracked.value, state
     pool.value, out, states, tracked.value, _ = lax.fori_loop(0, groups, group, start)
+    # The loop's length is data.
+    pool.value, out, states = without_gradient("prefill", (pool.value, out, states))
     return out, states
 
 

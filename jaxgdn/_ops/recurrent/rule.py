@@ -4,10 +4,10 @@ from typing import Any
 
 from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
-from jaxgdn._core.contracts import Arg
 from jaxgdn._core.differentiable import Differentiable
 from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.recurrent.rule_operations import RULE
+from jaxgdn._ops.recurrent.rule_shortcuts import STEP
 from pallas_kernels.spec import FLOATS, Array, ReadyTokens, Rule
 
 
@@ -68,7 +68,7 @@ def gated_delta_rule(
         tokens = ReadyTokens(q, k, v, g, None, beta, A_log, dt_bias)
     return run(
         front,
-        RULE,
+        STEP if T == 1 else RULE,
         tokens,
         first_states(front, initial_state, (B, HV, V, K), v),
         segment_ids=segment_ids,
@@ -104,9 +104,8 @@ def first_states(front: FrontEnd, given: Array | None, shape: tuple[int, ...], v
     """`given` in float32, or zeros on the device of `v`."""
     if given is None:
         return front.zeros(shape, v)
-    described: Arg = front.describe("initial_state", given)
-    contracts.dtype(described, FLOATS)
-    return given if described.dtype_name == "float32" else given + front.zeros((1,), given)
+    contracts.dtype(arg := front.describe("initial_state", given), FLOATS)
+    return given if arg.dtype_name == "float32" else given + front.zeros((1,), given)
 
 
 def run(

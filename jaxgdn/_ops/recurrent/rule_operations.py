@@ -43,7 +43,7 @@ def _forward(
     rows, *state = initial_state.shape
     shape = kept_rows(tokens.q.shape[0], rows), *state
     kept = (Result(shape, "float16"), Result(shape[:3], "float32")) if keeps else (None, None)
-    return _like(tokens.v), _like(initial_state), *kept
+    return _like(tokens.v), _like(initial_state), kept[0], kept[1]
 
 
 def _backward(
@@ -81,7 +81,8 @@ def _gradients(xp: Any, operands: Sequence[Any], results: Sequence[Any]) -> list
 
 def _operation(name: str, contract: Any, kernel: Any, reference: Any) -> Operation:
     kernels = backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=passes.obstacle)
-    return Operation(name, contract, *kernels, backends.xla(reference))
+    plain = backends.xla(reference, deterministically=xla.row_by_row)
+    return Operation(name, contract, *kernels, plain)
 
 
 RULE = Differentiable(

@@ -5,6 +5,7 @@ and keeps only each one's first state for the backward pass, which computes the 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxgdn._core.signature import Signature
 from jaxgdn._ops.indexing import Spans, take_tokens, where_rows
 from jaxgdn._ops.recurrent.decode_reference import F32, steps
 from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Heads, ReadyTokens, Rule, kept_rows, state_rows
@@ -27,6 +29,7 @@ def forward(
     *,
     rule: Rule,
     keeps: bool,
+    together: bool = True,
 ) -> tuple[Any, ...]:
     rows, *state = initial_state.shape
     shape = kept_rows(len(tokens.q), rows), *state
@@ -43,7 +46,8 @@ def forward(
         return chunk(checkpoint_name(state, "gated_delta_rule"), given, live, starts)
 
     if cu_seqlens is None:
-        return *_rows(advance, tokens[:6], initial_state, segment_ids), *kept
+        run = _rows if together else _in_turn
+        return *run(advance, tokens[:6], initial_state, segment_ids), *kept
     return *_sequences(advance, tokens[:6], initial_state, cu_seqlens), *kept
 
 
@@ -57,9 +61,11 @@ def backward(
     d_final: jax.Array,
     *,
     rule: Rule,
+    together: bool = True,
 ) -> tuple[Any, ...]:
     def outputs(tokens: ReadyTokens, states: jax.Array) -> tuple[Any, ...]:
-        return forward(tokens, states, cu_seqlens, segment_ids, rule=rule, keeps=False)[:2]
+        operands = tokens, states, cu_seqlens, segment_ids
+        return forward(*operands, rule=rule, keeps=False, together=together)[:2]
 
     A_log = None if tokens.A_log is None else tokens.A_log.astype(F32)
     _, pull_back = jax.vjp(outputs, tokens._replace(A_log=A_log), initial_state)
@@ -67,6 +73,11 @@ def backward(
     strength = d.beta if d.b is None else d.b
     shares = None if A_log is None else jnp.zeros(strength.shape, F32).at[:1].set(d.A_log)
     return *d[:4], strength, shares, d_initial
+
+
+def row_by_row(signature: Signature, function: Any, arrays: Any, options: Sequence[Any]) -> Any:
+    """For deterministic mode, because XLA picks the order of a sum from the shapes around it."""
+    return signature.call(functools.partial(function, together=False), [*arrays, *options])
 
 
 def _rows(advance: Any, arrays: Any, states: jax.Array, segment_ids: jax.Array | None) -> Any:
@@ -86,6 +97,17 @@ def _rows(advance: Any, arrays: Any, states: jax.Array, segment_ids: jax.Array |
     states, out = lax.scan(lambda state, x: advance(state, *x), states, given)
     out = out.swapaxes(0, 1).reshape(rows, -1, *out.shape[3:])[:, :length]
     return out.reshape(arrays[2].shape), states
+
+
+def _in_turn(advance: Any, arrays: Any, states: jax.Array, segment_ids: jax.Array | None) -> Any:
+    def rows(x: jax.Array) -> jax.Array:
+        """A last row of zeros keeps XLA from treating a batch of one as a special case."""
+        x = x.reshape(len(states), -1, *x.shape[1:])
+        return jnp.concatenate([x, jnp.zeros_like(x[:1])])
+
+    given = jax.tree.map(rows, (arrays, states, segment_ids))
+    out, final = lax.map(lambda row: _rows(advance, *row), given)
+    return out[:-1].reshape(arrays[2].shape), final[:-1, 0]
 
 
 def _sequences(advance: Any, arrays: Any, states: jax.Array, cu_seqlens: jax.Array) -> Any:
@@ -161,10 +183,11 @@ def _inverse(lower: jax.Array) -> jax.Array:
     """(I + lower)^-1 for a strictly lower matrix, from diagonal blocks that double in size."""
     size = lower.shape[-1]
     apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
-    inverse = jnp.eye(size, dtype=F32) - jnp.where(apart == 1, lower, 0)
+    inverse = (identity := jnp.eye(size, dtype=F32)) - jnp.where(apart == 1, lower, 0)
     for level in range(1, (size - 1).bit_length()):
         inverse -= _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
-    return inverse
+    # Where a repeated key has a beta of 2, no error fades. A Newton step removes most of it.
+    return inverse + _product(inverse, identity - inverse - _product(lower, inverse))
 
 
 @_inverse.defjvp
