@@ -17,6 +17,7 @@ PEERS = {
     "flashqla": "FlashQLA",
     "cudnn": "cuDNN",
     "flashkda": "FlashKDA",
+    "jla": "jax-linear-attention",
 }
 #: SGLang's two ways to prepare MoE routing do different work.
 SORT, ALIGN = "SGLang sort", "SGLang align"
@@ -49,7 +50,7 @@ def strongest_server(rates: dict[str, int]) -> int:
 
 def label(row: Row) -> str:
     size = f"{row['batch']:,}" + (f" x {row['length']:,}" if row["length"] > 1 else "")
-    state = "" if row["suite"] in ("prefill", "conv", "moe") else row["state"]
+    state = "" if row["suite"] in ("prefill", "conv", "training", "moe") else row["state"]
     return ", ".join(filter(None, (row["variant"], state, size)))
 
 

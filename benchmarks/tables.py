@@ -187,6 +187,33 @@ def jitted(*suites: str) -> str:
 
 
 @table
+def training(library: str) -> str:
+    """Forward and backward, from "torch" or from "JAX". MiB are the temporaries."""
+    timer, cases = {"torch": "kernel", "JAX": "call"}[library], dict[str, dict[str, Row]]()
+    for row in load("training")["rows"]:
+        if row["timer"] == timer:
+            case, name = cases.setdefault(label(row), {}), measured.library(row)
+            case[name] = min(case.get(name, row), row, key=lambda x: x["us"])
+    peers = [name for name in PEERS.values() if any(name in case for case in cases.values())]
+    xla = ["jaxgdn xla"] * (library == "JAX")
+
+    def cells(row: Row | None) -> list[str]:
+        return [time(row), f"{row['temporary_mib']:,.0f}" if row else ""]
+
+    lines = [
+        [
+            name,
+            *(x for subject in ("jaxgdn", *peers) for x in cells(case.get(subject))),
+            ratio(measured.strongest(case), case["jaxgdn"]),
+            *(time(case.get(x)) for x in xla),
+        ]
+        for name, case in cases.items()
+    ]
+    header = [x for subject in ("jaxgdn", *peers) for x in (subject, "MiB")]
+    return markdown(gpu("training"), ["Case", *header, "Ratio", *["XLA"] * len(xla)], lines)
+
+
+@table
 def model() -> str:
     lines = []
     for name, case in _from_jax("model").items():

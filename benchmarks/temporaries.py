@@ -4,18 +4,14 @@ import json
 
 import torch
 
-from benchmarks.resources import call_for
+from jaxgdn._bench import timing, workloads
+from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import Case
 
 
 def temporary_mib(case: Case) -> float:
-    """The peak during a call, less what its inputs and results hold."""
-    call = call_for(case)
-    torch.cuda.reset_peak_memory_stats()
-    results = call()
-    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del results
-    return round(peak / 2**20, 2)
+    work = workloads.BUILDERS[case.suite](case, Arrays(torch=True), "auto")
+    return round(timing.temporary_bytes(work, is_torch=True) / 2**20, 2)
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import collections
 import importlib
 import json
 import sys
@@ -56,7 +57,8 @@ def test_check_covers_every_kernel_and_passes(capsys):
     assert main(["check"]) == 0
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| ok |" in line]
     checked = {name for row in rows for name in row[0].removeprefix("| ").split(", ")}
-    internal = "write_states", "chunk_gated_delta_rule"
+    internal = "write_states", "chunk_gated_delta_rule", "gated_delta_rule_step", "conv"
+    internal += tuple(name for name in OPERATIONS if name.endswith("_backward"))
     with_kernels = {name for name, x in OPERATIONS.items() if x.has_kernels}
     assert with_kernels & {*jaxgdn.__all__, *internal} == checked
 
@@ -158,6 +160,22 @@ def test_the_save_cases_write_more_slots():
         return (pool != work.state).any(axis=(1, 2, 3)).sum()
 
     assert (changed("tp8"), changed("tp8-save")) == (1, 2)
+
+
+@pytest.mark.parametrize("variant", ["tp8-packed", "kda-h4-raw"])
+def test_training_finds_every_gradient_and_counts_their_bytes(variant):
+    case = Case("training", 2, variant=variant, length=2)
+    work = workloads.training(case, Arrays(torch=False), "xla")
+    (out, [found]), _ = jax.jit(work.step)(work.state, work.inputs, None)
+    assert found.keys() == work.inputs[0].keys() and all(f64(x).any() for x in found.values())
+    assert case.bytes == 3 * sum(x.nbytes for x in found.values() if x.ndim > 2) + 2 * out.nbytes
+    assert timing.temporary_bytes(work, is_torch=False) > 0
+
+
+def test_training_has_peers_in_both_libraries():
+    tasks = [x for name in bench.PEERS for x in plan.of_peer(SUITES["training"], name)]
+    found = collections.Counter((x.label, x.timer) for x in tasks)
+    assert found == {("fla", "kernel"): 4, ("flashqla", "kernel"): 2, ("jla", "call"): 4}
 
 
 def test_bench_writes_json(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ HISTORIES = range(ACCEPTED, RING, ACCEPTED)
 HIDDEN = 2048
 #: The tokens of the one prompt that `long-first` and `long-last` have among short ones.
 LONG_PROMPT = 15_000
+#: The mean tokens of a document, where training packs its rows.
+DOCUMENT = 300
 #: The suite "model" runs this many layers of Qwen3.5-4B's hidden size in one program.
 MODEL_LAYERS, MODEL_HIDDEN = 12, 2560
 #: Calls rotate over this much state, five times an H100's L2 cache.
@@ -71,9 +73,9 @@ class Case:
 
     @property
     def lower_bound(self) -> float | None:
-        """Of the log decay. KDA's prefill has the bounded gate, unless the variant says not."""
-        bounded = self.suite == "prefill" and self.has("kda") and not self.has("softplus")
-        return -5.0 if bounded else None
+        """Of the log decay. KDA's sequences have the bounded gate, unless the variant says not."""
+        bounded = self.suite in ("prefill", "training") and self.has("kda")
+        return -5.0 if bounded and not self.has("softplus") else None
 
     @property
     def experts(self) -> tuple[int, int]:
@@ -126,6 +128,11 @@ class Case:
             states = 2 + self.has("save") + chunks * 2 / self.itemsize
             busy = sum(map(bool, self.lengths)) / self.batch
             return sum(self.lengths) * token + states * busy * self.state_bytes
+        if self.suite == "training":  # Inputs are read twice, and their gradients written.
+            gates = heads.HV * (1 + (heads.K if heads.kda else 1)) * (2 if self.has("raw") else 4)
+            return (
+                self.batch * self.length * (3 * (2 * heads.width + gates) + 4 * heads.HV * heads.V)
+            )
         if self.suite == "conv":
             return self.batch * self.length * 4 * heads.width
         if self.suite == "moe":
@@ -154,6 +161,12 @@ def _prompts(suite: str, sizes: Any, *variants: str) -> list[Case]:
 
 
 _LONG, _LONGEST, _SEVERAL, _MANY = (1, 8192), (1, 32768), (8, 1024), (64, 130)
+_ROWS = 4, 2048
+_TRAINING = _prompts("training", [_LONG, _ROWS], "", "kda")
+_TRAINING_VARIANTS = [
+    *_prompts("training", [_LONG], "raw", "weak", "strong", "kda-raw", "kda-weak", "kda-strong"),
+    *_prompts("training", [_ROWS], "packed", "kda-packed"),
+]
 _BATCHES = 1, 4, 8, 64, 256
 SUITES = {
     "decode": _grid("decode", _BATCHES)
@@ -189,6 +202,7 @@ SUITES = {
         *_prompts("prefill", [(101, 500)], "long-first", "long-last"),
         *_prompts("prefill", [(512, 16)], "empty"),
     ],
+    "training": _TRAINING + _TRAINING_VARIANTS,
     "moe": _grid("moe", [1, 64, 1024, 8192, 32768, 327680], states=["int32"])
     + _grid("moe", [64, 8192], ["8-of-256", "one-expert"], ["int32"])
     + _grid("moe", [1, 8, 64, 1024, 8192], ["route"], ["int32"])
@@ -198,6 +212,7 @@ SUITES = {
 LARGE_FROM_JAX = [
     *_prompts("prefill", [_SEVERAL, _LONGEST, _MANY], "", "kda"),
     *_prompts("prefill", [_LONGEST], "tp4"),
+    *_TRAINING_VARIANTS,
 ]
 #: The cases that are timed from JAX. A CPU times only these, and not the whole layers.
 FROM_JAX = [
@@ -205,5 +220,6 @@ FROM_JAX = [
     *(Case(suite, batch) for suite in ("replay", "verify", "layer") for batch in (8, 64)),
     *SUITES["model"],
     *_prompts("prefill", [_LONG], "", "kda", "wide"),
+    *_TRAINING,
     *_grid("moe", [1, 64, 1024, 8192, 32768], states=["int32"]),
 ]

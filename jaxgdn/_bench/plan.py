@@ -34,9 +34,13 @@ class Task(NamedTuple):
     def row(self) -> Row:
         return {"subject": self.label, "timer": self.timer, **dataclasses.asdict(self.case)}
 
+    @property
+    def is_torch(self) -> bool:
+        return self.timer in ("kernel", "host")
+
     def build(self) -> workloads.Workload | None:
         """None if the subject does not serve the case."""
-        case, arrays = self.case, Arrays(torch=self.timer in ("kernel", "host"))
+        case, arrays = self.case, Arrays(torch=self.is_torch)
         if self.subject not in peers.SUBJECTS:
             return workloads.BUILDERS[case.suite](case, arrays, self.subject)
         find = peers.finder(self.subject.partition("-")[0])
@@ -50,6 +54,8 @@ class Task(NamedTuple):
         except peers.NotInstalled as reason:
             return self.row | {"skipped": str(reason)}
         spread = {"us": statistics.median(times), "us_min": min(times), "us_max": max(times)}
+        if self.case.suite == "training":
+            spread["temporary_mib"] = timing.temporary_bytes(work, self.is_torch) / 2**20
         return self.row | {name: round(value, 2) for name, value in spread.items()}
 
 
@@ -92,7 +98,7 @@ def of_peer(cases: Sequence[Case], install: str) -> Iterator[Task]:
         first, *mode = name.split("-")
         if first == library:
             served = [case for case in cases if subject.serves(case)]
-            yield from _tasks(name, " ".join([install, *mode]), "kernel", served)
+            yield from _tasks(name, " ".join([install, *mode]), subject.timer, served)
     if library == "sglang":
         yield from _tasks("sglang", install, "host", _host_case(cases))
 

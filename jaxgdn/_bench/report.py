@@ -51,4 +51,5 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
             result = f"failed: {row['error']}" if "error" in row else f"{row['us']:11.1f} us"
             rates = f"{row['gbps']:8.1f} GB/s {row['share']:5.0%}" if "gbps" in row else ""
             rates += f"{row['tflops']:8.1f} TFLOP/s" if "tflops" in row else ""
+            rates += f"{row['temporary_mib']:8.0f} MiB" if "temporary_mib" in row else ""
             yield f"  {row['subject']:28}{row['timer']:7}{result}{rates}"

@@ -138,6 +138,19 @@ def jitted_loop(work: Workload, turn: Turn) -> list[float]:
     return _wall_clock(run, repeats * rounds * calls, turn)
 
 
+def temporary_bytes(work: Workload, is_torch: bool) -> int:
+    """The most that a step holds, besides its inputs and its results."""
+    arguments = work.state, work.inputs, work.slots[0]
+    if not is_torch:
+        compiled: Any = jax.jit(work.step, donate_argnums=0).lower(*arguments).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+    cuda = importlib.import_module("torch").cuda
+    cuda.reset_peak_memory_stats()
+    _results = work.step(*arguments)
+    cuda.synchronize()
+    return cuda.max_memory_allocated() - cuda.memory_allocated()
+
+
 def memory_limits(size: int) -> dict[str, float]:
     """GB/s for reading `size` bytes, and for reading and rewriting them in place."""
     x = jax.random.normal(jax.random.key(0), (size // 4,))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgdn._bench import passes
 from jaxgdn._bench.arrays import Arrays
 from jaxgdn._bench.cases import ACCEPTED, CONV, DRAFTS, HIDDEN, HISTORIES, MODEL_HIDDEN, RING, Case
 from jaxgdn._core.backends import BackendName
@@ -193,6 +194,18 @@ def _with_saves(case: Case, arrays: Arrays, slots: np.ndarray) -> list[Any]:
     ]
 
 
+def with_gradients(case: Case, arrays: Arrays, function: Callable[..., Any]) -> Workload:
+    """For a `function` of q, k, v, g and beta, whose first result is the output."""
+    inputs = passes.inputs(case, arrays)
+    d_out = arrays.normal(*inputs["v"].shape)
+    return Workload(None, (inputs, d_out), [None], passes.both(arrays.torch, function))
+
+
+def training(case: Case, arrays: Arrays, backend: BackendName) -> Workload:
+    options = passes.options(case, arrays) | {"backend": backend}
+    return with_gradients(case, arrays, functools.partial(arrays.api.gated_delta_rule, **options))
+
+
 def expert_ids(case: Case, arrays: Arrays) -> Any:
     """Distinct experts for each token, evenly loaded; or one expert for everything."""
     experts, top = case.experts
@@ -242,5 +255,6 @@ def _staggered(case: Case, arrays: Arrays, cache: Any, slots: np.ndarray) -> Any
 
 
 BUILDERS = {
-    f.__name__: f for f in (decode, replay, verify, layer, projected, model, conv, prefill, moe)
+    f.__name__: f
+    for f in (decode, replay, verify, layer, projected, model, conv, prefill, training, moe)
 }

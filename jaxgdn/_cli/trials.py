@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgdn
-from jaxgdn._cli import reference
+from jaxgdn._cli import gradients, reference
 from jaxgdn._cli.reference import wide
+from jaxgdn._ops.conv.documents import CONV, links_of
+from jaxgdn._ops.functions import JAX
 from pallas_kernels.spec import Array, Tokens
 
 H, HV, SIZE, RING, EXPERTS, TOP_K = 2, 4, 128, 16, 64, 6
@@ -139,9 +141,42 @@ def _chunk_rule(x: Inputs, **use: Any) -> Pairs:
     qkv = np.split(qkv.reshape(1, 200, -1, SIZE), [H, 2 * H], axis=2)
     gates = -np.exp(A_log) * np.logaddexp(0, wide(a) + dt_bias), reference.sigmoid(wide(b))
     inputs: Any = *qkv, *(y[None].astype(np.float32) for y in gates), None, first, True, True
-    out, last = jaxgdn.fla_chunk_gated_delta_rule(*inputs, state_v_first=True, **use)
-    yield out[0], x.advance(tokens, [200])
-    yield last, x.states[x.slots]
+    want = x.advance(tokens, [200])
+    for states in (False, True):
+        options = {"state_v_first": True, "return_intermediate_states": states, **use}
+        out, last, *_ = jaxgdn.fla_chunk_gated_delta_rule(*inputs, **options)
+        yield from ((out[0], want), (last, x.states[x.slots]))
+
+
+def _training(x: Inputs, kda: bool, length: int = 150, **use: Any) -> Pairs:
+    """A row of three documents, and one that ends in padding."""
+    first, place = x.start(1, kda), np.arange(length)
+    ids = np.stack([1 + (place >= 70) + (place >= 75), place < 130]).astype(np.int32)
+    shapes = (H, SIZE), (H, SIZE), (HV, SIZE), x.gate, (HV,)
+    inputs = *(x.normal(2, length, *shape) for shape in shapes), *x.rates, first
+    names = "q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"
+    truth = functools.partial(gradients.rule, ids)
+
+    def run(*arrays: Array) -> tuple[Array, Array]:
+        named = dict(zip(names, arrays, strict=True))
+        return jaxgdn.gated_delta_rule(**named, segment_ids=ids, **use)
+
+    if length > 1:
+        yield from gradients.compared(run, truth, inputs, x.normal)
+    else:
+        yield from zip(run(*inputs), gradients.exactly(truth, *inputs), strict=True)
+
+
+def _conv_gradients(x: Inputs, **use: Any) -> Pairs:
+    links = links_of(JAX, 1 + (np.arange(150)[None] >= 70))
+
+    def run(inputs: Array, taps: Array) -> Array:
+        return JAX.differentiable(CONV, inputs, taps, None, links, activation="silu", **use)[0]
+
+    def truth(inputs: Array, taps: Array) -> Array:
+        return jnp.concatenate([gradients.conv(own, taps) for own in jnp.split(inputs, [70])])
+
+    return gradients.compared(run, truth, (x.normal(150, C), x.normal(C, 4)), x.normal)
 
 
 def _eight_bits(x: Inputs, **use: Any) -> Pairs:
@@ -170,7 +205,8 @@ def _conv(x: Inputs, **use: Any) -> Pairs:
 
 def _norm(x: Inputs, **use: Any) -> Pairs:
     inputs = x.normal(9, HV, SIZE), x.normal(9, HV, SIZE), x.normal(SIZE)
-    yield jaxgdn.gated_rms_norm(*inputs, **use), reference.norm(*wide(inputs))
+    run = functools.partial(jaxgdn.gated_rms_norm, **use)
+    return gradients.compared(run, gradients.norm, inputs, x.normal)
 
 
 def _project(x: Inputs, **use: Any) -> Pairs:
@@ -218,10 +254,13 @@ TRIALS = [
     Trial("fused_decode", "ring", functools.partial(_fused, ring=True)),
     *_both("verify commit", _verify),
     *_both("prefill", _prefill, 1e-2),
-    Trial("chunk_gated_delta_rule", "GDN", _chunk_rule, 1e-2),
+    Trial("fla_chunk_gated_delta_rule chunk_gated_delta_rule", "GDN", _chunk_rule, 1e-2),
+    *_both("gated_delta_rule gated_delta_rule_backward", _training, 1e-2),
+    *_both("gated_delta_rule_step", functools.partial(_training, length=1)),
+    Trial("conv conv_backward", "", _conv_gradients),
     Trial("read_states write_states", "8-bit cache", _eight_bits, 2e-2),
     Trial("conv_prefill conv_decode conv_verify conv_commit", "", _conv),
-    Trial("gated_rms_norm", "", _norm),
+    Trial("gated_rms_norm gated_rms_norm_backward", "", _norm),
     Trial("project", "", _project),
     Trial("route topk_gating moe_permute_prepare", "", _routing, 1e-5),
     Trial("moe_permute moe_unpermute", "", _permute),

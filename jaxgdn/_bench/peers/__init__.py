@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jaxgdn._bench.cases import HEADS, Case
-from jaxgdn._bench.peers import prompts, steps
+from jaxgdn._bench.peers import gradients, prompts, steps
 from jaxgdn._bench.peers.libraries import LIBRARIES, Builder, NotInstalled, finder
 
 __all__ = ["LIBRARIES", "SUBJECTS", "NotInstalled", "finder"]
@@ -16,14 +16,18 @@ class Subject(NamedTuple):
 
     #: For each suite. One returns None for a case that the library turns out not to serve.
     builders: dict[str, Builder]
-    #: The prefill cases that it is timed on.
-    prefills: Callable[[Case], bool] = lambda case: True
+    #: The cases of prefill and of training that it is timed on.
+    sequences: Callable[[Case], bool] = lambda case: True
+    #: A library for JAX has "call".
+    timer: str = "kernel"
 
     def serves(self, case: Case) -> bool:
         ours_alone = case.has("save", "states", "reflecting", "uneven", "long", "empty")
         if case.suite not in self.builders or ours_alone:
             return False
-        return case.suite != "prefill" or self.prefills(case)
+        if case.suite == "training":
+            return case.variant in ("", "kda") and self.sequences(case)
+        return case.suite != "prefill" or self.sequences(case)
 
 
 def _gdn(case: Case) -> bool:
@@ -80,8 +84,9 @@ SUBJECTS = {
         _sharded_gdn,
     ),
     "flashinfer-split": _prefill(partial(prompts.flashinfer, split=True), _sharded_gdn),
-    "fla": _prefill(prompts.fla, _usual_count),
-    "flashqla": _prefill(prompts.flashqla, _gdn),
+    "fla": Subject({"prefill": prompts.fla, "training": gradients.fla}, _usual_count),
+    "jla": Subject({"training": gradients.jla}, timer="call"),
+    "flashqla": Subject({"prefill": prompts.flashqla, "training": gradients.fla}, _gdn),
     "flashqla-split": _prefill(
         partial(prompts.flashqla, split=True), lambda case: _gdn(case) and case.batch == 1
     ),

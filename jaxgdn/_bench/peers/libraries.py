@@ -46,6 +46,7 @@ _FLASHINFER = "gdn_decode", "gdn_prefill", "gdn_kernels.gdn_decode_bf16_wy_ucach
 LIBRARIES = {
     "jaxgdn": Library(["jaxgdn.torch"]),
     "fla": Library(["fla.ops.gated_delta_rule", "fla.ops.kda"]),
+    "jla": Library(["jla.ops"]),
     "sglang": Library(_SGLANG),
     "flashinfer": Library([f"flashinfer.{module}" for module in _FLASHINFER]),
     "flashqla": Library(["flash_qla"], kernels=lambda case: case.batch == 1),
