@@ -13,20 +13,22 @@ from pallas_kernels.spec import Heads
 
 def product(x: jax.Array, *factors: jax.Array) -> jax.Array:
     """x [B, T, inputs] times each of `factors` in turn. Float32 is not cut to TF32."""
+    # On a CPU, XLA would add up a weight's gradient over two axes in 16 bits.
+    batch, x = x.shape[:2], lax.collapse(meshes.replicated(x, 1), 0, 2)
     for weight in factors:
         precision = "highest" if weight.dtype == jnp.float32 else None
         sharding = _product_sharding(x, weight)
         x = jnp.dot(x.astype(weight.dtype), weight, precision=precision, out_sharding=sharding)
-    return x
+    return x.reshape(*batch, x.shape[1])
 
 
 def _product_sharding(x: jax.Array, weight: jax.Array) -> Any:
     """Explicit axes need one named: the batch's for the rows, and the weight's for the outputs."""
     if not (mesh := meshes.explicit_mesh([x, weight])):
         return None
-    *rows, _ = jax.typeof(x).sharding.spec
-    free = [y for y in _over(weight, 1) if y not in jax.tree.leaves(rows)]
-    return jax.NamedSharding(mesh, P(*rows, tuple(free) or None))
+    rows, _ = jax.typeof(x).sharding.spec
+    free = [y for y in _over(weight, 1) if y not in _over(x, 0)]
+    return jax.NamedSharding(mesh, P(rows, tuple(free) or None))
 
 
 def unpack(weight: jax.Array, axis: int, heads: Heads, parts: int) -> list[jax.Array]:

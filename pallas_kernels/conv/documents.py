@@ -80,6 +80,7 @@ def forward(
 
         def batch(i: jax.Array, recent: Recent) -> Recent:
             for step, (link, value) in enumerate(reader.load(first + i * BATCH, BATCH, x)):
+                compute_here(())  # Or the later loads would be put off.
                 token, recent = first + i * BATCH + step, recent.then(link, value)
                 y = jnp.where(link > 0, convolve(recent.window), 0.0)
                 channels.set(out, token, to=y, where=token < tokens)
@@ -89,7 +90,16 @@ def forward(
 
     runs = Runs.of(C, x.dtype, 2 * (W - 1) + BATCH // 2, x, weight, bias)
     buffers, spans = (x, weight, bias, links, Output(x.shape, x.dtype)), ceil_div(tokens, SPAN)
-    return launch_rows(body, *buffers, Live(tokens), name="conv", rows=spans, channels=C, runs=runs)
+    return launch_rows(
+        body,
+        *buffers,
+        Live(tokens),
+        name="conv",
+        rows=spans,
+        channels=C,
+        runs=runs,
+        few_registers=True,
+    )
 
 
 def backward(

@@ -79,12 +79,12 @@ def test_gradients_are_those_of_a_float64_loop(family):
     check(small_layer(family), SEGMENTS, "xla", 2e-5)
 
 
-@backends("mosaic", "mosaic-portable")
+@backends("xla", "mosaic", "mosaic-portable")
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
-def test_gradients_on_the_kernels(family, backend):
+def test_gradients_in_bfloat16(family, backend):
     ids = np.repeat(ints([1, 2, 0, 3], [3, 3, 4, 0]), [70, 3, 9, 118], axis=1)
-    # Each gradient passes through some ten roundings to bfloat16, of 0.2% each, and the rule's 1%.
-    check(small_layer(family, 128, "bfloat16"), ids, backend, 3e-2)
+    # The rule's kernels may add 1% to what the roundings between the stages give XLA.
+    check(small_layer(family, 128, "bfloat16"), ids, backend, 1e-2 if backend == "xla" else 2e-2)
 
 
 def test_the_output_is_that_of_prefill():
