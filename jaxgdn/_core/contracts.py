@@ -57,14 +57,19 @@ class Result(NamedTuple):
     dtype_name: str
 
 
-def _assert(
-    assertion: Callable[..., None], *args: Any, message: str, error: type[Exception] = ValueError
-) -> None:
+def _holds(assertion: Callable[..., None], *args: Any) -> bool:
     try:
         # These rules keep kernels inside their buffers, so `chex.disable_asserts` must not apply.
         inspect.unwrap(assertion)(*args)
     except AssertionError:
-        raise error(message) from None
+        return False
+    return True
+
+
+def _assert(
+    assertion: Callable[..., None], *args: Any, message: str, error: type[Exception] = ValueError
+) -> None:
+    require(_holds(assertion, *args), message, error)
 
 
 def require(condition: Any, message: str, error: type[Exception] = ValueError) -> None:
@@ -74,7 +79,8 @@ def require(condition: Any, message: str, error: type[Exception] = ValueError) -
 
 
 def rank(x: Arg, ranks: int | set[int], needs: str) -> None:
-    _assert(chex.assert_rank, x, ranks, message=f"`{x.name}` must be {needs}, got shape {x.shape}")
+    if not _holds(chex.assert_rank, x, ranks):  # torch.compile cannot print sizes that vary.
+        raise ValueError(f"`{x.name}` must be {needs}, got shape {x.shape}")
 
 
 def shape(
@@ -86,17 +92,18 @@ def shape(
     hint: str = "",
 ) -> None:
     """`axes` names the axes for the message. None in `expected` stands for any size."""
-    sizes = str(tuple(expected)).replace("None", "any")
-    message = f"`{x.name}` {phrase} {f'{axes} = ' if axes else ''}{sizes}, got {x.shape}{hint}"
-    _assert(chex.assert_shape, x, tuple(expected), message=message)
+    if not _holds(chex.assert_shape, x, tuple(expected)):
+        sizes = f"{axes} = " * bool(axes) + str(tuple(expected)).replace("None", "any")
+        raise ValueError(f"`{x.name}` {phrase} {sizes}, got {x.shape}{hint}")
 
 
 def dtype(x: Arg, allowed: Sequence[str], error: type[Exception] = TypeError) -> None:
+    if x.dtype_name in allowed:  # torch.compile cannot follow chex's comparison.
+        return
     names = ", ".join(allowed).replace(", ".join(INDICES), "integers")
     needs = f"`{x.name}` must be {' or '.join(names.rsplit(', ', 1))}, got {x.dtype_name}"
     message = f"{needs}; cast it with {cast(x, allowed[-1])}"
-    nearest = x.dtype_name if x.dtype_name in allowed else allowed[-1]
-    _assert(chex.assert_equal, x.dtype_name, nearest, message=message, error=error)
+    _assert(chex.assert_equal, x.dtype_name, allowed[-1], message=message, error=error)
 
 
 def cast(x: Arg, to: str) -> str:
