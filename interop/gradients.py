@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-NO_GRADIENTS = "jaxgdn's kernels have no gradients"
-
 
 def tracked(tensors: Iterable[Any]) -> list[Tensor]:
     """Those that autograd now follows. Forward mode raises at once."""
@@ -54,7 +52,9 @@ class _NoGradient(torch.autograd.Function):
 def _refuse(gradient: Tensor) -> Tensor:
     """An op, because torch.compile traces the backward pass even if nobody runs it."""
     raise RuntimeError(
-        f"{NO_GRADIENTS}: undo the patch if they come from one, or detach their inputs"
+        "this call of jaxgdn has no gradients. Only `gated_delta_rule`, "
+        "`fla_chunk_gated_delta_rule`, the gated norms and patched models train, and they have "
+        "no forward mode and no second derivatives. Call one of those, or detach the inputs"
     )
 
 

@@ -40,6 +40,7 @@ from jaxgdn.torch._warm_up import warm_up
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 decode, prefill = _TORCH.decode, _TORCH.prefill
+gated_delta_rule = _TORCH.gated_delta_rule
 replay_decode, flush = _TORCH.replay_decode, _TORCH.flush
 verify, commit = _TORCH.verify, _TORCH.commit
 conv_decode, conv_prefill = _TORCH.conv_decode, _TORCH.conv_prefill
@@ -79,6 +80,7 @@ __all__ = [
     "fused_recurrent_linear_replayssm_decode",
     "fused_sigmoid_gating_delta_rule_update",
     "fused_topk",
+    "gated_delta_rule",
     "gated_rms_norm",
     "moe_permute",
     "moe_permute_prepare",

@@ -1,4 +1,4 @@
-"""No torch function drops a gradient: a backward pass that reaches its work raises."""
+"""No torch function drops a gradient: if it has none, a backward pass that reaches it raises."""
 
 import inspect
 import types
@@ -56,7 +56,6 @@ ARGUMENTS = {
     ),
     "conv_decode": lambda x: (x.row, x.taps, x.window, x.one),
     "conv_prefill": lambda x: (x.row, x.taps, x.window, x.one, x.cu),
-    "gated_rms_norm": lambda x: (x.q[0], x.q[0], x.ones(SIZE)),
     "conv_verify": lambda x: (x.row, x.taps, x.window, x.window.mT.contiguous(), x.one, x.cu),
     "causal_conv1d_fn": lambda x: (x.row.T, x.taps, None, x.window, x.cu),
     "causal_conv1d_update": lambda x: (x.row, x.window[:1], x.taps),
@@ -65,7 +64,10 @@ ARGUMENTS = {
         {"cu_seqlens": x.cu, "out": x.out, "output_indices": 0 * x.one},
     ),
     "chunk_kda": lambda x: (*x.ready[:3], -x.ones(1, 1, 1, SIZE), x.ready[4]),
-    "fla_chunk_gated_delta_rule": lambda x: (*x.ready, {"output_final_state": True}),
+    "fla_chunk_gated_delta_rule": lambda x: (
+        *x.ready,
+        {"output_final_state": True, "return_intermediate_states": True},
+    ),
     "fused_recurrent_gated_delta_rule_packed_decode": lambda x: (*packed(x), x.out, x.one),
     "fused_recurrent_kda_packed_decode": lambda x: (*packed(x, kda=True), x.out, x.one),
     "fused_recurrent_gdn_replayssm_decode": replayed,
@@ -75,7 +77,6 @@ ARGUMENTS = {
         *(*x.ready[:3], x.tokens[2], x.pool, x.one),
     ),
     "fused_gdn_gating": lambda x: (x.ones(3 * SIZE), x.row, x.row, x.ones(3 * SIZE)),
-    "rms_norm_gated": lambda x: ({"x": x.row, "z": x.row, "weight": x.row[0], "bias": None},),
     "topk_gating": lambda x: (x.row, 2),
     "route": lambda x: (x.row, 2),
     "fused_topk": lambda x: (x.row, x.row, 2, True),
@@ -85,6 +86,8 @@ ARGUMENTS = {
 }
 #: These take a state or indices, and no other floats.
 OF_STATES = {"commit", "conv_commit", "flush", "read_states", "moe_permute_prepare"}
+#: See test_training.py.
+DIFFERENTIABLE = {"gated_delta_rule", "gated_rms_norm", "rms_norm_gated"}
 
 
 def call(name, x, backend):
@@ -97,14 +100,14 @@ def call(name, x, backend):
 
 def assert_refused(result, x):
     """In a residual block, where a dropped gradient would go unnoticed."""
-    with pytest.raises(RuntimeError, match="jaxgdn's kernels have no gradients"):
+    with pytest.raises(RuntimeError, match=r"has no gradients\. Only `gated_delta_rule`"):
         (x.row.sum() + result.sum()).backward(retain_graph=True)
 
 
 def test_every_function_with_a_backend_is_listed():
     functions = {name: f for name in gdn.__all__ if inspect.isroutine(f := getattr(gdn, name))}
     names = {name for name, f in functions.items() if "backend" in inspect.signature(f).parameters}
-    assert names == {*ARGUMENTS, *OF_STATES, "patch_transformers", "warm_up"}
+    assert names == {*ARGUMENTS, *OF_STATES, *DIFFERENTIABLE, "patch_transformers", "warm_up"}
 
 
 @compiled_backends
@@ -140,9 +143,8 @@ def test_a_saved_state_that_a_call_changed_is_noticed():
         loss.backward()
 
 
-def test_the_norms_module_and_a_wrapped_function():
+def test_a_wrapped_function():
     x = operands("xla")
-    assert_refused(gdn.FusedRMSNormGated(3 * SIZE)(x.row.detach(), x.row.detach()), x)
     assert_refused(gdn.wrap(lambda y: 2 * y)(x.row), x)
 
 

@@ -132,11 +132,8 @@ def test_patching_names_what_stops_it():
     with pytest.raises(ValueError, match="Linear has no layer"):
         gdn.patch_transformers(torch.nn.Linear(1, 1))
     model = build("qwen3_5")
-    with gdn.patch_transformers(model):
-        with pytest.raises(ValueError, match="already patched"):
-            gdn.patch_transformers(model)
-        with torch.enable_grad(), pytest.raises(RuntimeError, match="no gradients"):
-            model.train()(torch.tensor([[1]]))
+    with gdn.patch_transformers(model), pytest.raises(ValueError, match="already patched"):
+        gdn.patch_transformers(model)
     model.model.layers[2].linear_attn.norm.bias = torch.nn.Parameter(torch.ones(16))
     with pytest.raises(ValueError, match=r"unknown tensor 'norm\.bias'"):
         gdn.patch_transformers(model)
@@ -180,6 +177,9 @@ def test_seq_idx_packs_each_row_and_is_checked():
             layer(x, seq_idx=seq_idx[:1])
         with pytest.raises(ValueError, match="`cu_seq_lens_q` and `seq_idx` must agree"):
             layer(x, seq_idx=seq_idx, cu_seq_lens_q=torch.tensor([0, 6, 12]))
+        for offsets in ([0, 7, 6, 12], [0, 6, 13], [[0, 12]]):
+            with pytest.raises(ValueError, match=r"`cu_seq_lens_q` must (rise|be integers)"):
+                layer(x, cu_seq_lens_q=torch.tensor(offsets))
 
 
 @pytest.mark.parametrize("name", ["cu_seq_lens_q", "seq_idx"])
@@ -225,51 +225,6 @@ def test_a_model_placed_with_a_device_map(family, tmp_path):
 
 def frozen_layer(family="qwen3_5"):
     return linear_layers(build(family))[0].requires_grad_(False)
-
-
-@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
-def test_each_gradient_is_right_or_raises(family):
-    layer, hidden = frozen_layer(family), torch.randn(1, 3, HIDDEN)
-    for name, source in [("hidden", hidden), *layer.named_parameters()]:
-        with torch.enable_grad():
-            source.requires_grad_()
-            want = layer(hidden)
-            with gdn.patch_transformers(layer):
-                got = layer(hidden)
-            assert_close(got.detach(), want.detach(), 1e-4)
-            if name in ("out_proj.weight", "o_proj.weight"):
-                assert_close(*(torch.autograd.grad(y.sum(), source)[0] for y in (got, want)), 1e-4)
-            else:
-                with pytest.raises(RuntimeError, match="no gradients: undo the patch"):
-                    got.sum().backward()
-        source.requires_grad_(False)
-
-
-def test_a_gradient_through_the_cache_raises():
-    model, (prompt, token) = build("qwen3_5"), torch.randn(1, 6, HIDDEN).split(5, dim=1)
-    layer = model.model.layers[0].linear_attn.requires_grad_(False)
-
-    def last_step(prompt):
-        cache = transformers.DynamicCache(config=model.config)
-        # By the last step, the prompt has left the conv's window.
-        return [layer(x, cache) for x in (prompt, *[token] * 6)][-1]
-
-    want = last_step(prompt)
-    with gdn.patch_transformers(layer), torch.enable_grad():
-        got = last_step(prompt.clone().requires_grad_())
-        assert_close(got.detach(), want, 1e-4)
-        with pytest.raises(RuntimeError, match="no gradients"):
-            got.sum().backward()
-
-
-def test_a_compiled_layer_raises_only_in_the_backward_pass():
-    layer, hidden = frozen_layer().requires_grad_(), torch.randn(1, 3, HIDDEN)
-    want = layer(hidden)
-    with gdn.patch_transformers(layer), torch.enable_grad():
-        got = torch.compile(layer, backend="aot_eager", fullgraph=True)(hidden)
-        assert_close(got.detach(), want, 1e-4)
-        with pytest.raises(RuntimeError, match="no gradients"):
-            got.sum().backward()
 
 
 def test_forward_mode_raises():

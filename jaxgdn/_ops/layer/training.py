@@ -18,7 +18,7 @@ LEAST_EPS = 1e-20
 class ConvInput(NamedTuple):
     """One of q, k and v. They are convolved apart, so that each can be sharded by heads."""
 
-    #: [B, T, heads, size].
+    #: [B, T, heads, size]. Without `segment_ids`, it may start with earlier tokens for the conv.
     x: Array
     #: [heads size, W] and [heads size].
     weight: Array
@@ -54,7 +54,8 @@ def documents(
     """
     (B, T, _), family = gates.b.shape, RULE.forward.family(backend)
     if segment_ids is None:
-        links = links_of(front, gates.b.new_ones(B, T) if front.is_torch else front.xp.ones((B, T)))
+        shape = qkv[0].x.shape[:2]
+        links = links_of(front, gates.b.new_ones(shape) if front.is_torch else front.xp.ones(shape))
     else:
         check_segments(front, segment_ids, (B, T))
         links = links_of(front, segment_ids)
@@ -62,11 +63,12 @@ def documents(
     def convolve(x: Array, *weights: Array) -> Array:
         """A reshape keeps an explicit sharding only if it merges or splits one run of axes."""
         rows = front.merge_rows(x)
-        operands = rows.reshape(B * T, x.shape[2] * x.shape[3]), *weights, links
+        operands = rows.reshape(links.shape[0], x.shape[2] * x.shape[3]), *weights, links
         [out] = front.differentiable(
-            CONV, *operands, activation="silu", backend=family, row_length=T
+            CONV, *operands, activation="silu", backend=family, row_length=x.shape[1]
         )
-        return out.reshape(rows.shape).reshape(x.shape)
+        out = out.reshape(rows.shape).reshape(x.shape)
+        return out if x.shape[1] == T else out[:, -T:]
 
     q, k, v = (convolve(*part) for part in qkv)
     options: dict[str, Any] = {"backend": backend, "deterministic": deterministic, **rule._asdict()}

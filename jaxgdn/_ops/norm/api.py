@@ -119,5 +119,5 @@ def gated_rms_norm(
     contracts.shape(front.describe("weight", weight), x.shape[-1:])
     shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
     operands = *(front.whole(y).reshape(shape) for y in (x, z)), weight[None], None
-    [out] = front.run(NORM, *operands, norm=norm, backend=backend)
+    [out] = front.differentiable(GATED_NORM, *operands, norm=norm, backend=backend)
     return out.reshape(x.shape)

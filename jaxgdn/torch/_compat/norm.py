@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from interop import gradients
 from jaxgdn._core.backends import BackendName
-from jaxgdn._ops.norm.api import NORM, check_norm
-from jaxgdn.torch._ops.bridges import run
+from jaxgdn._ops.norm.api import GATED_NORM, NORM, check_norm
+from jaxgdn.torch._ops.bridges import differentiable, run
 from pallas_kernels.spec import GatedNorm
 
 
@@ -34,8 +35,8 @@ def rms_norm_gated(
     size = channels if group_size is None else group_size
     if size < 1 or channels % size:
         raise AssertionError(f"`group_size` = {size} must divide the {channels} channels of `x`")
-    [out] = run(
-        NORM,
+    [out] = differentiable(
+        GATED_NORM,
         *_rows(x, z, size),
         *_weights(weight, bias, channels, size),
         norm=GatedNorm(eps, activation),
@@ -69,11 +70,14 @@ def fused_rms_norm_gated(
     options: dict[str, Any] = {"norm": GatedNorm(eps, activation), "backend": backend}
     if residual is None and not prenorm:
         values, gates = _rows(x, g, size)
-        run(NORM, values, gates, *weights, out=values, **options)
+        if gradients.tracked([x, g, weight, bias]):  # The backward pass needs the old values.
+            values.copy_(differentiable(GATED_NORM, values.clone(), gates, *weights, **options)[0])
+        else:
+            run(NORM, values, gates, *weights, out=values, **options)
         return values.view(shape)
     total = x.to(torch.float32, copy=True) if residual is None else x.float() + residual
     dtype = (torch.float32 if residual_in_fp32 else x.dtype) if residual is None else residual.dtype
-    x.copy_(run(NORM, *_rows(total, g, size), *weights, **options)[0].view(shape))
+    x.copy_(differentiable(GATED_NORM, *_rows(total, g, size), *weights, **options)[0].view(shape))
     return (x, total.to(dtype)) if prenorm else x
 
 

@@ -5,10 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interop import gradients
 from jaxgdn._compat import fla
 from jaxgdn._core.backends import BackendName
 from jaxgdn._ops.engines.gates import GDN_GATING
+from jaxgdn._ops.recurrent import rule
+from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
+from jaxgdn._ops.recurrent.rule_operations import RULE
 from jaxgdn.torch._compat import chunks
+from jaxgdn.torch._ops.functions import TORCH
 from jaxgdn.torch._runtime.bridge import Bridge
 from jaxgdn.torch._runtime.plan import describe
 from pallas_kernels.spec import ReadyTokens, Rule, Saves, Tracks
@@ -186,15 +191,17 @@ def fla_chunk_gated_delta_rule(
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:
-    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused."""
+    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused.
+
+    It has gradients, unless it is to `return_intermediate_states`.
+    """
     more = fla.Keywords(**keywords)
     more.check(cu_seqlens)
     state_v_first = state_v_first or more.transpose_state_layout
-    if not torch.compiler.is_compiling():
-        args = ReadyTokens(*map(describe, ReadyTokens._fields, (q, k, v, g, beta)))
-        initial = None if initial_state is None else describe("initial_state", initial_state)
-        offsets = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
-        fla.state_shape(args, initial, offsets, state_v_first)
+    given = ReadyTokens(q, k, v, g, beta)
+    initial = None if initial_state is None else describe("initial_state", initial_state)
+    offsets = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
+    fla.state_shape(rule.described(TORCH, given), initial, offsets, state_v_first)
 
     def layout(state: Tensor) -> Tensor:
         return state if state_v_first else state.mT
@@ -202,14 +209,12 @@ def fla_chunk_gated_delta_rule(
     pool = chunks.zero_states(q, v, cu_seqlens)
     if initial_state is not None:
         layout(pool).copy_(initial_state)
-    out, h = chunks.prefill(
-        more.tokens(ReadyTokens(q, k, v, g, beta), g.new_zeros),
-        pool,
-        None,
-        cu_seqlens,
-        **more.options(scale, use_qk_l2norm_in_kernel),
-        backend=backend,
-        deterministic=deterministic,
-    )
+    tokens, options = more.tokens(given, g.new_zeros), more.options(scale, use_qk_l2norm_in_kernel)
+    options |= {"backend": backend, "deterministic": deterministic}
+    if gradients.tracked([*tokens, pool]) and not more.return_intermediate_states:
+        options["backend"] = CHUNK_RULE.family(backend)
+        (out, pool), h = rule.run(TORCH, RULE, tokens, pool, cu_seqlens, **options), None
+    else:
+        out, h = chunks.prefill(tokens, pool, None, cu_seqlens, **options)
     results = out, layout(pool).contiguous() if output_final_state else None
     return results if h is None else (*results, layout(h).contiguous())

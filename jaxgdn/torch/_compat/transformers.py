@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 import types
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch.utils.hooks import RemovableHandle
 from jaxgdn._core.backends import BackendName
 from jaxgdn._models.families import FAMILIES
 from jaxgdn.torch._compat.transformers_layer import HOOKED_FORWARD, Plan, forward, is_plain
+from jaxgdn.torch._compat.transformers_packing import label_sequences
 
 CLASSES = {family.module: family for family in FAMILIES.values() if family.module}
 #: The packages whose decorators transformers itself puts on a `forward`.
 DECORATORS = "transformers.", "kernels.", "torch."
+#: Finds the module that runs the decoder layers, in the name of a part of one.
+IN_A_STACK = re.compile(r"(?:(.*)\.)?layers\.\d+\.")
 
 
 class Patch(contextlib.AbstractContextManager["Patch"]):
@@ -40,10 +44,9 @@ class Patch(contextlib.AbstractContextManager["Patch"]):
 
 
 def patch_transformers(model: nn.Module, *, backend: BackendName = "auto") -> Patch:
-    """Makes this model's Gated DeltaNet or KDA layers run on jaxgdn's kernels, for inference.
+    """Makes this model's Gated DeltaNet or KDA layers run and train on jaxgdn's kernels.
 
-    No class, weight or other model changes. The kernels have no gradients, so a backward pass that
-    reaches them raises.
+    No class, weight or other model changes.
 
     Raises:
       ValueError: With the cause, if the model cannot be patched. It is then left as it was.
@@ -67,6 +70,9 @@ def patch_transformers(model: nn.Module, *, backend: BackendName = "auto") -> Pa
             # With `use_kernels`, transformers resets every `forward` when the model changes mode.
             parent = model.get_submodule(name.rpartition(".")[0])
             hooks.append(parent.register_forward_pre_hook(install))
+    for path in {x[1] or "" for name in found if (x := IN_A_STACK.match(name))}:
+        stack = model.get_submodule(path)
+        hooks.append(stack.register_forward_pre_hook(label_sequences, with_kwargs=True))
     return Patch([layer for layer, _ in found.values()], hooks)
 
 

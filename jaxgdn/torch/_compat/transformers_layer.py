@@ -5,6 +5,7 @@ forget gate, unless a hook or a replacement may have changed what that module gi
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from interop import gradients
 from jaxgdn._core.backends import BackendName
 from jaxgdn._models.families import Family
 from jaxgdn._ops.layer import api as composites
+from jaxgdn._ops.layer import training
 from jaxgdn._ops.layer.api import Steps
+from jaxgdn._ops.layer.training import ConvInput, Gates
 from jaxgdn._ops.recurrent.prefill import Prompts
 from jaxgdn.torch._compat.transformers_cache import Entry
-from jaxgdn.torch._compat.transformers_packing import offsets
+from jaxgdn.torch._compat.transformers_packing import segment_ids
 from jaxgdn.torch._ops.functions import TORCH
 from pallas_kernels.spec import ConvAndNorm, GatedNorm, Rule, Tokens
 
@@ -33,9 +36,25 @@ class Plan(NamedTuple):
     backend: BackendName
 
 
+class Operands(NamedTuple):
+    """What lies between a layer's projections. Activations start with the axes [B, T]."""
+
+    #: q, k and v, apart or in one tensor.
+    qkv: list[Tensor]
+    #: Without `A_log`, `a` is the log decay, but `b` is still raw.
+    gates: Gates
+    z: Tensor
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    #: None if the norm is to be called as a module.
+    norm_weight: Tensor | None
+    key_size: int
+
+
 def is_plain(module: Any, plan: Plan) -> bool:
     """Whether a call of the module would run transformers' code for it, and nothing else."""
-    hooks = module._forward_hooks, module._forward_pre_hooks
+    hooks = [module._forward_hooks, module._forward_pre_hooks]
+    hooks += module._backward_hooks, module._backward_pre_hooks
     if any((*hooks, torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)):
         return False
     is_placed = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
@@ -53,8 +72,6 @@ def forward(
     **kwargs: Any,
 ) -> Tensor:
     cache, family = cache_params if cache is None else cache, plan.family
-    if layer.training and torch.is_grad_enabled():
-        raise RuntimeError(f"{gradients.NO_GRADIENTS}: call model.eval(), or undo the patch")
     if attention_mask is not None:
         hidden_states = hidden_states * attention_mask[:, :, None].to(hidden_states.dtype)
     parts = [name for name in (family.norm, family.gates) if name]
@@ -75,45 +92,85 @@ def _mix(
     layer: Any, plan: Plan, x: Tensor, cache: Any, skipped: list[str], kwargs: dict[str, Any]
 ) -> Tensor:
     """All but the output projection."""
-    (B, T, _), family = x.shape, plan.family
-    entry = Entry(cache, layer.layer_idx, B, T)
-    cu_seqlens = offsets(kwargs, B, T, entry.may_pack)
-    inputs, z, rule = _project(layer, family, x, skipped)
-    weight, bias, norm = layer.conv1d.weight[:, 0], layer.conv1d.bias, getattr(layer, family.norm)
-
-    rows, (C, width) = B if cu_seqlens is None else len(cu_seqlens) - 1, weight.shape
-    K = layer.head_dim if family.kda else layer.head_k_dim
-    conv_state, pool = entry.exchange(inputs.qkv, width, cu_seqlens) or (
-        inputs.qkv.new_zeros(rows, C, width - 1),
-        inputs.qkv.new_zeros(rows, *z.shape[1:], K, dtype=torch.float32),
-    )
-    norms, steps = family.norm in skipped, entry.steps or int(entry.continues and T == 1)
-    sources = [*inputs, weight, conv_state, pool, *([] if bias is None else [bias])]
+    entry, norm = Entry(cache, layer.layer_idx, x.shape[1]), getattr(layer, plan.family.norm)
+    ids, given = segment_ids(kwargs, x, entry.may_pack), _operands(layer, plan.family, x, skipped)
+    rule = _rule(layer, plan.family, given.gates)
     options: dict[str, Any] = {"rule": rule, "norm": None, "backend": plan.backend}
-    around = ConvAndNorm(None, weight, bias, None, conv_state.detach())  # The kernels write to it.
-    if norms:
-        sources += [z, norm.weight]
+    if given.norm_weight is not None:
         options["norm"] = GatedNorm(norm.variance_epsilon, getattr(norm, "activation", "silu"))
-        around = around._replace(z=z, norm_weight=norm.weight)
+    sources = gradients.tracked([*given.qkv, *given.gates, *given[2:], *entry.states])
+    # Reentrant checkpointing runs a layer without gradients first, and that must give the same.
+    trains = sources or (layer.training and cache is None)
+    if ids is not None or (trains and not entry.steps):
+        out, *pools = _train(given, entry, ids, options)
+    else:
+        out, *pools = _serve(given, entry, options)
+        gradients.mark([out, *pools], sources)
+    entry.store(pools)
+    if options["norm"]:
+        return out
+    shape = given.z.shape if plan.family.kda else (-1, given.z.shape[-1])  # As its hooks expect.
+    return norm(out.reshape(shape), given.z.reshape(shape))
 
-    slots, pools = torch.arange(rows, dtype=torch.int32, device=x.device), [pool.detach()]
+
+def _train(given: Operands, entry: Entry, ids: Tensor | None, options: Any) -> Sequence[Tensor]:
+    """The output and the final states, by the composite that has gradients and takes documents."""
+    parts, states, (C, width) = given.qkv, None, given.conv_weight.shape
+    if entry.cache is not None:
+        qkv = _joined(parts)
+        if ids is not None:  # A row goes on from its last sequence.
+            qkv = qkv.masked_fill((ids < ids.amax(1, keepdim=True))[..., None], 0)
+        if before := entry.exchange(qkv, width):
+            # The cache will overwrite its states, which the backward pass needs.
+            parts, states = [torch.cat([before[0].mT, qkv], dim=1)], before[1].clone()
+    *_, HV, V = given.z.shape
+    sizes, heads = [*[(C - HV * V) // 2] * 2, HV * V], (given.key_size, given.key_size, V)
+    inputs = [
+        ConvInput(x.unflatten(2, (-1, size)), weight, bias)
+        for x, size, weight, bias in zip(
+            parts if len(parts) > 1 else parts[0].split(sizes, dim=2),
+            heads,
+            given.conv_weight.split(sizes),
+            [None] * 3 if given.conv_bias is None else given.conv_bias.split(sizes),
+            strict=True,
+        )
+    ]
+    gates, rule = given.gates, options["rule"]
+    if gates.A_log is None:
+        gates, rule = gates._replace(b=rule.beta_scale * gates.b.float().sigmoid()), Rule()
+    options = options | {"rule": rule, "initial_state": states}
+    return training.documents(TORCH, inputs, gates, given.z, given.norm_weight, ids, **options)
+
+
+def _serve(given: Operands, entry: Entry, options: Any) -> Sequence[Tensor]:
+    """The output and the states that the cache wants, by the composites that have no gradients."""
+    qkv, (a, b, *parameters) = _joined(given.qkv), given.gates
+    (B, T, HV, V), (C, width) = given.z.shape, given.conv_weight.shape
+    if given.gates.A_log is None:
+        a, parameters = _raw(a), [a.new_zeros(HV), a.new_zeros(a.shape[2:])]
+    tokens = Tokens(qkv.flatten(0, 1), a.flatten(0, 1), b.flatten(0, 1), *parameters)
+    conv_state, pool = entry.exchange(qkv, width) or (
+        qkv.new_zeros(B, C, width - 1),
+        qkv.new_zeros(B, HV, V, given.key_size, dtype=torch.float32),
+    )
+    z = given.z.flatten(0, 1) if options["norm"] else None
+    weights = given.conv_weight, given.conv_bias, given.norm_weight
+    around = ConvAndNorm(z, *weights, conv_state.detach())  # The kernels write to it.
+    steps = entry.steps or int(entry.continues and T == 1)
+    slots, pools = torch.arange(B, dtype=torch.int32, device=qkv.device), [pool.detach()]
     with torch.no_grad():
         if steps == T == 1:
-            out = composites.step(TORCH, inputs, around, pools[0], Steps(slots), **options)[0]
+            out = composites.step(TORCH, tokens, around, pools[0], Steps(slots), **options)[0]
         elif steps:
-            out, pools = _in_steps(inputs, around, pools[0], slots, steps, options)
+            out, pools = _in_steps(tokens, around, pools[0], slots, steps, options)
         else:
-            starts = _equal_rows(slots, T) if cu_seqlens is None else cu_seqlens
-            prompts = Prompts(slots, starts, None, None)
-            out = composites.prefill(TORCH, inputs, around, pools[0], prompts, **options)[0]
-    out = out.detach()  # Autograd refuses to mark a view that was made under `no_grad`.
-    gradients.mark([out, *pools], gradients.tracked(sources))
-    if cache is not None:
-        entry.store(pools, cu_seqlens)
-    if norms:
-        return out
-    shape = (B, T, *z.shape[1:]) if family.kda else (-1, z.shape[-1])  # As its hooks expect.
-    return norm(out.reshape(shape), z.reshape(shape))
+            prompts = Prompts(slots, _equal_rows(slots, T), None, None)
+            out = composites.prefill(TORCH, tokens, around, pools[0], prompts, **options)[0]
+    return out.detach(), *pools  # Autograd refuses to mark a view that was made under `no_grad`.
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), dim=-1) if len(parts) > 1 else parts[0]
 
 
 def _equal_rows(slots: Tensor, length: int) -> Tensor:
@@ -148,11 +205,7 @@ def _in_steps(
     return torch.cat(outputs, dim=1).flatten(0, 1), states
 
 
-def _project(
-    layer: Any, family: Family, x: Tensor, skipped: list[str]
-) -> tuple[Tokens, Tensor, Rule]:
-    """Also returns z [tokens, HV, V], and the options of the recurrence."""
-
+def _operands(layer: Any, family: Family, x: Tensor, skipped: list[str]) -> Operands:
     def through(owner: Any, stages: tuple[str, ...]) -> Tensor:
         return functools.reduce(lambda y, name: getattr(owner, name)(y), stages, x)
 
@@ -162,17 +215,25 @@ def _project(
     if family.interleaved:
         *parts, z, b, a = layer.fix_query_key_value_ordering(*parts, b)
     else:
-        z, a = through(layer, family.z), through(holder, family.a) if is_raw else _raw(holder(x))
-    qkv = torch.cat([part.flatten(2) for part in parts], dim=-1) if len(parts) > 1 else parts[0]
-    b = b.flatten(0, 1)
-    a = a.reshape(*b.shape, -1) if family.kda else a.flatten(0, 1)
-    rule = Rule(beta_scale=2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0)
-    if is_raw:
-        gates = holder.A_log.flatten(), holder.dt_bias.view(a.shape[1:])
-        rule = rule._replace(lower_bound=_lower_bound(holder))
-    else:
-        gates = a.new_zeros(b.shape[1]), a.new_zeros(a.shape[1:])
-    return Tokens(qkv.flatten(0, 1), a, b, *gates), z.reshape(*b.shape, -1), rule
+        z, a = through(layer, family.z), through(holder, family.a) if is_raw else holder(x)
+    a = a.reshape(*b.shape, -1) if family.kda else a
+    parameters = (holder.A_log.flatten(), holder.dt_bias.view(a.shape[2:])) if is_raw else ()
+    return Operands(
+        [part.flatten(2) for part in parts],
+        Gates(a, b, *parameters),
+        z.reshape(*b.shape, -1),
+        layer.conv1d.weight[:, 0],
+        layer.conv1d.bias,
+        getattr(layer, family.norm).weight if family.norm in skipped else None,
+        layer.head_dim if family.kda else layer.head_k_dim,
+    )
+
+
+def _rule(layer: Any, family: Family, gates: Gates) -> Rule:
+    bound = None if gates.A_log is None else _lower_bound(getattr(layer, family.gates, layer))
+    return Rule(
+        lower_bound=bound, beta_scale=2.0 if getattr(layer, "allow_neg_eigval", False) else 1.0
+    )
 
 
 def _lower_bound(holder: Any) -> float | None:

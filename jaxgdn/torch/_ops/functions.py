@@ -1,5 +1,6 @@
 """The front end for tensors, which gives `jaxgdn.torch` the functions that JAX has too."""
 
+import functools
 from typing import Any
 
 import torch
@@ -18,7 +19,12 @@ from pallas_kernels.spec import Array, Device, Ring
 class Torch(Functions):
     is_torch, xp, Cache = True, torch, ReplayCache
     run, validate = staticmethod(bridges.run), staticmethod(bridges.validate)
-    describe = staticmethod(plan.describe)
+    differentiable, describe = staticmethod(bridges.differentiable), staticmethod(plan.describe)
+
+    @functools.wraps(Functions.gated_delta_rule)
+    def gated_delta_rule(self, q: Any, k: Any, v: Any, *gates: Any, **options: Any) -> Any:
+        options["segment_ids"] = _renumbered(options.get("segment_ids"))
+        return super().gated_delta_rule(*map(_autocast, (q, k, v)), *gates, **options)
 
     def join(self, state: Any, pool: Array, ring: Ring | None) -> Any:
         return state
@@ -39,6 +45,21 @@ class Torch(Functions):
 
 
 TORCH = Torch()
+
+
+def _renumbered(ids: Any) -> Any:
+    """The same documents in int32. Wider ids would otherwise be clamped, and so might merge."""
+    if not isinstance(ids, Tensor) or ids.dtype != torch.int64 or not ids.ndim:
+        return ids
+    return ((ids != ids.roll(1, -1)).cumsum(-1, dtype=torch.int32) + 1) * (ids != 0)
+
+
+def _autocast(x: Any) -> Any:
+    """In the dtype of autocast if that is on, as for torch's attention."""
+    kind = x.device.type if isinstance(x, Tensor) and x.is_floating_point() else None
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 class Dispatcher(dispatcher.Dispatcher):

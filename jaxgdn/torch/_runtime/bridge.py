@@ -33,6 +33,7 @@ class Bridge:
       labels: The caller's names for operands, where they differ.
       adapt: Another library's rules, applied first. It gets descriptions of the tensors by name,
         and may return new ones for some: views that start at the same address.
+      pads: Whether padding may be added to its tokens and rows on the way through JAX.
     """
 
     def __init__(
@@ -43,13 +44,14 @@ class Bridge:
         into: str = "",
         labels: Mapping[str, str] | None = None,
         adapt: Callable[..., Mapping[str, Any]] = lambda **_: {},
+        pads: bool = True,
     ) -> None:
         self.operation, self.signature, self.adapt = operation, operation.signature, adapt
         self.into, self.operand_count = into, len(self.signature.operands)
         fields = self.signature.operands
         self.names = [(labels or {}).get(x.name, x.name) for x in fields] + [into] * bool(into)
         self._written = [i for i, x in enumerate(fields) if x.updated] + [len(fields)] * bool(into)
-        self._plans = Recall(self._build)
+        self._plans, self._pads = Recall(self._build), pads
 
         parameters = [
             f"Tensor{f'({x.name}!)' * x.updated}{'?' * x.optional} {x.name}" for x in fields
@@ -83,6 +85,10 @@ class Bridge:
         tensors, settings = flat[:count], (*flat[count:], backend, deterministic)
         if self.into:
             tensors.append(out)
+        return self.call(tensors, settings)
+
+    def call(self, tensors: Tensors, settings: tuple[Any, ...]) -> Sequence[Any]:
+        """Takes the flat operands, and the flat options with `backend` and `deterministic`."""
         if sources := gradients.tracked(tensors):
             return self._tracked(tensors, settings, sources)
         return (self._traced if is_traced(tensors) else self._run)(tensors, settings)
@@ -165,7 +171,7 @@ class Bridge:
             for name, x, offset in zip(self.names, layouts, offsets, strict=True)
         ]
         planned = plan.plan(self.operation, *self._describe(args, settings), *settings[-2:])
-        return planned, functools.cache(functools.partial(routes.route, planned))
+        return planned, functools.cache(functools.partial(routes.route, planned, self._pads))
 
     def _describe(self, tensors: Tensors, settings: tuple[Any, ...]) -> tuple[Any, Any, Any]:
         """The operands, `into` and the options. `tensors` may already be descriptions."""

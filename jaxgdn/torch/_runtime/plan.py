@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     def is_empty(self) -> bool:
         """Whether the batch has no rows."""
         rows = [arg for _, field, arg in self.operands if field.role == "slots"]
+        rows += [arg for _, field, arg in self.operands if field.first_axis == "rows"]
         return not [*rows, self.operands[0][2]][0].size
 
     def allocate(self, make: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from pallas_kernels.spec import FLOATS
 from pallas_kernels.triton import launch as triton
 
 
-def route(plan: Plan) -> Route:
+def route(plan: Plan, pads: bool = True) -> Route:
     family = plan.program.backend.family
     if plan.is_empty:
         return lambda *_: plan.allocate(torch.zeros)  # A CUDA graph can capture this.
@@ -27,7 +27,7 @@ def route(plan: Plan) -> Route:
             return direct.route(plan)
         how = "calls go through DLPack, slowly and without CUDA graphs"
         backends.warn_once(f"{how}, because {reason}")
-    return functools.partial(through_jax.run, plan)
+    return functools.partial(through_jax.run, plan, pads=pads)
 
 
 def _triton(plan: Plan) -> Route:

@@ -21,10 +21,10 @@ PADDING = INT32_MAX
 
 
 @torch.no_grad()
-def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
+def run(plan: Plan, tensors: Tensors, _: Any = None, *, pads: bool = True) -> list[Any]:
     """JAX sees only the slots in use, so a pool of any size and stride is never copied whole.
 
-    Tokens and rows are padded to powers of two, so that few sizes are compiled.
+    With `pads`, tokens and rows are padded to powers of two, so that few sizes are compiled.
     """
     if plan.program.operation is ROUTE:
         return _route(plan, tensors)
@@ -34,7 +34,7 @@ def run(plan: Plan, tensors: Tensors, _: Any = None) -> list[Any]:
     for i, field, arg in plan.operands:
         if i not in pools and field.role != "states" and not given[i].is_floating_point():
             inputs[i] = dense_copy(given[i])
-        if field.varies:
+        if field.varies and pads:
             inputs[i] = _padded(inputs[i], field, arg, sizes)
     if pools:
         named = [i for i, field, _ in plan.operands if field.role in ("slots", "save slots")]
