@@ -29,10 +29,6 @@ class FrontEnd:
         """Where `array` is, or where a new one would be."""
         return backends.device_of(array)
 
-    def whole(self, array: Array) -> Array:
-        """`array`, in a form that can be reshaped."""
-        return meshes.replicated(array)
-
     def merge_rows(self, array: Array) -> Array:
         """[B, T, ...] as [B T, ...]. A sharded batch stays so, and `reshape` is the way back."""
         B, T, *rest = array.shape

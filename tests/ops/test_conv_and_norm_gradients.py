@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 
 import layer_oracle as oracle  # noqa: E402
 
+import jaxgdn  # noqa: E402
 from jaxgdn._ops.conv.documents import CONV, links_of  # noqa: E402
 from jaxgdn._ops.functions import JAX  # noqa: E402
 from jaxgdn._ops.norm.api import GATED_NORM  # noqa: E402
@@ -136,3 +137,30 @@ def test_a_row_of_zeros_has_a_gradient_unless_it_is_padding(backend):
     z[0] = d_out[0] = np.nan
     options = {"norm": GatedNorm(1e-6, "silu"), "keep_zeros": True, "backend": backend}
     assert_all_close(passes(GATED_NORM, (x, z, weight, None), d_out, **options), want, "float32")
+
+
+@backends("xla", "interpret", "mosaic")
+def test_the_public_norm_is_differentiable(backend):
+    check_public_norm(*Model().normal(3, 2, 3, 128), backend=backend)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 2, 16), (2, 3, 2, 16), (2, 4, 16)])
+def test_the_public_norm_gathers_neither_the_batch_nor_the_heads(shape):
+    """But for the heads of a few tokens."""
+    mesh = jax.make_mesh((2, 2), ("dp", "tp"), devices=jax.devices("cpu"))
+    sharding = jax.NamedSharding(mesh, jax.P("dp", None, "tp" if len(shape) == 4 else None))
+    text = check_public_norm(*jax.device_put([*Model().normal(3, *shape)], sharding), backend="xla")
+    assert ("all-gather" in text) == (shape[1] == 3)
+
+
+def check_public_norm(x, z, d_out, backend):
+    def run(x, z, weight, d_out):
+        norm = functools.partial(jaxgdn.gated_rms_norm, backend=backend)
+        out, pull_back = jax.vjp(norm, x, z, weight)
+        return out, *pull_back(jax.reshard(d_out, jax.typeof(out).sharding) if sharded else d_out)
+
+    operands, sharded = (x, z, Model(seed=1).normal(x.shape[-1])), isinstance(x, jax.Array)
+    compiled = jax.jit(run).lower(*operands, d_out).compile()
+    want = oracle.with_gradients(oracle.norm, operands, d_out)
+    assert_all_close(compiled(*operands, d_out), want, "float32")
+    return compiled.as_text()

@@ -8,6 +8,7 @@ from jaxgdn._core import backends, contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.differentiable import Differentiable
+from jaxgdn._core.operands import value_of
 from jaxgdn._core.operation import Operation
 from jaxgdn._ops.front import FrontEnd
 from jaxgdn._ops.norm import reference as xla
@@ -107,6 +108,8 @@ def gated_rms_norm(
 ) -> Array:
     """x / sqrt(mean(x^2) + eps) * weight * activation(z), over the last axis and in float32.
 
+    It is differentiable.
+
     Args:
       x, z: [..., V].
       weight: [V].
@@ -117,7 +120,19 @@ def gated_rms_norm(
     )
     contracts.shape(front.describe("z", z), x.shape)
     contracts.shape(front.describe("weight", weight), x.shape[-1:])
-    shape, norm = (math.prod(x.shape[:-1]), 1, x.shape[-1]), GatedNorm(eps, activation)
-    operands = *(front.whole(y).reshape(shape) for y in (x, z)), weight[None], None
+    operands = _as_rows(front, x), _as_rows(front, z), weight[None], None
+    norm = GatedNorm(eps, activation)
     [out] = front.differentiable(GATED_NORM, *operands, norm=norm, backend=backend)
     return out.reshape(x.shape)
+
+
+def _as_rows(front: FrontEnd, x: Array) -> Array:
+    """As [tokens, groups, V]. From torch, each count of groups would be a kernel to compile."""
+    if front.is_torch:
+        return x.reshape(math.prod(x.shape[:-1]), 1, x.shape[-1])
+    # The heads stay an axis, which can be sharded, if there are tokens to fill a kernel's span.
+    rank = 3 if math.prod(x.shape[:-2]) >= NORM_SPAN else 2
+    x = value_of(x)[None] if x.ndim == 1 else value_of(x)
+    while x.ndim > rank:
+        x = front.merge_rows(x)
+    return x if rank == 3 else x[:, None]

@@ -37,9 +37,6 @@ class Torch(Functions):
     def as_int32(x: Any) -> Any:
         return x if x is None or x.dtype == torch.int32 else plan.dense_copy(x)
 
-    def whole(self, array: Tensor) -> Tensor:
-        return array
-
     def inherit(self, array: Tensor, source: Tensor) -> None:
         gradients.mark([array], gradients.tracked([source]))
 
