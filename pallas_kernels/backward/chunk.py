@@ -5,7 +5,7 @@ a length of about `LENGTH`, which rounds nothing. What that lacks of their true 
 beta, v and dO, so that the equations hold for the scaled vectors as they stand.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, fresh_zero, gather, scatter, sync
+from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, scatter, sync
 from pallas_kernels.mosaic.layouts import MMA, THREADS, WARP, floats, full, iota, load
-from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.patterns import columns_between
+from pallas_kernels.mosaic.products.square_products import begin
+from pallas_kernels.mosaic.products.tensor_cores import fitting
+from pallas_kernels.mosaic.products.tile_products import finish
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, tiles
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, peak, put, tiles
 from pallas_kernels.mosaic.warps import own_warp
 from pallas_kernels.mosaic.windows import Window, part
 from pallas_kernels.prefill.problem import F16, Problem, Span
@@ -32,35 +35,43 @@ STRONGEST = -30.0
 NUMBERS = BETA, SUMS, NET, PASSING = range(4)
 #: Of `Memory.states` and `Memory.scales`.
 STATE, GRADIENT = range(2)
+#: A power of two, and its inverse.
+Scale = tuple[jax.Array, jax.Array]
 
 
 class Memory(NamedTuple):
     q: Ref
     k: Ref
-    #: KDA's log decays.
-    g: Ref
     d_out: Ref
     #: It holds v until R is found.
     r: Ref
     d: Ref
-    #: One tile of S and the same one of P, and the scales of all their rows.
+    #: One tile of S and the same one of P, and the scales of all their rows. Between their turns,
+    #: the tiles are for any work.
     states: Ref
     scales: Ref
     spare: Ref
     numbers: Ref
+    #: A row for each warp.
+    column_sums: Ref
     peaks: Ref
 
     @classmethod
     def of(cls, problem: Problem) -> "Memory":
         keys, values = (tiles(count, dtype=F16) for count in (problem.key_tiles, problem.bands))
         return cls(
-            *(keys, keys, keys if problem.heads.kda else None, values, values, values),
+            *(keys, keys, values, values, values),
             states=tiles(2, dtype=F16),
             scales=floats(2, problem.bands * TILE),
             spare=tiles(dtype=F16),
             numbers=floats(len(NUMBERS), TILE),
+            column_sums=floats(THREADS // WARP, TILE),
             peaks=floats(4, THREADS // WARP),
         )
+
+    @property
+    def work(self) -> list[Ref]:
+        return [self.states.at[i] for i in (STATE, GRADIENT)]
 
     def largest(self, *peaks: jax.Array) -> list[jax.Array]:
         """From each warp's `peak`s, those of the block. It includes a `sync`."""
@@ -74,7 +85,7 @@ class Memory(NamedTuple):
         return [jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)) for a, b, c, d in fours]
 
     def set_numbers(self, row: int, values: jax.Array) -> None:
-        token = iota(TILE, MMA.per_row)
+        token = tokens()
         scatter(self.numbers, [row, token], values, token >= 0, MMA.per_row)
 
     def by_column(self, row: int) -> jax.Array:
@@ -94,6 +105,22 @@ class End(NamedTuple):
     is_kept: jax.Array
 
 
+class Writes(NamedTuple):
+    """What goes with the tiles of R, D and dO."""
+
+    beta: jax.Array
+    r: Scale
+    d: Scale
+    d_out: Scale
+    #: The largest of the scales of S, and of those of P.
+    states: list[Scale]
+
+    def fitting(self, memory: Memory, *pairs: jax.Array) -> Scale:
+        """For the pairs' gradients over R's scale. What the states give cannot overflow in it."""
+        [top] = memory.largest(peak(*pairs))
+        return fitting(jnp.maximum(top, self.d[0] * 2.0**-40), 1024.0)
+
+
 class Chunk(NamedTuple):
     #: The inputs, of which padding has none, the output's gradient, and the inputs' gradients.
     given: Span
@@ -101,6 +128,8 @@ class Chunk(NamedTuple):
     found: Span
     ends: tuple[End, End]
     memory: Memory
+    #: For KDA, a matrix in global memory that belongs to this block.
+    log_decays: Ref
 
     @property
     def problem(self) -> Problem:
@@ -110,7 +139,7 @@ class Chunk(NamedTuple):
         spans = (x._replace(head=head) for x in (self.given, self.found))
         return self._replace(given=next(spans), found=next(spans))
 
-    def fetch_states(self, band: Index, tile: Index) -> None:
+    def fetch_states(self, band: Index, tile: Index, last_use: bool = False) -> None:
         """Once every warp is done with the last ones. There is nothing to fetch past the ends."""
         problem = self.problem
         sync()
@@ -121,15 +150,18 @@ class Chunk(NamedTuple):
                 rows = jnp.where(end.is_kept, part(problem.heads.V, band * TILE), 0)
                 state = end.states.at[end.place, self.given.head]
                 window = Window(state, band * TILE, 0, rows, problem.heads.K).tile(tile)
-                window.fetch(self.memory.states.at[i])
+                window.fetch(self.memory.states.at[i], last_use)
 
     def read(self, matrix: Ref) -> jax.Array:
-        """A number for each token, from a matrix with a column for each head."""
-        span, token = self.given, iota(TILE, MMA.per_row)
-        return gather(matrix, [span.first + token, span.head], token < span.length, MMA.per_row)
+        """A number for each token, from a matrix with a column for each head.
+
+        Padding has anything. Under a mask, the load would be awaited where it starts.
+        """
+        token = self.found.first + jnp.minimum(tokens(), self.found.length - 1)
+        return gather(matrix, [token, self.found.head], token >= 0, MMA.per_row)
 
     def write(self, matrix: Ref, values: jax.Array) -> None:
-        span, token = self.found, iota(TILE, MMA.per_row)
+        span, token = self.found, tokens()
         scatter(matrix, [span.first + token, span.head], values, token < span.length, MMA.per_row)
 
 
@@ -153,21 +185,36 @@ def zero_rows() -> jax.Array:
     return full((TILE,), 0, MMA.per_row)
 
 
-def indicator(mask: jax.Array, value: float = 1.0, dtype: Any = F16) -> jax.Array:
-    return narrow(jnp.where(mask, value, 0.0), dtype)
+def halves_by_row(x: jax.Array) -> jax.Array:
+    return by_row(x.astype(F16))
 
 
-def indices() -> tuple[jax.Array, jax.Array]:
-    """Of a tile's elements. The compiler would keep every mask made from them in registers."""
-    row, column = iota(TILE, MMA.per_row), iota(TILE, MMA.per_column)
-    zero = fresh_zero()
-    return by_row(row + zero), MMA.columns(column, SQUARE)
+def tokens() -> jax.Array:
+    return iota(TILE, MMA.per_row)
 
 
 def at_level(half: Index) -> jax.Array:
-    """The pairs of tokens that lie in the two halves of one block of `2 * half`."""
-    row, column = indices()
-    return (row ^ column) & -half == half
+    """The mask of the pairs of tokens that lie in the two halves of one block of `2 * half`."""
+    first = (tokens() ^ half) & -half
+    return columns_between(first, first + half)
+
+
+def share(tiles: Sequence[Ref], values: Sequence[jax.Array]) -> None:
+    """Makes right operands of `values`, once every warp is done with what the `tiles` hold."""
+    sync()
+    for tile, value in zip(tiles, values, strict=True):
+        put(tile, value)
+    commit_smem()
+
+
+def inner_products(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
+    """Those of the rows of each pair of matrices, which have the same number of tiles."""
+
+    def add(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        terms = zip([(get(x.at[i], F16), y.at[i]) for x, y in pairs], sums, strict=True)
+        return finish([begin(pair, start=total, transposed=True) for pair, total in terms])
+
+    return repeat(pairs[0][0].shape[0], add, [zeros() for _ in pairs])
 
 
 def repeat(count: int, visit: Callable[..., Any], carry: Any = None) -> Any:

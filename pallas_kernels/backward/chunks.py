@@ -1,28 +1,26 @@
 """The kernel of the chunks' gradients. A job is a chunk of a key head, with all its value heads."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backward import gdn, kda
-from pallas_kernels.backward.chunk import Chunk, End, Memory, zero_rows
+from pallas_kernels.backward.chunk import Chunk, End, Memory, repeat
 from pallas_kernels.backward.scans import Places
 from pallas_kernels.backward.vectors import Vectors, add_head
 from pallas_kernels.backward.writes import find_writes
 from pallas_kernels.common.sequences import chunk_capacity, share
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, prefetch, sync
+from pallas_kernels.mosaic.intrinsics import CACHE_LINE, await_inputs, prefetch_at, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch, shared_bytes, unravel
-from pallas_kernels.mosaic.layouts import F32
+from pallas_kernels.mosaic.layouts import F32, THREADS, iota, per_thread
 from pallas_kernels.mosaic.parking import PARKED
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.prefill.problem import Batch, Problem, Span
+from pallas_kernels.mosaic.windows import Window, await_fetches
+from pallas_kernels.prefill.problem import F16, Batch, Problem, Span
 from pallas_kernels.prefill.queue import INTERPRETED_SMS
 from pallas_kernels.spec import CHUNK, Array, Device, Kept, ReadyTokens
 
@@ -44,7 +42,7 @@ def gradients(
     jobs = chunk_capacity(problem.tokens, problem.sequences, CHUNK) * H
     blocks = min(jobs, sms * blocks_per_sm(problem, device))
 
-    def body(block: jax.Array, found: ReadyTokens, sums: Ref, batch: Batch, *refs: Any) -> None:
+    def body(block: jax.Array, found: ReadyTokens, scratch: Any, batch: Batch, *refs: Any) -> None:
         d_out, kept, places, blocks, memory = refs
         await_inputs()
         packing = batch.packing._replace(sequences=batch.packing.used)
@@ -65,7 +63,14 @@ def gradients(
                 after = at(kept[1], last, last == end, batch.dropped)
                 own = Span(problem, found, key_head * problem.heads.group, first, last - first)
                 given = own._replace(tokens=batch.tokens, length=jnp.where(row >= 0, own.length, 0))
-                _key_head(Chunk(given, d_out, own, (before, after), memory), sums.at[block])
+                # Unless a document ends on the way, this is the block's next job.
+                later, head = unravel(index + blocks, (0, H))
+                ahead = jnp.minimum(first + (later - number) * CHUNK, packing.tokens - 1)
+                count = jnp.minimum(packing.tokens - ahead, CHUNK)
+                upcoming = Span(problem, batch.tokens, head * problem.heads.group, ahead, count)
+                log_decays = None if scratch[1] is None else scratch[1].at[block]
+                chunk = Chunk(given, d_out, own, (before, after), memory, log_decays)
+                _key_head(chunk, scratch[0].at[block], upcoming)
 
         count = chunk_capacity(packing.tokens, packing.sequences, CHUNK)
         share(0, count * H, block, blocks, job)
@@ -75,42 +80,54 @@ def gradients(
     found = found._replace(A_log=shares, dt_bias=None)
     sums = Output((blocks, 2, problem.key_tiles, *PARKED), F32)
     kept = states, of_states
-    buffers = found, sums, batch, d_out, kept, places, Live(blocks), Memory.of(problem)
-    *made, _ = launch(body, *buffers, name="gradients", blocks=blocks)
-    return jax.tree.unflatten(jax.tree.structure(found), made)
+    log_decays = Output((blocks, CHUNK, problem.key_width), F16) if problem.heads.kda else None
+    buffers = (
+        found,
+        (sums, log_decays),
+        batch,
+        d_out,
+        kept,
+        places,
+        Live(blocks),
+        Memory.of(problem),
+    )
+    made, tree = launch(body, *buffers, name="gradients", blocks=blocks), jax.tree.structure(found)
+    return jax.tree.unflatten(tree, made[: tree.num_leaves])
 
 
-def _key_head(chunk: Chunk, sums: Ref) -> None:
+def _key_head(chunk: Chunk, sums: Ref, upcoming: Span) -> None:
     problem, span, memory = chunk.problem, chunk.given, chunk.memory
     group = problem.heads.group
     sync()
 
     @pl.loop(0, problem.key_tiles)
     def _fetch(tile: jax.Array) -> None:
-        span.q.tile(tile).fetch(memory.q.at[tile])
-        span.k.tile(tile).fetch(memory.k.at[tile])
+        span.q.tile(tile).fetch(memory.q.at[tile], last_use=True)
+        span.k.tile(tile).fetch(memory.k.at[tile], last_use=True)
 
-    _prefetch(chunk)
     await_fetches()
     q, k = (Vectors.of(chunk, x, sums.at[i]) for i, x in enumerate((memory.q, memory.k)))
 
-    def value_head(member: Count, _: Any) -> list[jax.Array]:
+    def value_head(member: Count, _: None) -> None:
         own = chunk.of_head(span.head + member)
         decays = (kda if problem.heads.kda else gdn).Decays(own)
-        if group > 1:
-            pl.when(member + 1 < group)(lambda: _prefetch(own.of_head(own.given.head + 1)))
         writes = find_writes(own, decays, q.length, k.length)
-        return add_head(own, decays, writes, q, k, group == 1 or member == 0)
+        add_head(own, decays, writes, q, k, group == 1 or member == 0)
 
-    along = lax.fori_loop(0, group, value_head, [zero_rows(), zero_rows()])
+    repeat(group, value_head)
+    _prefetch(upcoming)
     sync()
-    for vectors, window, x in zip((q, k), (chunk.found.q, chunk.found.k), along, strict=True):
-        vectors.write(chunk, window, x)
+    q.write(chunk, chunk.found.q)
+    k.write(chunk, chunk.found.k)
 
 
-def _prefetch(chunk: Chunk) -> None:
-    """Starts moving a value head's states into the L2 cache."""
-    for end in chunk.ends:
-        pl.when(end.is_kept)(
-            functools.partial(prefetch, end.states.at[end.place, chunk.given.head])
-        )
+def _prefetch(span: Span) -> None:
+    """Starts moving what a job reads first into the L2 cache."""
+    a, b = (Window(x, span.first, span.head, span.length, 1) for x in span.gates)
+    thread = iota(THREADS)
+    row = span.first + jnp.minimum(thread >> 1, span.length - 1)
+    for window in (span.q, span.k, span.decays if span.problem.heads.kda else a, b):
+        line = CACHE_LINE // window.matrix.dtype.itemsize
+        for first in range(0, window.columns, 2 * line):
+            column = window.column + jnp.minimum(first + (thread & 1) * line, window.columns - 1)
+            prefetch_at(window.matrix, [row, column], per_thread())

@@ -7,27 +7,31 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.backward.chunk import (
+    BETA,
     NET,
     PASSING,
     STRONGEST,
     SUMS,
     Chunk,
+    Scale,
+    Writes,
     by_row,
     floats_of,
-    indicator,
-    indices,
-    repeat,
+    inner_products,
     row_sums,
+    tokens,
     zero_rows,
-    zeros,
 )
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
-from pallas_kernels.mosaic.intrinsics import Index, gather, scatter, sync
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import Index, commit_smem, pick, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, WARP, iota, load
-from pallas_kernels.mosaic.products.square_products import begin, multiply
-from pallas_kernels.mosaic.products.tile_products import finish
-from pallas_kernels.mosaic.tiles import TILE, get, get_transposed
+from pallas_kernels.mosaic.patterns import columns_between, put_column_sums, row_dots
+from pallas_kernels.mosaic.products.square_products import begin
+from pallas_kernels.mosaic.products.tensor_cores import narrow
+from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16
@@ -35,99 +39,111 @@ from pallas_kernels.prefill.problem import F16
 
 @dataclasses.dataclass
 class Decays:
-    """Making one starts its loads. `prepare` and a `sync` come before the rest."""
+    """Making one starts its loads. The methods follow in the order in which they are used."""
 
     chunk: Chunk
 
     def __post_init__(self) -> None:
-        span = self.chunk.given
+        span = self.chunk.found
         self._tokens = [first + iota(WARP) for first in range(0, TILE, WARP)]
-        self._gates = [
-            gather(span.gates[0], [span.first + t, span.head], t < span.length, LANES)
-            for t in self._tokens
-        ]
+        rows = [span.first + jnp.minimum(t, span.length - 1) for t in self._tokens]
+        self._gates = [pick(self.chunk.given.gates[0], x, span.head, size=WARP) for x in rows]
 
-    def prepare(self) -> None:
+    def pairs(self) -> tuple[jax.Array, jax.Array]:
+        """<K, K> below the diagonal, and the transpose of <Q, K> from it on. It has a `sync`."""
+        memory = self.chunk.memory
         early, late = (self._log_decay(*x) for x in zip(self._tokens, self._gates, strict=True))
         sums = warp_cumsum(early), warp_cumsum(late) + warp_sum(early)
         for token, x in zip(self._tokens, sums, strict=True):
-            scatter(self.chunk.memory.numbers, [SUMS, token], x * LOG2_E, token >= 0, LANES)
-
-    def pairs(self) -> tuple[jax.Array, jax.Array]:
-        """<K, K> below the diagonal, and the transpose of <Q, K> from it on, among other things."""
-        memory = self.chunk.memory
-
-        def add(tile: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            k, both = get(memory.k.at[tile], F16), zip((memory.k, memory.q), sums, strict=True)
-            return finish([begin((k, x.at[tile]), start=y, transposed=True) for x, y in both])
-
-        keys, queries = repeat(self.chunk.problem.key_tiles, add, [zeros(), zeros()])
-        between = self.between()
+            scatter(memory.numbers, [SUMS, token], x * LOG2_E, token >= 0, LANES)
+        commit_smem()
+        keys, queries = inner_products((memory.k, memory.k), (memory.k, memory.q))
+        between = self._between()
         return keys * between, queries * between
 
-    def between(self) -> jax.Array:
-        """The part of the decay between two tokens that all channels share."""
-        row, column = indices()
-        difference = by_row(self._sums()) - self.chunk.memory.by_column(SUMS)
-        return jnp.exp2(jnp.where(column < row, difference, -difference))
-
-    def by_token(self) -> tuple[Any, Any]:
-        """That part of each token's decay since the chunk began, and until it ends."""
-        sums = self._sums()
-        return jnp.exp2(sums), jnp.exp2(self.chunk.memory.numbers[SUMS, TILE - 1] - sums)
-
-    def by_channel(self, tile: Index) -> tuple[Any, Any]:
-        """The rest of those two, for a tile of the channels."""
-        return 1.0, 1.0
+    def fetch(self, tile: Index) -> None:
+        """Starts on what `probes` needs."""
 
     def probes(self, tile: Index) -> tuple[jax.Array, list[jax.Array]]:
-        """The keys times the first of those, and terms of the keys times the second."""
+        """The keys times their channels' decay since the chunk began, and until it ends."""
         keys = get(self.chunk.memory.k.at[tile], F16)
         return keys, [keys]
 
-    def reduce(self, x: jax.Array) -> jax.Array:
-        """Sums over the channels that share a gate."""
-        return row_sums(x)
+    def by_token(self) -> tuple[jax.Array, jax.Array]:
+        """The parts of those decays that all channels share."""
+        sums = self._sums()
+        return jnp.exp2(sums), jnp.exp2(self.chunk.memory.numbers[SUMS, TILE - 1] - sums)
 
-    def add_pairs(self, tile: Index, scale: jax.Array, *sums: jax.Array) -> tuple[jax.Array, ...]:
-        """To dq, dk and the net change of dg. The spare tile has the pairs' gradients."""
-        memory, (dq, dk, net), (row, column) = self.chunk.memory, sums, indices()
-        q, k, lower = memory.q.at[tile], memory.k.at[tile], indicator(column < row)
-        own, mirrored = get(memory.spare, F16), get_transposed(memory.spare, F16)
-        of_queries, of_keys = own * lower, mirrored * lower
-        later = multiply((of_queries, k))
-        dq, net = dq + later * scale, net + row_sums(later * floats_of(q)) * scale
-        begun = begin((of_keys, k)), begin((own - of_queries, k), (mirrored - of_keys, q))
-        later, earlier = finish(begun)
-        net += row_sums((later - earlier) * floats_of(k)) * scale
-        return dq, dk + (later + earlier) * scale, net
+    def find_pairs(self, writes: Writes) -> tuple[Scale, Any]:
+        """Leaves d<Q, K> in the spare tile, with the transpose of d<K, K> above the diagonal.
 
-    def no_sums(self) -> Any:
-        return zero_rows(), zero_rows()
+        Returns their scale, and the first of the sums for the gate's gradient.
+        """
+        memory, token = self.chunk.memory, tokens()
+        queries, keys = inner_products((memory.d_out, memory.r), (memory.d, memory.r))
+        between = self._between() * memory.by_column(BETA)
+        between *= columns_between(0, token + 1).astype(F32)
+        queries *= between * writes.d_out[0]
+        keys *= between * by_row(writes.beta * -writes.d[0])
+        scale, inverse = writes.fitting(memory, queries, keys)
+        queries, keys = queries * inverse, keys * inverse
+        with_queries, with_keys = inner_products((memory.q, memory.k), (memory.k, memory.k))
+        passing = queries * with_queries + keys * with_keys
+        put_column_sums(memory.column_sums, passing)
+        put(memory.spare, narrow(keys, F16) * columns_between(0, token))
+        sync()
+        mirrored = get_transposed(memory.spare, F16)
+        sync()
+        put(memory.spare, narrow(queries, F16) + mirrored)
+        return (scale, inverse), (row_sums(passing), zero_rows())
 
-    def take(self, tile: Index, sums: Any, net: jax.Array, passing: jax.Array) -> Any:
-        """A token's dg is the `net` of all from it on, plus all that is `passing`."""
-        return sums[0] + net, sums[1] + passing
+    def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
+        """From what the states give, a tile of dq and of dk, and the next `sums`."""
+        self.chunk.fetch_states(0, tile + 1, last_use=True)
+        memory, (dq, later, earlier, held) = self.chunk.memory, parts
+        q, k = memory.q.at[tile], memory.k.at[tile]
+        own = floats_of(k)
+        net = sums[0] + row_dots((floats_of(q), dq), (own, later))
+        passing = row_dots((own, earlier))
+        sums = compute_here((net - passing, sums[1] + passing + row_sums(held)))
+        dk, token = compute_here(later + earlier), tokens()
+        both, mirrored = get(memory.spare, F16), get_transposed(memory.spare, F16)
+        queries, transposed = (
+            both * columns_between(0, token + 1),
+            mirrored * columns_between(token, TILE),
+        )
+        keys = (both - queries) + (mirrored - transposed)
+        begun = begin((queries, k), start=dq), begin((transposed, q), (keys, k), start=dk)
+        return *finish(begun), sums
 
-    def write(self, sums: Any) -> None:
+    def write(self, sums: Any, scale: jax.Array) -> None:
+        """A token's dg is the net change of all from it on, plus all that reaches P."""
         chunk, span, memory = self.chunk, self.chunk.found, self.chunk.memory
         for row, x in zip((NET, PASSING), sums, strict=True):
             memory.set_numbers(row, x)
         sync()
-        (early, late), passing = (
-            [gather(memory.numbers, [row, t], t >= 0, LANES) for t in self._tokens]
-            for row in (NET, PASSING)
-        )
+
+        def read(ref: Ref, row: int) -> list[jax.Array]:
+            return [pick(ref, row, t, size=WARP) for t in self._tokens]
+
+        taken = [read(memory.column_sums, warp) for warp in range(memory.column_sums.shape[0])]
+        early, late = (x - sum(y) for x, *y in zip(read(memory.numbers, NET), *taken, strict=True))
+        passing = read(memory.numbers, PASSING)
         total = warp_sum(passing[0] + passing[1])
         halves = warp_cumsum(early, True) + warp_sum(late), warp_cumsum(late, True)
         for token, gate, x in zip(self._tokens, self._gates, halves, strict=True):
-            place, inside, dg = [span.first + token, span.head], token < span.length, x + total
+            place, inside = [span.first + token, span.head], token < span.length
+            dg = (x + total) * scale
             if chunk.given.tokens.A_log is not None:
+                a = jnp.where(token < chunk.given.length, gate.astype(F32), 0.0)
                 g = self._log_decay(token, gate)
-                slope, of_rate = gates.log_decay_slopes(gate.astype(F32), *self._parameters(), g)
+                slope, of_rate = gates.log_decay_slopes(a, *self._parameters(), g)
                 scatter(span.tokens.A_log, place, dg * of_rate, inside, LANES)
                 dg *= slope
             scatter(span.tokens.g, place, dg, inside, LANES)
+
+    def _between(self) -> jax.Array:
+        return jnp.exp2(-jnp.abs(by_row(self._sums()) - self.chunk.memory.by_column(SUMS)))
 
     def _sums(self) -> jax.Array:
         return load(self.chunk.memory.numbers.at[SUMS], MMA.per_row)

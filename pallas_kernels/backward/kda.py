@@ -13,141 +13,181 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.backward.chunk import (
+    BETA,
     STRONGEST,
     Chunk,
+    Scale,
+    Writes,
     at_level,
     by_row,
     floats_of,
-    indicator,
-    indices,
+    halves_by_row,
+    inner_products,
     repeat,
-    row_sums,
+    share,
+    tokens,
     zero_rows,
     zeros,
 )
 from pallas_kernels.common import gates
-from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, sync
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, iota, load
-from pallas_kernels.mosaic.products.square_products import multiply
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full, iota, load
+from pallas_kernels.mosaic.patterns import (
+    columns_between,
+    peak_of_halves,
+    put_column_sums,
+    row_dots,
+)
+from pallas_kernels.mosaic.products.square_products import begin, multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, significant_pairs, split
+from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
-from pallas_kernels.prefill.kda import GAIN
+from pallas_kernels.mosaic.windows import Window, await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16
 
 LEVELS = 6
+#: A write that is stronger than this along an earlier key magnifies the rounding of the pairs.
+REPEATED = 1.25
 
 
 @dataclasses.dataclass
 class Decays:
     chunk: Chunk
-
-    def prepare(self) -> None:
-        span = self.chunk.given
-
-        def activate(tile: jax.Array, _: None) -> None:
-            g = self._gates(tile)
-            g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters(tile))
-            g = jnp.where(indices()[0] < span.length, jnp.maximum(g, STRONGEST), 0.0)
-            put(self.chunk.memory.g.at[tile], g * (LOG2_E * GAIN))
-
-        repeat(span.problem.key_tiles, activate)
+    #: The gradient of each token's pair with itself. The others' wait in the spare tile.
+    _own: Any = None
 
     def pairs(self) -> tuple[jax.Array, jax.Array]:
-        memory, tiles = self.chunk.memory, self.chunk.problem.key_tiles
-        rights = [memory.spare, memory.d.at[0]]
+        """It also leaves the log decays in global memory, in base 2."""
+        span, memory = self.chunk.given, self.chunk.memory
 
-        def add_level(level: jax.Array, pairs: jax.Array) -> jax.Array:
-            passed = _passed(_middle(half := 1 << level))
+        def add(tile: jax.Array, pairs: jax.Array) -> jax.Array:
+            g = self._gates(tile)
+            g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters(tile))
+            g = jnp.maximum(g, STRONGEST) * by_row(jnp.where(tokens() < span.length, LOG2_E, 0.0))
+            self._kept(tile).write_through(memory.spare, g)
+            commit_smem()
+            return self._add_tile(tile, pairs, precisely=False)
 
-            def add(tile: jax.Array, total: jax.Array) -> jax.Array:
-                keys, mixed = self._operands(tile, half, self._decay(passed, tile))
-                self._share(rights, split(mixed, 2, F16))
-                terms: Any = significant_pairs(split(keys, 2, F16), rights)
-                return multiply(*terms, start=total, transposed=True)
+        def add_precisely(tile: jax.Array, pairs: jax.Array) -> jax.Array:
+            self.fetch(tile)
+            await_fetches()
+            return self._add_tile(tile, pairs, precisely=True)
 
-            return jnp.where(at_level(half), repeat(tiles, add, zeros()), pairs)
-
-        def add_own(tile: jax.Array, total: jax.Array) -> jax.Array:
-            return total + row_sums(floats_of(memory.q.at[tile]) * floats_of(memory.k.at[tile]))
-
-        pairs = repeat(LEVELS, add_level, by_row(repeat(tiles, add_own, zero_rows())))
+        tiles = span.problem.key_tiles
+        pairs = repeat(tiles, add, zeros())
+        strengths = narrow(pairs * memory.by_column(BETA), F16) * columns_between(0, tokens())
+        repeats = memory.largest(peak_of_halves(strengths))[0] > REPEATED
+        pairs = lax.cond(repeats, lambda: repeat(tiles, add_precisely, zeros()), lambda: pairs)
         return pairs, pairs
 
-    def between(self) -> float:
-        return 1.0
-
-    def by_token(self) -> tuple[Any, Any]:
-        return (zero_rows() + 1.0,) * 2
-
-    def by_channel(self, tile: Index) -> tuple[Any, Any]:
-        return self._decay(_passed(0), tile), self._decay(_passed(TILE), tile)
+    def fetch(self, tile: Index) -> None:
+        self._kept(tile).fetch(self.chunk.memory.spare)
 
     def probes(self, tile: Index) -> tuple[jax.Array, list[jax.Array]]:
         """Where a key repeats, P grows in all other directions, which a rounded key would see."""
-        keys, (since, to_end) = floats_of(self.chunk.memory.k.at[tile]), self.by_channel(tile)
-        return narrow(keys * since, F16), split(keys * to_end, 2, F16)[::-1]
+        g, keys = self.chunk.memory.spare, self.chunk.memory.k.at[tile]
+        early = compute_here(get(keys, F16) * narrow(_decay(g, 0), F16))
+        return early, split(_decay(g, TILE) * floats_of(keys), 2, F16)[::-1]
 
-    def reduce(self, x: jax.Array) -> jax.Array:
-        return x
+    def by_token(self) -> tuple[jax.Array, jax.Array]:
+        return (full((TILE,), 1, MMA.per_row),) * 2
 
-    def add_pairs(self, tile: Index, scale: jax.Array, *sums: jax.Array) -> tuple[jax.Array, ...]:
-        memory = self.chunk.memory
-        keys, mixed = rights = [memory.states.at[i] for i in range(2)]
+    def find_pairs(self, writes: Writes) -> tuple[Scale, Any]:
+        """Unlike GDN's, they still lack their decays."""
+        memory, token = self.chunk.memory, tokens()
+        queries, keys = inner_products((memory.d_out, memory.r), (memory.r, memory.d))
+        lower, beta = columns_between(0, token + 1).astype(F32), memory.by_column(BETA)
+        keys *= by_row(writes.beta * -writes.d[0])
+        both = (queries * writes.d_out[0] * lower + (keys - keys * lower)) * beta
+        scale, inverse = writes.fitting(memory, both)
+        put(memory.spare, both := both * inverse)
+        self._own = row_dots((both, columns_between(token, token + 1).astype(F32)))
+        return (scale, inverse), zero_rows()
+
+    def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
+        memory, (dq, later, earlier, held) = self.chunk.memory, parts
+        (g, right), q, k = memory.work, memory.q.at[tile], memory.k.at[tile]
+        self._kept(tile).fetch(g)
+        await_fetches()
+        to_end = _decay(g, TILE)
+        earlier, held = compute_here((earlier * to_end, held * to_end))
+        since = _decay(g, 0)
+        put_column_sums(memory.column_sums, floats_of(k) * earlier + held * since)
+        dq, later = dq * since, later * since
+        net = floats_of(q) * dq + floats_of(k) * (later - earlier)
 
         def add_level(level: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             (dq, dk, net), half = sums, 1 << level
-            decay = self._decay(_passed(_middle(half)), tile)
-            self._share(rights, self._operands(tile, half, decay))
-            late = jnp.where(iota(TILE, MMA.per_row) & half != 0, scale, 0.0)
-            late, early, signed = map(by_row, (late, scale - late, 2 * late - scale))
-            mask = indicator(at_level(half))
-            own = multiply((get(memory.spare, F16) * mask, keys))
-            net += own * floats_of(mixed) * signed
-            own *= decay
-            dq, dk = dq + own * late, dk + own * early
-            mirrored = multiply((get_transposed(memory.spare, F16) * mask, mixed))
-            return dq, dk + mirrored * decay * scale, net + mirrored * floats_of(keys) * signed
+            decay = narrow(_decay(g, _middle(half)), F16)
+            late = halves_by_row(jnp.where(tokens() & half != 0, 1.0, 0.0))
+            share([right], [_mixed(q, k, late) * decay])
+            mask = at_level(half)
+            of_queries = multiply((get(memory.spare, F16) * mask * late, right))
+            dq += of_queries * decay.astype(F32)
+            dq, net, decay = compute_here((dq, net + of_queries * floats_of(right), decay))
+            of_keys = multiply((get_transposed(memory.spare, F16) * mask, right))
+            share([right], [keys := get(k, F16) * decay])
+            of_keys = multiply((get(memory.spare, F16) * mask * (1 - late), right), start=of_keys)
+            net += of_keys * (keys * (late + late - 1)).astype(F32)
+            return dq, dk + of_keys * decay.astype(F32), net
 
-        return repeat(LEVELS, add_level, sums)
+        dq, dk, net = repeat(LEVELS, add_level, (dq, later + earlier, net))
+        sums = self._write_tile(tile, net, scale, sums)
+        self.chunk.fetch_states(0, tile + 1, last_use=True)
+        own = by_row(self._own)
+        return dq + floats_of(k) * own, dk + floats_of(q) * own, sums
 
-    def no_sums(self) -> Any:
-        return zero_rows()
-
-    def take(self, tile: Index, sums: Any, net: jax.Array, passing: jax.Array) -> Any:
-        """It writes this tile of dg, and sums the gradient of `A_log`."""
-        chunk, memory, (row, column) = self.chunk, self.chunk.memory, indices()
-        rights, dg = [memory.states.at[i] for i in range(2)], zeros()
-        lefts = [indicator(column >= first, dtype=BF16) for first in (row, 0)]
-        for terms in reversed([*zip(split(net, 3), split(passing, 3), strict=True)]):
-            self._share(rights, terms)
-            dg = multiply(*zip(lefts, rights, strict=True), start=dg)
-        if chunk.given.tokens.A_log is not None:
-            g = floats_of(memory.g.at[tile]) * (1 / (LOG2_E * GAIN))
-            slope, of_rate = gates.log_decay_slopes(self._gates(tile), *self._parameters(tile), g)
-            dg, sums = dg * slope, sums + row_sums(dg * of_rate)
-        chunk.found.decays.tile(tile).write(dg, MMA)
-        return sums
-
-    def write(self, sums: Any) -> None:
+    def write(self, sums: Any, scale: jax.Array) -> None:
+        """dg is written already. The `sums` are of the gradient of `A_log`."""
         if self.chunk.given.tokens.A_log is not None:
             self.chunk.write(self.chunk.found.tokens.A_log, sums)
 
-    def _decay(self, passed: jax.Array, tile: Index) -> jax.Array:
-        return jnp.exp2(multiply((passed, self.chunk.memory.g.at[tile])))
+    def _add_tile(self, tile: Index, pairs: jax.Array, precisely: bool) -> jax.Array:
+        """The spare tile has its log decays."""
+        memory, token = self.chunk.memory, tokens()
+        q, k, rights = memory.q.at[tile], memory.k.at[tile], memory.work[: 1 + precisely]
 
-    def _operands(self, tile: Index, half: jax.Array, decay: jax.Array) -> list[jax.Array]:
-        """The keys times their `decay`, and the same with the queries in the late rows."""
-        q, k = (floats_of(x.at[tile]) for x in (self.chunk.memory.q, self.chunk.memory.k))
-        return [k * decay, jnp.where(indices()[0] & half != 0, q, k) * decay]
+        def add_level(level: jax.Array, pairs: jax.Array) -> jax.Array:
+            decay = _decay(memory.spare, _middle(half := 1 << level))
+            both = get(k, F16), _mixed(q, k, halves_by_row(jnp.where(token & half != 0, 1.0, 0.0)))
+            if precisely:
+                keys, mixed = (split(x.astype(F32) * decay, 2, F16) for x in both)
+            else:
+                keys, mixed = ([x * narrow(decay, F16)] for x in both)
+            share(rights, mixed)
+            terms: Any = significant_pairs(keys, rights)
+            begun, mask = begin(*terms, transposed=True), compute_here(at_level(half).astype(F32))
+            return pairs + finish([begun])[0] * mask
 
-    def _share(self, tiles: Any, values: Any) -> None:
-        sync()
-        for tile, value in zip(tiles, values, strict=True):
-            put(tile, value)
-        commit_smem()
+        own = by_row(row_dots((floats_of(q), floats_of(k))))
+        pairs += own * columns_between(token, token + 1).astype(F32)
+        return repeat(LEVELS, add_level, pairs)
+
+    def _write_tile(self, tile: Index, net: jax.Array, scale: jax.Array, sums: Any) -> Any:
+        chunk, memory = self.chunk, self.chunk.memory
+        g, right = memory.work
+        later = narrow(columns_between(tokens(), TILE).astype(F32), BF16)
+        warps = range(memory.column_sums.shape[0])
+        first, *rest = (load(memory.column_sums.at[i], MMA.per_column) for i in warps)
+        dg = MMA.columns(sum(rest, first), SQUARE)
+        for term in reversed(split(net, 3)):
+            share([right], [term])
+            dg = multiply((later, right), start=dg)
+        dg *= scale
+        if chunk.given.tokens.A_log is not None:
+            parameters = *self._parameters(tile), floats_of(g) * (1 / LOG2_E)
+            slope, of_rate = gates.log_decay_slopes(self._gates(tile), *parameters)
+            dg, sums = dg * slope, sums + row_dots((dg, of_rate))
+        chunk.found.decays.tile(tile).write(dg, MMA)
+        return sums
+
+    def _kept(self, tile: Index) -> Window:
+        return Window(self.chunk.log_decays, 0, tile * TILE)
 
     def _gates(self, tile: Index) -> jax.Array:
         return self.chunk.given.decays.tile(tile).read(MMA).astype(F32)
@@ -160,10 +200,14 @@ class Decays:
 
 
 def _middle(half: jax.Array) -> jax.Array:
-    return (indices()[0] & (-2 * half)) + half
+    return (tokens() & (-2 * half)) + half
 
 
-def _passed(boundary: Any) -> jax.Array:
-    """Sums, for each token, the log decay between it and the gap before token `boundary`."""
-    row, column = indices()
-    return indicator((column <= row) == (column >= boundary), 1 / GAIN)
+def _decay(log_decays: Ref, boundary: Index) -> jax.Array:
+    """Between each token and the gap before the token at its `boundary`."""
+    ends = jnp.minimum(tokens() + 1, boundary), jnp.maximum(tokens() + 1, boundary)
+    return jnp.exp2(multiply((columns_between(*ends), log_decays)))
+
+
+def _mixed(q: Ref, k: Ref, late: jax.Array) -> jax.Array:
+    return get(q, F16) * late + get(k, F16) * (1 - late)

@@ -22,8 +22,8 @@ from pallas_kernels.prefill.results import Results, Zeros
 from pallas_kernels.prefill.whole import whole
 from pallas_kernels.spec import CHUNK, Array, kept_rows
 
-#: The peak of a kept state's numbers is below twice this.
-LEVEL = 256.0
+#: The peak of a kept state's numbers is below twice this. Float16 holds the products of two.
+LEVEL = 16.0
 
 
 class Places(NamedTuple):

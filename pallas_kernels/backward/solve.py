@@ -6,18 +6,18 @@ that block of (I - N beta) B (I - beta N). That is in float16, and Newton's meth
 error. Where keys repeat, the terms of a product with N cancel, and one term would not do.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.backward.chunk import BETA, Memory, at_level, by_row, indices, repeat
+from pallas_kernels.backward.chunk import BETA, Memory, at_level, halves_by_row, repeat, tokens
 from pallas_kernels.mosaic.intrinsics import commit_smem, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, full
-from pallas_kernels.mosaic.products.square_products import multiply
+from pallas_kernels.mosaic.patterns import columns_between, peak_of_halves
+from pallas_kernels.mosaic.products.square_products import begin, multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
-from pallas_kernels.mosaic.tiles import SQUARE, get_transposed, peak, put
+from pallas_kernels.mosaic.products.tile_products import finish
+from pallas_kernels.mosaic.tiles import SQUARE, get_transposed, put
 from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.problem import F16
 
@@ -25,48 +25,39 @@ from pallas_kernels.prefill.problem import F16
 MOST_RESIDUAL = 2.0**-10
 
 
-class Solution(NamedTuple):
-    """The terms of -N and of its transpose, the smaller first."""
-
-    lower: list[jax.Array]
-    upper: list[jax.Array]
-
-
-def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> Solution:
-    """It works in the spare tile, and in the first one of D."""
-    first, second = memory.spare, memory.d.at[0]
-
-    def inverse(negative: jax.Array, strengths: jax.Array) -> jax.Array:
-        row, column = indices()
-        return narrow(jnp.where(row == column, 1.0, negative * strengths), F16)
+def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> list[jax.Array]:
+    """The terms of -N - N^T, the smaller first. B is what `pairs` has below its diagonal."""
+    (first, second), token = memory.work, tokens()
+    identity, by_column = columns_between(token, token + 1), narrow(memory.by_column(BETA), F16)
 
     def join(level: jax.Array, negative: jax.Array) -> jax.Array:
-        put(second, inverse(negative, by_row(beta)))
+        put(second, identity + negative * halves_by_row(beta))
         commit_smem()
-        left = multiply((inverse(negative, memory.by_column(BETA)), first))
-        joins = multiply((narrow(left, F16), second))
+        left = begin((identity + negative * by_column, first))
+        mask = at_level(2 << level)
+        joins = narrow(multiply((narrow(*finish([left]), F16), second)), F16)
         sync()
-        return jnp.where(at_level(2 << level), joins, negative)
+        return negative + joins * mask
 
     def refine(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         count, head, tail = carry
         put(first, head := head + tail)
         commit_smem()
-        rounded, strengths = head.astype(F32), memory.by_column(BETA)
-        terms = reversed(split(pairs * strengths, 2, F16))
-        residual = -multiply(*((x, first) for x in terms), start=pairs + rounded)
+        lower, strengths = columns_between(0, token), memory.by_column(BETA)
+        terms = [(x * lower, first) for x in reversed(split(pairs * strengths, 2, F16))]
+        residual = narrow(-multiply(*terms, start=pairs + head.astype(F32)), F16) * lower
         put(second, residual)
         publish()
-        [worst] = memory.largest(peak(residual * strengths))
-        tail = narrow(multiply((inverse(rounded, strengths), second)), F16)
+        [worst] = memory.largest(peak_of_halves(residual * by_column))
+        tail = narrow(multiply((identity + head * by_column, second)), F16)
         sync()
         return jnp.where(worst > MOST_RESIDUAL, count - 1, 0), head, tail
 
     sync()
-    put(first, -pairs)
-    guess = narrow(repeat(5, join, jnp.where(at_level(1), -pairs, 0.0)), F16)
+    put(first, negative := narrow(-pairs, F16) * columns_between(0, token))
+    guess = repeat(5, join, negative * at_level(1))
     start = jnp.int32(2), guess, full(SQUARE, 0, MMA.layout, F16)
     _, head, tail = lax.while_loop(lambda carry: carry[0] > 0, refine, start)
     put(second, tail)
     sync()
-    return Solution([tail, head], [get_transposed(x, F16) for x in (second, first)])
+    return [tail + get_transposed(second, F16), head + get_transposed(first, F16)]

@@ -74,11 +74,6 @@ def await_inputs(starts_early: bool = True) -> None:
         plgpu.griddepcontrol_launch_dependents()
 
 
-def fresh_zero() -> Index:
-    """The compiler cannot move what depends on it out of a loop, to sit in registers there."""
-    return 0 if interpreting() else ptx_function("shfl.sync.bfly.b32 $0, 0, 0, 31, -1;", "=r")()
-
-
 def peek(index: Ref) -> jax.Array:
     """Reads an int32 before `await_inputs`. It may be stale, so it can only guide a `prefetch`."""
     if interpreting():

@@ -4,6 +4,7 @@ A window may be cut short, by the end of a sequence or of a head. What lies outs
 zero and is never touched, so neither a neighbour's NaN nor the end of a buffer can matter.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -109,12 +110,15 @@ class Window(NamedTuple):
             column = jnp.minimum(first + (lane & 1) * (2 * TILE - 1), self.columns - 1)
             prefetch_at(self.matrix, [row, self.column + column], per_thread(WARP))
 
-    def fetch(self, smem: Ref) -> None:
-        """Starts copying the bits to a tile. `await_fetches` follows."""
+    def fetch(self, smem: Ref, last_use: bool = False) -> None:
+        """Starts copying the bits to a tile. `await_fetches` follows.
+
+        After their `last_use`, they are the first to leave the L2 cache.
+        """
         if interpreting():
             smem[...] = lax.bitcast_convert_type(self.read(), smem.dtype)
             return
-        self.run_copy(_fetch_ptx, smem, TILE_TYPE, writes=False)
+        self.run_copy(functools.partial(_fetch_ptx, last_use), smem, TILE_TYPE, writes=False)
 
     def run_copy(
         self, ptx: Callable[[int], str], smem: Ref, smem_type: Any, *more: Index, writes: bool
@@ -187,7 +191,7 @@ def publish() -> None:
         ptx_function("fence.proxy.async.shared::cta;", "~{memory}")()
 
 
-def _fetch_ptx(stride: int) -> str:
+def _fetch_ptx(last_use: bool, stride: int) -> str:
     """From the matrix $0 to the tile $1, for the window $2 to $5. `stride` is in bytes.
 
     A thread moves the same 16 bytes of every 16th row, which the swizzle sends to the same place.
@@ -200,9 +204,11 @@ def _fetch_ptx(stride: int) -> str:
         shl.b32 piece, piece, 3; setp.lt.s32 some, piece, $5;
         add.s32 t, row, $2; cvt.s64.s32 offset, t; mad.lo.s64 source, offset, {stride}, $0;
         add.s32 t, piece, $3; mad.wide.s32 source, t, 2, source; sub.s32 t, $4, row;"""
+    hint, policy = (".L2::cache_hint", ", policy") if last_use else ("", "")
+    ptx += ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" * last_use
     for row in range(0, TILE, 16):
         ptx += f"""
             setp.gt.and.s32 p, t, {row}, some; selp.b32 size, 16, 0, p;
             add.s64 offset, source, {row * stride};
-            cp.async.cg.shared.global [target + {row * 128}], [offset], 16, size;"""
+            cp.async.cg.shared.global{hint} [target + {row * 128}], [offset], 16, size{policy};"""
     return f"{{ {ptx} }}"
