@@ -163,7 +163,7 @@ def _lower(context: Any, *values: Any, call: _Call, tree: Any) -> Any:
     if isinstance(axes, mlir.SPMDAxisContext):
         if any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes):
             remedy = "name all of the mesh's axes in that `shard_map`, or make the others explicit"
-            gathers = f"{call.operation.name} gathers its operands over auto axes in a `shard_map`"
+            gathers = f"{call.pair.name} gathers its operands over auto axes in a `shard_map`"
             backends.warn_once(f"{gathers}: {remedy}", UserWarning)
         return mlir.lower_fun(whole)(context, *values)
     is_divided = axes.num_devices > 1 and axes.abstract_mesh and not call.interprets
