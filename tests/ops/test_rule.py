@@ -263,3 +263,27 @@ def test_rows_that_advanced_together_can_go_back_one_at_a_time(backend):
     got = jax.tree.map(f64, jax.jit(jax.vmap(one))(*apart))
     got = {name: x.sum(0) if name in weights else x[:, 0] for name, x in got.items()}
     assert_close_by_head(got, expected(inputs | weights, *cotangents))
+
+
+def layers(backend):
+    """Gradients through a scan over two rematerialised layers, each of which maps over its rows."""
+    inputs = random_inputs(2, 70, K=64, V=64, raw=True, dtype="bfloat16")
+    policy = jax.checkpoint_policies.save_only_these_names("gated_delta_rule")
+    rows = jax.tree.map(lambda x: x[:, None], [inputs[x] for x in ("q", "k", "v", "g", "beta")])
+
+    @functools.partial(jax.checkpoint, policy=policy)
+    def layer(v, A_log):
+        rule = functools.partial(jaxgdn.gated_delta_rule, A_log=A_log, backend=backend)
+        return v + jax.vmap(rule)(*rows[:2], v, *rows[3:])[0], None
+
+    def loss(v):
+        weights = np.stack([inputs["A_log"], inputs["A_log"] - 2])
+        return jnp.sin(jax.lax.scan(layer, v, weights)[0].astype(jnp.float32)).sum()
+
+    return jax.grad(loss), rows[2]
+
+
+@backends("mosaic")
+def test_the_kernels_run_under_scan_checkpoint_and_vmap(backend):
+    got, want = (jax.jit(function)(v) for function, v in map(layers, (backend, "xla")))
+    assert_close(got, want, 1e-2)
