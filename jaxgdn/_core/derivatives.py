@@ -215,14 +215,16 @@ def _differentiate(
     return results[:count] + kept, slopes + [ad.Zero(jax.typeof(x)) for x in kept]
 
 
-def _keep_only_if_used(used: list[bool], equation: Any) -> Any:
+def _keep_only_if_used(used: list[bool], *more: Any) -> Any:
     """The first forward pass of a `jax.checkpoint` has no use for what is kept."""
+    equation = more[-1]  # JAX 0.12 passes another list before it.
     call = equation.params["call"]
     count = call.pair.output_count
     if call.keeps and not any(used[count:]):
         params = equation.params | {"call": dataclasses.replace(call, keeps=False)}
         equation = equation.replace(params=params, outvars=equation.outvars[:count])
-    return [any(used)] * len(equation.invars), equation if any(used) else None
+    stays = any(used) or bool(equation.effects)
+    return [stays] * len(equation.invars), equation if stays else None
 
 
 _launch = Primitive("jaxgdn_launch")

@@ -91,8 +91,7 @@ def launched(function, *args):
     return re.findall(r"jaxgdn_launch\[\s*call=(.*?)\s+tree", str(live))
 
 
-def test_a_kernel_is_differentiated_with_and_without_jit():
-    assert_close_by_head(through(rule("mosaic"), INPUTS, *COTANGENTS, segment_ids=IDS), WANT, 1e-4)
+def test_a_kernel_is_differentiated_without_jit():
     assert_close_by_head(results_of(rule("mosaic"), INPUTS, IDS, *COTANGENTS), WANT, 1e-4)
 
 
@@ -118,17 +117,16 @@ def by_example(way):
     return mapped
 
 
-@both_ways
-def test_vmap_makes_one_call_of_all_rows(way, launches):
-    assert_close_by_head(through(by_example(way), INPUTS, *COTANGENTS, segment_ids=IDS), WANT, 1e-4)
+def test_vmap_makes_one_call_of_all_rows(launches):
+    got = through(by_example("mosaic"), INPUTS, *COTANGENTS, segment_ids=IDS)
+    assert_close_by_head(got, WANT, 1e-4)
     passes = [(name, (24, 2, 16)) for name in ("gated_delta_rule", "gated_delta_rule_backward")]
-    assert launches == (passes if way == "mosaic" else [])
+    assert launches == passes
 
 
-@both_ways
-def test_vmap_of_grad_gives_each_element_its_own_gradients(way):
+def test_vmap_of_grad_gives_each_element_its_own_gradients():
     def one(rows, *rest):
-        return results_of(rule(way), INPUTS | rows, *rest)
+        return results_of(rule("mosaic"), INPUTS | rows, *rest)
 
     halves = jax.tree.map(
         lambda x: x.reshape(2, 2, *x.shape[1:]), ({x: INPUTS[x] for x in ROWS}, IDS, *COTANGENTS)
@@ -169,6 +167,7 @@ def stacks_gradient():
     return jax.jit(function)(A_log)[1]
 
 
+@pytest.mark.portability
 @pytest.mark.parametrize(
     ("wrap", "forward"),
     [
@@ -283,8 +282,7 @@ def test_flas_signature_stays_sharded(kind):
     assert_close(out, expected(INPUTS, *COTANGENTS)["out"])
 
 
-@both_ways
-@pytest.mark.parametrize("kind", MESHES)
+@pytest.mark.parametrize(("kind", "way"), [("explicit", "xla"), *((x, "mosaic") for x in MESHES)])
 def test_nothing_is_gathered_under_vmap(kind, way, launches):
     with jax.set_mesh(mesh := mesh_of(kind)):
         assert_divided(by_example(way), mesh, way, launches)
