@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, scatter, sync
-from pallas_kernels.mosaic.layouts import MMA, THREADS, WARP, floats, full, iota, load
+from pallas_kernels.mosaic.layouts import F32, I32, MMA, THREADS, WARP, floats, full, iota, load
 from pallas_kernels.mosaic.patterns import columns_between
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import fitting
-from pallas_kernels.mosaic.products.tile_products import finish
+from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, peak, put, tiles
@@ -31,43 +32,54 @@ from pallas_kernels.prefill.problem import F16, Problem, Span
 LENGTH = 16.0
 #: A stronger log decay counts as this. What it leaves of the state is far below float32's rounding.
 STRONGEST = -30.0
-#: The rows of `Memory.numbers`: the scaled beta, and for GDN its G and two sums for its gradient.
-NUMBERS = BETA, SUMS, NET, PASSING = range(4)
+#: The rows of `Memory.numbers`. Of q and of k, the factor that each lacks and the power of two
+#: that scaled it. Then the scaled beta, and for GDN its G and two sums for its gradient.
+NUMBERS = QUERY_LENGTH, KEY_LENGTH, QUERY_GAIN, KEY_GAIN, BETA, SUMS, NET, PASSING = range(8)
 #: Of `Memory.states` and `Memory.scales`.
 STATE, GRADIENT = range(2)
+WARPS = THREADS // WARP
 #: A power of two, and its inverse.
 Scale = tuple[jax.Array, jax.Array]
 
 
 class Memory(NamedTuple):
-    q: Ref
-    k: Ref
-    d_out: Ref
-    #: It holds v until R is found.
-    r: Ref
-    d: Ref
-    #: One tile of S and the same one of P, and the scales of all their rows. Between their turns,
-    #: the tiles are for any work.
+    #: q, and k.
+    vectors: Ref
+    #: One tile of S and the same one of P. Between their turns, they are for any work.
     states: Ref
-    scales: Ref
     spare: Ref
     numbers: Ref
-    #: A row for each warp.
-    column_sums: Ref
     peaks: Ref
+    #: The words of the block's next job.
+    upcoming: Ref
+    #: The `mixers` need none of the rest. R takes the place of v.
+    d_out: Ref = None
+    r: Ref = None
+    d: Ref = None
+    #: Of all the rows of S and of P.
+    scales: Ref = None
+    #: A row for each warp.
+    column_sums: Ref = None
 
     @classmethod
-    def of(cls, problem: Problem) -> "Memory":
-        keys, values = (tiles(count, dtype=F16) for count in (problem.key_tiles, problem.bands))
+    def for_mixers(cls, problem: Problem) -> "Memory":
+        matrices = (tiles(*counts, dtype=F16) for counts in ((2, problem.key_tiles), (2,), ()))
+        return cls(*matrices, floats(len(NUMBERS), TILE), floats(4, WARPS), plgpu.SMEM((8,), I32))
+
+    @classmethod
+    def for_gradients(cls, problem: Problem) -> "Memory":
+        values, scales = tiles(problem.bands, dtype=F16), floats(2, problem.bands * TILE)
         return cls(
-            *(keys, keys, values, values, values),
-            states=tiles(2, dtype=F16),
-            scales=floats(2, problem.bands * TILE),
-            spare=tiles(dtype=F16),
-            numbers=floats(len(NUMBERS), TILE),
-            column_sums=floats(THREADS // WARP, TILE),
-            peaks=floats(4, THREADS // WARP),
+            *cls.for_mixers(problem)[:6], values, values, values, scales, floats(WARPS, TILE)
         )
+
+    @property
+    def q(self) -> Ref:
+        return self.vectors.at[0]
+
+    @property
+    def k(self) -> Ref:
+        return self.vectors.at[1]
 
     @property
     def work(self) -> list[Ref]:
@@ -81,12 +93,16 @@ class Memory(NamedTuple):
         for i, x in enumerate(peaks):
             self.peaks[i, own_warp()] = x
         sync()
-        fours = ([self.peaks[i, warp] for warp in range(4)] for i in range(len(peaks)))
+        fours = ([self.peaks[i, warp] for warp in range(WARPS)] for i in range(len(peaks)))
         return [jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)) for a, b, c, d in fours]
 
-    def set_numbers(self, row: int, values: jax.Array) -> None:
+    def set_numbers(self, row: Index, values: jax.Array) -> None:
         token = tokens()
         scatter(self.numbers, [row, token], values, token >= 0, MMA.per_row)
+
+    def get_numbers(self, row: Index) -> jax.Array:
+        """A thread may read those that it has set without a `sync`."""
+        return load(self.numbers.at[row], MMA.per_row)
 
     def by_column(self, row: int) -> jax.Array:
         return MMA.load_columns(self.numbers.at[row], SQUARE)
@@ -108,7 +124,6 @@ class End(NamedTuple):
 class Writes(NamedTuple):
     """What goes with the tiles of R, D and dO."""
 
-    beta: jax.Array
     r: Scale
     d: Scale
     d_out: Scale
@@ -121,15 +136,24 @@ class Writes(NamedTuple):
         return fitting(jnp.maximum(top, self.d[0] * 2.0**-40), 1024.0)
 
 
+class Mixers(NamedTuple):
+    """What does not depend on the states. Each is a matrix with a row for each token."""
+
+    #: Two tiles for each head. They have the terms of `solve` below their diagonals, and the first
+    #: has the transpose of <Q, K> from its diagonal on.
+    pairs: Ref
+    #: KDA's, in base 2.
+    log_decays: Ref
+
+
 class Chunk(NamedTuple):
     #: The inputs, of which padding has none, the output's gradient, and the inputs' gradients.
     given: Span
     d_out: Ref
     found: Span
-    ends: tuple[End, End]
+    ends: Sequence[End]
+    mixers: Mixers
     memory: Memory
-    #: For KDA, a matrix in global memory that belongs to this block.
-    log_decays: Ref
 
     @property
     def problem(self) -> Problem:
@@ -138,6 +162,30 @@ class Chunk(NamedTuple):
     def of_head(self, head: jax.Array) -> "Chunk":
         spans = (x._replace(head=head) for x in (self.given, self.found))
         return self._replace(given=next(spans), found=next(spans))
+
+    @property
+    def pairs(self) -> Window:
+        span = self.given
+        return Window(self.mixers.pairs, span.first, span.head * 2 * TILE, span.length, 2 * TILE)
+
+    @property
+    def log_decays(self) -> Window:
+        span, width = self.given, self.problem.key_width
+        return Window(self.mixers.log_decays, span.first, span.head * width, span.length, width)
+
+    def begin_beta(self) -> Callable[[], tuple[jax.Array, jax.Array]]:
+        """Starts the load. What it returns gives the gate as it came, and sets the scaled beta."""
+        span, token = self.given, self.found.first + jnp.minimum(tokens(), self.found.length - 1)
+        gate = gather(span.gates[1], [token, span.head], token >= 0, MMA.per_row)
+
+        def conclude() -> tuple[jax.Array, jax.Array]:
+            inside, length = tokens() < span.length, self.memory.get_numbers(KEY_LENGTH)
+            strength = jnp.where(inside, compute_here(gate).astype(F32), 0.0)
+            beta = jnp.where(inside, span.beta(strength), 0.0) * length * length
+            self.memory.set_numbers(BETA, beta)
+            return strength, beta
+
+        return conclude
 
     def fetch_states(self, band: Index, tile: Index, last_use: bool = False) -> None:
         """Once every warp is done with the last ones. There is nothing to fetch past the ends."""
@@ -151,14 +199,6 @@ class Chunk(NamedTuple):
                 state = end.states.at[end.place, self.given.head]
                 window = Window(state, band * TILE, 0, rows, problem.heads.K).tile(tile)
                 window.fetch(self.memory.states.at[i], last_use)
-
-    def read(self, matrix: Ref) -> jax.Array:
-        """A number for each token, from a matrix with a column for each head.
-
-        Padding has anything. Under a mask, the load would be awaited where it starts.
-        """
-        token = self.found.first + jnp.minimum(tokens(), self.found.length - 1)
-        return gather(matrix, [token, self.found.head], token >= 0, MMA.per_row)
 
     def write(self, matrix: Ref, values: jax.Array) -> None:
         span, token = self.found, tokens()

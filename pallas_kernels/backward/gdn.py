@@ -26,11 +26,11 @@ from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, commit_smem, pick, scatter, sync
-from pallas_kernels.mosaic.layouts import F32, MMA, WARP, iota, load
+from pallas_kernels.mosaic.layouts import F32, WARP, iota, load
 from pallas_kernels.mosaic.patterns import columns_between, put_column_sums, row_dots
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import narrow
-from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E
@@ -49,13 +49,16 @@ class Decays:
         rows = [span.first + jnp.minimum(t, span.length - 1) for t in self._tokens]
         self._gates = [pick(self.chunk.given.gates[0], x, span.head, size=WARP) for x in rows]
 
-    def pairs(self) -> tuple[jax.Array, jax.Array]:
-        """<K, K> below the diagonal, and the transpose of <Q, K> from it on. It has a `sync`."""
+    def prepare(self) -> None:
         memory = self.chunk.memory
         early, late = (self._log_decay(*x) for x in zip(self._tokens, self._gates, strict=True))
         sums = warp_cumsum(early), warp_cumsum(late) + warp_sum(early)
         for token, x in zip(self._tokens, sums, strict=True):
             scatter(memory.numbers, [SUMS, token], x * LOG2_E, token >= 0, LANES)
+
+    def pairs(self) -> tuple[jax.Array, jax.Array]:
+        """<K, K> below the diagonal, and the transpose of <Q, K> from it on. It has a `sync`."""
+        memory = self.chunk.memory
         commit_smem()
         keys, queries = inner_products((memory.k, memory.k), (memory.k, memory.q))
         between = self._between()
@@ -84,7 +87,7 @@ class Decays:
         between = self._between() * memory.by_column(BETA)
         between *= columns_between(0, token + 1).astype(F32)
         queries *= between * writes.d_out[0]
-        keys *= between * by_row(writes.beta * -writes.d[0])
+        keys *= between * by_row(memory.get_numbers(BETA) * -writes.d[0])
         scale, inverse = writes.fitting(memory, queries, keys)
         queries, keys = queries * inverse, keys * inverse
         with_queries, with_keys = inner_products((memory.q, memory.k), (memory.k, memory.k))
@@ -98,7 +101,7 @@ class Decays:
         return (scale, inverse), (row_sums(passing), zero_rows())
 
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
-        """From what the states give, a tile of dq and of dk, and the next `sums`."""
+        """From the states' `parts`, begins a tile of dq and of dk. Also gives the next `sums`."""
         self.chunk.fetch_states(0, tile + 1, last_use=True)
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
         q, k = memory.q.at[tile], memory.k.at[tile]
@@ -114,7 +117,7 @@ class Decays:
         )
         keys = (both - queries) + (mirrored - transposed)
         begun = begin((queries, k), start=dq), begin((transposed, q), (keys, k), start=dk)
-        return *finish(begun), sums
+        return *begun, sums
 
     def write(self, sums: Any, scale: jax.Array) -> None:
         """A token's dg is the net change of all from it on, plus all that reaches P."""
@@ -146,7 +149,7 @@ class Decays:
         return jnp.exp2(-jnp.abs(by_row(self._sums()) - self.chunk.memory.by_column(SUMS)))
 
     def _sums(self) -> jax.Array:
-        return load(self.chunk.memory.numbers.at[SUMS], MMA.per_row)
+        return self.chunk.memory.get_numbers(SUMS)
 
     def _log_decay(self, token: jax.Array, gate: jax.Array) -> jax.Array:
         span, g = self.chunk.given, gate.astype(F32)

@@ -46,7 +46,7 @@ from pallas_kernels.mosaic.products.square_products import begin, multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, significant_pairs, split
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
-from pallas_kernels.mosaic.windows import Window, await_fetches
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16
 
@@ -61,15 +61,18 @@ class Decays:
     #: The gradient of each token's pair with itself. The others' wait in the spare tile.
     _own: Any = None
 
+    def prepare(self) -> None:
+        pass
+
     def pairs(self) -> tuple[jax.Array, jax.Array]:
-        """It also leaves the log decays in global memory, in base 2."""
+        """It also writes the log decays of the `Mixers`."""
         span, memory = self.chunk.given, self.chunk.memory
 
         def add(tile: jax.Array, pairs: jax.Array) -> jax.Array:
             g = self._gates(tile)
             g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters(tile))
             g = jnp.maximum(g, STRONGEST) * by_row(jnp.where(tokens() < span.length, LOG2_E, 0.0))
-            self._kept(tile).write_through(memory.spare, g)
+            self.chunk.log_decays.tile(tile).write_through(memory.spare, g)
             commit_smem()
             return self._add_tile(tile, pairs, precisely=False)
 
@@ -86,7 +89,7 @@ class Decays:
         return pairs, pairs
 
     def fetch(self, tile: Index) -> None:
-        self._kept(tile).fetch(self.chunk.memory.spare)
+        self.chunk.log_decays.tile(tile).fetch(self.chunk.memory.spare)
 
     def probes(self, tile: Index) -> tuple[jax.Array, list[jax.Array]]:
         """Where a key repeats, P grows in all other directions, which a rounded key would see."""
@@ -102,7 +105,7 @@ class Decays:
         memory, token = self.chunk.memory, tokens()
         queries, keys = inner_products((memory.d_out, memory.r), (memory.r, memory.d))
         lower, beta = columns_between(0, token + 1).astype(F32), memory.by_column(BETA)
-        keys *= by_row(writes.beta * -writes.d[0])
+        keys *= by_row(memory.get_numbers(BETA) * -writes.d[0])
         both = (queries * writes.d_out[0] * lower + (keys - keys * lower)) * beta
         scale, inverse = writes.fitting(memory, both)
         put(memory.spare, both := both * inverse)
@@ -112,7 +115,7 @@ class Decays:
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
         (g, right), q, k = memory.work, memory.q.at[tile], memory.k.at[tile]
-        self._kept(tile).fetch(g)
+        self.chunk.log_decays.tile(tile).fetch(g)
         await_fetches()
         to_end = _decay(g, TILE)
         earlier, held = compute_here((earlier * to_end, held * to_end))
@@ -185,9 +188,6 @@ class Decays:
             dg, sums = dg * slope, sums + row_dots((dg, of_rate))
         chunk.found.decays.tile(tile).write(dg, MMA)
         return sums
-
-    def _kept(self, tile: Index) -> Window:
-        return Window(self.chunk.log_decays, 0, tile * TILE)
 
     def _gates(self, tile: Index) -> jax.Array:
         return self.chunk.given.decays.tile(tile).read(MMA).astype(F32)

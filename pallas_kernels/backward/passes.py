@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
-from pallas_kernels.backward.chunks import blocks_per_sm, gradients
+from pallas_kernels.backward.chunk import Memory
+from pallas_kernels.backward.chunks import find_gradients
 from pallas_kernels.backward.documents import Documents
+from pallas_kernels.backward.jobs import Work, blocks_per_sm
+from pallas_kernels.backward.mixers import find_mixers
 from pallas_kernels.backward.scans import Places, scan
 from pallas_kernels.prefill import chunked
 from pallas_kernels.prefill.chunked import as_matrices
@@ -25,8 +28,8 @@ def obstacle(
     if reason := chunked.obstacle(tokens, initial_state, initial_state, rule, keeps, device):
         return reason
     problem = Problem.of(tokens, initial_state, initial_state, rule)
-    back = dataclasses.replace(problem, retreats=True)
-    if keeps and not (blocks_per_sm(problem, device) and Pipeline.of(back, device, True)):
+    back, memory = dataclasses.replace(problem, retreats=True), Memory.for_gradients(problem)
+    if keeps and not (blocks_per_sm(memory, device) and Pipeline.of(back, device, True)):
         sizes = f"K = {problem.heads.K} and V = {problem.heads.V}"
         return f"the gradients of a chunk at {sizes} do not fit in shared memory"
     return None
@@ -67,6 +70,9 @@ def backward(
     retreat = dataclasses.replace(problem, retreats=True)
     d_initial, *of_states = scan(retreat, back, d_final, places, True)
     batch = documents.batch(as_matrices(tokens))
-    found = gradients(problem, batch, back.tokens.v, kept, Kept(*of_states), places)
+    mixers = find_mixers(problem, batch, places)
+    found = find_gradients(
+        problem, Work(batch, places, mixers, back.tokens.v, (kept, Kept(*of_states)))
+    )
     shaped = (x.reshape(*like.shape) for x, like in zip(found[:4], tokens, strict=False))
     return *shaped, found.beta if found.b is None else found.b, found.A_log, d_initial

@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.patterns import columns_between, peak_of_halves
 from pallas_kernels.mosaic.products.square_products import begin, multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import finish
-from pallas_kernels.mosaic.tiles import SQUARE, get_transposed, put
+from pallas_kernels.mosaic.tiles import SQUARE, put
 from pallas_kernels.mosaic.windows import publish
 from pallas_kernels.prefill.problem import F16
 
@@ -25,8 +25,8 @@ from pallas_kernels.prefill.problem import F16
 MOST_RESIDUAL = 2.0**-10
 
 
-def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> list[jax.Array]:
-    """The terms of -N - N^T, the smaller first. B is what `pairs` has below its diagonal."""
+def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two terms of -N. B is what `pairs` has below its diagonal."""
     (first, second), token = memory.work, tokens()
     identity, by_column = columns_between(token, token + 1), narrow(memory.by_column(BETA), F16)
 
@@ -58,6 +58,4 @@ def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> list[jax.Array]:
     guess = repeat(5, join, negative * at_level(1))
     start = jnp.int32(2), guess, full(SQUARE, 0, MMA.layout, F16)
     _, head, tail = lax.while_loop(lambda carry: carry[0] > 0, refine, start)
-    put(second, tail)
-    sync()
-    return [tail + get_transposed(second, F16), head + get_transposed(first, F16)]
+    return head, tail

@@ -1,6 +1,5 @@
 """What each token writes, R, and the gradient of that, D. They give dv and dbeta."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +11,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backward.chunk import (
     BETA,
     GRADIENT,
+    KEY_LENGTH,
     LENGTH,
+    QUERY_LENGTH,
     STATE,
     Chunk,
+    Memory,
     Writes,
     by_row,
     floats_of,
@@ -24,46 +26,42 @@ from pallas_kernels.backward.chunk import (
     zeros,
 )
 from pallas_kernels.backward.scans import LEVEL
-from pallas_kernels.backward.solve import solve
 from pallas_kernels.common.gates import sigmoid_slope
-from pallas_kernels.mosaic.intrinsics import commit_smem, pick, prefetch, scatter, sync
-from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, iota, per_thread
+from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import commit_smem, pick, scatter, sync
+from pallas_kernels.mosaic.layouts import MMA, THREADS, iota, per_thread
 from pallas_kernels.mosaic.patterns import columns_between, peak_of_halves, row_dots
 from pallas_kernels.mosaic.products.square_products import begin, multiply
-from pallas_kernels.mosaic.products.tensor_cores import fitting, narrow
+from pallas_kernels.mosaic.products.tensor_cores import fitting
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, peak, put
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, peak, put
 from pallas_kernels.mosaic.warps import sync_warp
-from pallas_kernels.mosaic.windows import await_fetches, drain_fetches
+from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.problem import F16
 
 #: Of v, and of dO. A chunk's writes add up to 128 times as much at most.
 USUAL = 128.0
 
 
-def find_writes(chunk: Chunk, decays: Any, query_length: jax.Array, length: jax.Array) -> Writes:
-    """The lengths are what the scaled q and k lack."""
+def find_writes(chunk: Chunk, decays: Any) -> Writes:
     problem, span, memory = chunk.problem, chunk.given, chunk.memory
-    strength, scales = chunk.read(span.gates[1]), _read_scales(chunk)
+    conclude, scales = chunk.begin_beta(), _read_scales(chunk)
     sync()
+    for i, tile in enumerate(memory.work):
+        chunk.pairs.tile(i).fetch(tile, last_use=True)
 
     @pl.loop(0, problem.bands)
     def _fetch(band: jax.Array) -> None:
         span.v(band, 1).fetch(memory.r.at[band], last_use=True)
         span.output(chunk.d_out, band, 1).fetch(memory.d_out.at[band], last_use=True)
 
-    for end in chunk.ends:
-        pl.when(end.is_kept)(functools.partial(prefetch, end.states.at[end.place, span.head]))
-    strength = jnp.where(tokens() < span.length, compute_here(strength).astype(F32), 0.0)
-    beta = jnp.where(tokens() < span.length, span.beta(strength), 0.0) * length * length
-    memory.set_numbers(BETA, beta)
-    keys, queries = decays.pairs()
-    queries = narrow(queries, F16) * columns_between(tokens(), TILE)
-    solution, reciprocal = solve(memory, keys, beta), lax.square(lax.rsqrt(length))
-    drain_fetches()
+    (strength, _), state_peaks = conclude(), [*_share_scales(chunk, scales)]
+    decays.prepare()
+    await_fetches()
+    queries, solution = _unpack(*memory.work)
     chunk.fetch_states(0, 0)
     decays.fetch(0)
-    writes = _scale(chunk, beta, scales, reciprocal, query_length)
+    writes = _scale(chunk, state_peaks)
 
     def find(band: jax.Array, total: jax.Array) -> jax.Array:
         def add(tile: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
@@ -82,6 +80,7 @@ def find_writes(chunk: Chunk, decays: Any, query_length: jax.Array, length: jax.
 
         predicted, probed = repeat(problem.key_tiles, add, [zeros(), zeros()])
         tiles, (since, to_end) = (memory.r.at[band], memory.d.at[band]), decays.by_token()
+        beta, reciprocal = memory.get_numbers(BETA), _reciprocal(memory)
         r = floats_of(tiles[0], problem.dtype) * by_row(reciprocal * writes.r[1])
         r -= unscaled(predicted, STATE, since * writes.r[1])
         put(tiles[0], r * by_row(beta))
@@ -101,7 +100,7 @@ def find_writes(chunk: Chunk, decays: Any, query_length: jax.Array, length: jax.
         put(tiles[1], d)
         return total + row_dots((r, d))
 
-    d_beta = repeat(problem.bands, find, zero_rows())
+    d_beta, length = repeat(problem.bands, find, zero_rows()), memory.get_numbers(KEY_LENGTH)
     d_beta *= (length * writes.r[0]) * (length * writes.d[0])
     if span.tokens.b is not None:
         d_beta *= problem.rule.beta_scale * sigmoid_slope(strength)
@@ -110,12 +109,22 @@ def find_writes(chunk: Chunk, decays: Any, query_length: jax.Array, length: jax.
     return writes
 
 
-def _scale(
-    chunk: Chunk, beta: jax.Array, scales: Any, reciprocal: jax.Array, query_length: jax.Array
-) -> Writes:
+def _unpack(first: Ref, second: Ref) -> tuple[jax.Array, list[jax.Array]]:
+    """From `Mixers.pairs`: the transpose of <Q, K>, and terms of -N - N^T, the smaller first."""
+    both, token = get(first, F16), tokens()
+    queries = both * columns_between(token, TILE)
+    head = (both - queries) + get_transposed(first, F16) * columns_between(token + 1, TILE)
+    return queries, [get(second, F16) + get_transposed(second, F16), head]
+
+
+def _reciprocal(memory: Memory) -> jax.Array:
+    return lax.square(lax.rsqrt(memory.get_numbers(KEY_LENGTH)))
+
+
+def _scale(chunk: Chunk, state_peaks: list[jax.Array]) -> Writes:
     """Chooses the scales, and brings dO to its own."""
-    problem, memory = chunk.problem, chunk.memory
-    factors = query_length * problem.rule.query_scale(problem.heads.K)
+    problem, memory, reciprocal = chunk.problem, chunk.memory, _reciprocal(chunk.memory)
+    factors = memory.get_numbers(QUERY_LENGTH) * problem.rule.query_scale(problem.heads.K)
 
     def measure(band: jax.Array, peaks: list[jax.Array]) -> list[jax.Array]:
         tiles = (get(x.at[band], problem.dtype) for x in (memory.r, memory.d_out))
@@ -123,7 +132,7 @@ def _scale(
 
     v, d_out = repeat(problem.bands, measure, [jnp.float32(0)] * 2)
     peaks = v * peak(reciprocal, layout=MMA.per_row), d_out * peak(factors, layout=MMA.per_row)
-    v, d_out, *states = memory.largest(*peaks, *_share_scales(chunk, scales))
+    v, d_out, *states = memory.largest(*peaks, *state_peaks)
     # A product with a state may be 16 times its peak, and the share of dO 64 times.
     state, gradient = (x * (2 * LEVEL * LENGTH * 8) for x in states)
     tops = jnp.maximum(v, state), jnp.maximum(d_out * (LENGTH * LENGTH * 8), gradient), d_out
@@ -134,7 +143,7 @@ def _scale(
         tile = memory.d_out.at[band]
         put(tile, floats_of(tile, problem.dtype) * by_row(factors * d_out_scale[1]))
 
-    return Writes(beta, r, d, d_out_scale, [fitting(x, 1.0) for x in states])
+    return Writes(r, d, d_out_scale, [fitting(x, 1.0) for x in states])
 
 
 def _state_rows(chunk: Chunk) -> list[jax.Array]:

@@ -3,7 +3,7 @@
 import jax
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import gather, scatter
+from pallas_kernels.mosaic.intrinsics import Index, gather, scatter
 from pallas_kernels.mosaic.layouts import MMA
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 
@@ -16,9 +16,10 @@ def park(ref: Ref, value: jax.Array) -> None:
     scatter(ref, place, value, place[1] >= 0, MMA.layout)
 
 
-def unpark(ref: Ref) -> jax.Array:
+def unpark(ref: Ref, rows: Index = TILE) -> jax.Array:
+    """With zeros past the first `rows`."""
     place = parked_at(*MMA.indices(SQUARE))
-    return gather(ref, place, place[1] >= 0, MMA.layout)
+    return gather(ref, place, place[1] < rows, MMA.layout)
 
 
 def parked_at(rows: jax.Array, columns: jax.Array) -> list[jax.Array]:

@@ -19,6 +19,7 @@ from jaxlib.mlir import ir
 
 from pallas_kernels.mosaic.compat import Ref, ref_type, store
 from pallas_kernels.mosaic.intrinsics import (
+    CACHE_LINE,
     SCALAR,
     Index,
     commit_smem,
@@ -90,6 +91,10 @@ class Window(NamedTuple):
         """Writes float32 in `MMA` as 16 bits. Each warp takes its rows through a `tile`'s."""
         sync_warp()
         put(tile, narrow(value, self.matrix.dtype))
+        self.send(tile)
+
+    def send(self, tile: Ref) -> None:
+        """Writes the bits that each warp has `put` in a tile."""
         sync_warp()
         bits = load(tile, OWN_LINES.layout, tile.dtype)
         self.write(lax.bitcast_convert_type(bits, self.matrix.dtype), OWN_LINES)
@@ -99,16 +104,16 @@ class Window(NamedTuple):
         columns = part(self.columns, number * TILE) if self.columns % TILE else TILE
         return self._replace(column=self.column + number * TILE, columns=columns)
 
-    def prefetch(self, widest: int | None = None) -> None:
-        """One warp starts moving up to 16 rows of 16-bit numbers into the L2 cache.
+    def prefetch(self, widest: int | None = None, threads: int = WARP) -> None:
+        """Starts moving a row for every two of the `threads` into the L2 cache.
 
         The window must have a row and a column. Unless its width is static, it is up to `widest`.
         """
-        lane = iota(WARP)
+        lane, lines = iota(threads), 2 * CACHE_LINE // self.matrix.dtype.itemsize
         row = self.row + jnp.minimum(lane >> 1, self.rows - 1)
-        for first in range(0, widest or self.columns, 2 * TILE):
-            column = jnp.minimum(first + (lane & 1) * (2 * TILE - 1), self.columns - 1)
-            prefetch_at(self.matrix, [row, self.column + column], per_thread(WARP))
+        for first in range(0, widest or self.columns, lines):
+            column = jnp.minimum(first + (lane & 1) * (lines - 1), self.columns - 1)
+            prefetch_at(self.matrix, [row, self.column + column], per_thread(threads))
 
     def fetch(self, smem: Ref, last_use: bool = False) -> None:
         """Starts copying the bits to a tile. `await_fetches` follows.

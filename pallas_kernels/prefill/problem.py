@@ -14,7 +14,7 @@ from pallas_kernels.mosaic.blocks import ROWS
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index
 from pallas_kernels.mosaic.launch import ceil_div
-from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, full
+from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, WARP, full
 from pallas_kernels.mosaic.target import is_live
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, trade_pairs
 from pallas_kernels.mosaic.windows import Window, part
@@ -122,12 +122,12 @@ class Span(NamedTuple):
         """KDA's gates, raw or ready-made."""
         return self._along_keys(self.gates[0], self.head * self.problem.heads.K)
 
-    def prefetch(self) -> None:
+    def prefetch(self, threads: int = WARP) -> None:
         """Starts moving what `prepare` reads into the L2 cache."""
         a, b = (Window(x, self.first, self.head, self.length, 1) for x in self.gates)
         gates = self.decays if self.problem.heads.kda else a
         for window in (gates, b, self.k, *[self.q] * self.problem.outputs):
-            window.prefetch()
+            window.prefetch(threads=threads)
 
     @property
     def gates(self) -> tuple[Ref, Ref]:
