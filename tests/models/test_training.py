@@ -79,12 +79,16 @@ def test_gradients_are_those_of_a_float64_loop(family):
     check(small_layer(family), SEGMENTS, "xla", 2e-5)
 
 
-@backends("xla", "mosaic", "mosaic-portable")
+def test_a_weights_gradient_is_not_added_up_in_bfloat16():
+    check(small_layer(size=16, dtype="bfloat16"), np.ones((8, 50), np.int32), "xla", 1e-2)
+
+
+@backends("mosaic", "mosaic-portable")
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
-def test_gradients_in_bfloat16(family, backend):
+def test_gradients_on_the_kernels(family, backend):
     ids = np.repeat(ints([1, 2, 0, 3], [3, 3, 4, 0]), [70, 3, 9, 118], axis=1)
-    # The rule's kernels may add 1% to what the roundings between the stages give XLA.
-    check(small_layer(family, 128, "bfloat16"), ids, backend, 1e-2 if backend == "xla" else 2e-2)
+    # The rule's kernels may add 1% to the 1% of the roundings between the stages.
+    check(small_layer(family, 128, "bfloat16"), ids, backend, 2e-2)
 
 
 def test_the_output_is_that_of_prefill():

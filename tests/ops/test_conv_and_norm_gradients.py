@@ -67,9 +67,13 @@ def test_the_conv_keeps_documents_apart(backend):
 
 
 @backends("xla", "interpret-portable", "mosaic")
-@pytest.mark.parametrize(("length", "width"), [(1, 2), (12, 7)])
-def test_the_conv_with_any_taps_and_channels(length, width, backend):
-    check_conv(np.ones((1, length), int), 131, width, "float32", False, None, backend)
+def test_the_conv_with_more_taps_than_it_loads_ahead(backend):
+    check_conv(np.ones((1, 8), int), 131, 7, "float32", False, None, backend)
+
+
+@backends("xla", "mosaic")
+def test_the_conv_of_one_token(backend):
+    check_conv(ints([1]), 131, 2, "float32", False, None, backend)
 
 
 @on_a_gpu

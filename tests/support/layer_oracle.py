@@ -69,10 +69,10 @@ def layer(x, given, weights):
     g = -rate * softplus(raw) if bound is None else bound * (rate * raw).sigmoid()
     beta = given.beta_scale * project("b_proj").sigmoid()[..., None, None]
     state, out = x.new_zeros(HV, V, K), []
-    for t in range(T):
-        state = state * g[t].exp()
-        state = state + beta[t] * (v[t].reshape(HV, V, 1) - state @ k[t]) @ k[t].mT
-        out.append((state @ q[t])[..., 0] * K**-0.5)
+    for q_t, k_t, v_t, g_t, beta_t in zip(q, k, v.reshape(T, HV, V, 1), g, beta, strict=True):
+        state = state * g_t.exp()
+        state = state + beta_t * (v_t - state @ k_t) @ k_t.mT
+        out.append((state @ q_t)[..., 0] * K**-0.5)
     z, options = project("z_proj").reshape(T, HV, V), (given.eps, given.activation)
     normed = norm(torch.stack(out), z, weights["norm_weight"], None, *options)
     return normed.flatten(1) @ weights["out_proj"]
