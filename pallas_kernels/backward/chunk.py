@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.layouts import F32, I32, MMA, THREADS, WARP, floats, 
 from pallas_kernels.mosaic.patterns import columns_between
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import fitting
-from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.products.tile_products import finish
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, peak, put, tiles
@@ -30,8 +30,6 @@ from pallas_kernels.prefill.problem import F16, Problem, Span
 
 #: It leaves float16 room below for a key times its decay, and above for the product of two.
 LENGTH = 16.0
-#: A stronger log decay counts as this. What it leaves of the state is far below float32's rounding.
-STRONGEST = -30.0
 #: The rows of `Memory.numbers`. Of q and of k, the factor that each lacks and the power of two
 #: that scaled it. Then the scaled beta, and for GDN its G and two sums for its gradient.
 NUMBERS = QUERY_LENGTH, KEY_LENGTH, QUERY_GAIN, KEY_GAIN, BETA, SUMS, NET, PASSING = range(8)
@@ -62,9 +60,14 @@ class Memory(NamedTuple):
     column_sums: Ref = None
 
     @classmethod
-    def for_mixers(cls, problem: Problem) -> "Memory":
-        matrices = (tiles(*counts, dtype=F16) for counts in ((2, problem.key_tiles), (2,), ()))
-        return cls(*matrices, floats(len(NUMBERS), TILE), floats(4, WARPS), plgpu.SMEM((8,), I32))
+    def for_mixers(cls, problem: Problem, *stack: int) -> "Memory":
+        counts = (2, problem.key_tiles), (2,), ()
+        rest = (
+            floats(*stack, len(NUMBERS), TILE),
+            floats(*stack, 4, WARPS),
+            plgpu.SMEM((*stack, 8), I32),
+        )
+        return cls(*(tiles(*stack, *x, dtype=F16) for x in counts), *rest)
 
     @classmethod
     def for_gradients(cls, problem: Problem) -> "Memory":
@@ -91,7 +94,7 @@ class Memory(NamedTuple):
             return list(peaks)
         sync()
         for i, x in enumerate(peaks):
-            self.peaks[i, own_warp()] = x
+            self.peaks[i, own_warp() & (WARPS - 1)] = x
         sync()
         fours = ([self.peaks[i, warp] for warp in range(WARPS)] for i in range(len(peaks)))
         return [jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)) for a, b, c, d in fours]
@@ -180,7 +183,7 @@ class Chunk(NamedTuple):
 
         def conclude() -> tuple[jax.Array, jax.Array]:
             inside, length = tokens() < span.length, self.memory.get_numbers(KEY_LENGTH)
-            strength = jnp.where(inside, compute_here(gate).astype(F32), 0.0)
+            strength = jnp.where(inside, gate.astype(F32), 0.0)
             beta = jnp.where(inside, span.beta(strength), 0.0) * length * length
             self.memory.set_numbers(BETA, beta)
             return strength, beta
@@ -188,11 +191,11 @@ class Chunk(NamedTuple):
         return conclude
 
     def fetch_states(self, band: Index, tile: Index, last_use: bool = False) -> None:
-        """Once every warp is done with the last ones. There is nothing to fetch past the ends."""
+        """Once every warp is done with the last ones. A negative number fetches nothing."""
         problem = self.problem
         sync()
 
-        @pl.when(jnp.asarray(band < problem.bands) & (tile < problem.key_tiles))
+        @pl.when(jnp.asarray(band >= 0) & (tile >= 0))
         def _inside() -> None:
             for i, end in enumerate(self.ends):
                 rows = jnp.where(end.is_kept, part(problem.heads.V, band * TILE), 0)

@@ -10,7 +10,6 @@ from pallas_kernels.backward.chunk import (
     BETA,
     NET,
     PASSING,
-    STRONGEST,
     SUMS,
     Chunk,
     Scale,
@@ -34,7 +33,7 @@ from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E
-from pallas_kernels.prefill.problem import F16
+from pallas_kernels.prefill.problem import F16, STRONGEST
 
 
 @dataclasses.dataclass
@@ -102,7 +101,7 @@ class Decays:
 
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
         """From the states' `parts`, begins a tile of dq and of dk. Also gives the next `sums`."""
-        self.chunk.fetch_states(0, tile + 1, last_use=True)
+        self.chunk.fetch_states(self.chunk.problem.bands - 1, tile - 1, last_use=True)
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
         q, k = memory.q.at[tile], memory.k.at[tile]
         own = floats_of(k)

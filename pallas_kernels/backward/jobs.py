@@ -1,5 +1,6 @@
 """Deals the chunks out to blocks that stay. A job is a key head's chunk, with its value heads."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from pallas_kernels.common.sequences import chunk_capacity
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, sync
-from pallas_kernels.mosaic.launch import Count, launch, shared_bytes, unravel
+from pallas_kernels.mosaic.launch import Count, launch, shared_bytes, unravel, warpgroup
 from pallas_kernels.mosaic.layouts import I32
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.windows import await_fetches
@@ -23,9 +24,6 @@ from pallas_kernels.mosaic.words import read_words, write_words
 from pallas_kernels.prefill.problem import Batch, Problem, Span
 from pallas_kernels.prefill.queue import INTERPRETED_SMS
 from pallas_kernels.spec import CHUNK, Array, Device, Kept, ReadyTokens
-
-#: An SM has the registers for so many blocks.
-MOST_BLOCKS = 2
 
 
 class Job(NamedTuple):
@@ -80,16 +78,15 @@ class Work(NamedTuple):
         return Chunk(given, self.d_out, found, ends, self.mixers, memory)
 
 
-def blocks_per_sm(memory: Memory, device: Device) -> int:
-    """The driver takes 1 KiB for each block, and Mosaic another."""
+def count_per_sm(memory: Memory, device: Device) -> int:
+    """How often it fits. The driver takes 1 KiB for each block, and Mosaic another."""
     return (device.smem_bytes + 1024) // (shared_bytes(memory) + 2048)
 
 
-def count_blocks(problem: Problem, memory: Memory) -> int:
-    device = target.current().device
-    sms = INTERPRETED_SMS if target.interpreting() else device.sms
+def count_blocks(problem: Problem, per_sm: int) -> int:
+    sms = INTERPRETED_SMS if target.interpreting() else target.current().device.sms
     jobs = chunk_capacity(problem.tokens, problem.sequences, CHUNK) * problem.heads.H
-    return min(jobs, sms * min(blocks_per_sm(memory, device), MOST_BLOCKS))
+    return min(jobs, sms * per_sm)
 
 
 def run_jobs(
@@ -98,11 +95,19 @@ def run_jobs(
     memory: Memory,
     serve: Callable[[Work, Memory, Job], None],
     blocks: int,
-    **options: Any,
+    name: str,
 ) -> tuple[Array, ...]:
-    """A job is `serve`d with its q and k scaled, and with the `upcoming` one known."""
+    """A job is `serve`d with its q and k scaled, and with the `upcoming` one known.
+
+    With a stack of `memory`, a block has a warpgroup for each, which takes jobs of its own.
+    """
+    stack = memory.spare.shape[:-2]
+    groups = math.prod(stack)
 
     def body(block: jax.Array, work: Work, memory: Memory, blocks: Count) -> None:
+        if stack:
+            memory = jax.tree.map(lambda x: x.at[warpgroup(groups)], memory)
+            block, blocks = block + blocks * warpgroup(groups), blocks * groups
         await_inputs()
         work = work if work.sums is None else work._replace(sums=work.sums.at[block])
         packing = work.batch.packing
@@ -132,4 +137,4 @@ def run_jobs(
 
         lax.while_loop(lambda index: index < count + blocks, turn, block.astype(I32))
 
-    return launch(body, work, memory, Live(blocks), blocks=blocks, **options)
+    return launch(body, work, memory, Live(blocks), name=name, blocks=blocks, warpgroups=groups)

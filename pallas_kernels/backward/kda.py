@@ -17,7 +17,6 @@ from jax import lax
 
 from pallas_kernels.backward.chunk import (
     BETA,
-    STRONGEST,
     Chunk,
     Scale,
     Writes,
@@ -48,7 +47,7 @@ from pallas_kernels.mosaic.products.tile_products import compute_here, finish
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E
-from pallas_kernels.prefill.problem import F16
+from pallas_kernels.prefill.problem import F16, STRONGEST
 
 LEVELS = 6
 #: A write that is stronger than this along an earlier key magnifies the rounding of the pairs.
@@ -141,7 +140,7 @@ class Decays:
 
         dq, dk, net = repeat(LEVELS, add_level, (dq, later + earlier, net))
         sums = self._write_tile(tile, net, scale, sums)
-        self.chunk.fetch_states(0, tile + 1, last_use=True)
+        self.chunk.fetch_states(self.chunk.problem.bands - 1, tile - 1, last_use=True)
         own = by_row(self._own)
         return dq + floats_of(k) * own, dk + floats_of(q) * own, sums
 

@@ -6,7 +6,7 @@ from typing import Any
 from pallas_kernels.backward.chunk import Memory
 from pallas_kernels.backward.chunks import find_gradients
 from pallas_kernels.backward.documents import Documents
-from pallas_kernels.backward.jobs import Work, blocks_per_sm
+from pallas_kernels.backward.jobs import Work, count_per_sm
 from pallas_kernels.backward.mixers import find_mixers
 from pallas_kernels.backward.scans import Places, scan
 from pallas_kernels.prefill import chunked
@@ -29,7 +29,7 @@ def obstacle(
         return reason
     problem = Problem.of(tokens, initial_state, initial_state, rule)
     back, memory = dataclasses.replace(problem, retreats=True), Memory.for_gradients(problem)
-    if keeps and not (blocks_per_sm(memory, device) and Pipeline.of(back, device, True)):
+    if keeps and not (count_per_sm(memory, device) and Pipeline.of(back, device, True)):
         sizes = f"K = {problem.heads.K} and V = {problem.heads.V}"
         return f"the gradients of a chunk at {sizes} do not fit in shared memory"
     return None

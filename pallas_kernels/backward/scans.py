@@ -1,6 +1,7 @@
 """Takes the states through their documents, or their gradients back, and keeps one for a chunk."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +118,11 @@ class _Writer:
         windows = self.problem.band(self.results.states.at[place, self.job.head], self.band)
         for window, x in zip(windows, band.tiles, strict=True):
             window.write_through(self.tile, x * inverse)
-        row = self.band * TILE + iota(TILE, MMA.per_row)
-        scales, inside = full((TILE,), scale * band.scale, MMA.per_row), row < self.problem.heads.V
-        scatter(self.results.scales.at[place, self.job.head], [row], scales, inside, MMA.per_row)
+        scales = self.results.scales.at[place, self.job.head]
+        row, values = iota(TILE, MMA.per_row), full((TILE,), scale * band.scale, MMA.per_row)
+        for half in (0, TILE // 2):  # The interpreter's `scatter` rewrites all that it is given.
+            own = scales.at[pl.ds(first := self.band * TILE + half, TILE // 2)]
+            write = functools.partial(
+                scatter, own, [row - half], values, row & 32 == half, MMA.per_row
+            )
+            pl.when(first < self.problem.heads.V)(write)

@@ -28,7 +28,11 @@ MOST_RESIDUAL = 2.0**-10
 def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two terms of -N. B is what `pairs` has below its diagonal."""
     (first, second), token = memory.work, tokens()
-    identity, by_column = columns_between(token, token + 1), narrow(memory.by_column(BETA), F16)
+
+    def factors() -> tuple[jax.Array, jax.Array]:
+        return columns_between(token, token + 1), narrow(memory.by_column(BETA), F16)
+
+    identity, by_column = factors()
 
     def join(level: jax.Array, negative: jax.Array) -> jax.Array:
         put(second, identity + negative * halves_by_row(beta))
@@ -48,6 +52,7 @@ def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> tuple[jax.Array,
         residual = narrow(-multiply(*terms, start=pairs + head.astype(F32)), F16) * lower
         put(second, residual)
         publish()
+        identity, by_column = factors()  # Anew, which spares registers.
         [worst] = memory.largest(peak_of_halves(residual * by_column))
         tail = narrow(multiply((identity + head * by_column, second)), F16)
         sync()

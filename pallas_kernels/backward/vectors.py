@@ -1,11 +1,9 @@
 """The gradients of q, k and the gate, from a value head's `Writes`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.chunk import (
     BETA,
@@ -29,20 +27,16 @@ from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.problem import F16
 
 
-def add_head(
-    chunk: Chunk,
-    decays: Any,
-    writes: Writes,
-    sums: Ref,
-    is_first: Any,
-    near_the_end: Callable[[], None],
-) -> None:
-    """Tiles have the scale of the pairs' gradients, so that products with those can add to them."""
+def add_head(chunk: Chunk, decays: Any, writes: Writes, sums: Ref, is_first: Any) -> None:
+    """Tiles have the scale of the pairs' gradients, so that products with those can add to them.
+
+    It takes the states' tiles last first, as they are likeliest to be in the caches.
+    """
     (scale, inverse), of_gate = decays.find_pairs(writes)
     scale, tiles = scale * writes.r[0], chunk.problem.key_tiles
 
-    def add(tile: jax.Array, of_gate: Any) -> Any:
-        pl.when(tile == tiles - 1)(near_the_end)
+    def add(i: jax.Array, of_gate: Any) -> Any:
+        tile = tiles - 1 - i
         parts = _through_states(chunk, decays, writes, tile, inverse)
         *begun, of_gate = decays.add_pairs(tile, scale, of_gate, *parts)
         add_gradients(sums, tile, begun, scale, is_first)
@@ -61,8 +55,8 @@ def _through_states(
     def shares(band: jax.Array, layout: Any) -> list[jax.Array]:
         return [memory.band_scales(i, band, layout) * x for i, (_, x) in enumerate(writes.states)]
 
-    def add(band: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
-        *sums, held = carry
+    def add(i: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+        (*sums, held), band = carry, chunk.problem.bands - 1 - i
         factors = [MMA.columns(narrow(x, F16), SQUARE) for x in shares(band, MMA.per_column)]
         lefts = compute_here([get(x.at[band], F16) * factors[i] for x, i in sources])
         pairs = zip(lefts, (states[i] for _, i in sources), strict=True)
@@ -70,7 +64,7 @@ def _through_states(
         sums = finish([begin(pair, start=x) for pair, x in zip(pairs, sums, strict=True)])
         both = halves_by_row(jnp.multiply(*shares(band, MMA.per_row)))
         held += get(states[0], F16) * get(states[1], F16) * both
-        chunk.fetch_states(band + 1, tile, last_use=True)
+        chunk.fetch_states(band - 1, tile, last_use=True)
         return [*sums, held]
 
     start = [*(zeros() for _ in sources), full(SQUARE, 0, MMA.layout, F16)]

@@ -71,8 +71,12 @@ def find_writes(chunk: Chunk, decays: Any) -> Writes:
             second = begin(*((x, gradient) for x in late), start=sums[1], transposed=True)
             sums, wraps = finish([first, second]), tile + 1 == problem.key_tiles
             upcoming = jnp.where(wraps, 0, tile + 1)
-            chunk.fetch_states(jnp.where(band + wraps < problem.bands, band + wraps, 0), upcoming)
-            pl.when(band + wraps < problem.bands)(lambda: decays.fetch(upcoming))
+
+            @pl.when(band + wraps < problem.bands)
+            def _fetch_next() -> None:
+                chunk.fetch_states(band + wraps, upcoming)
+                decays.fetch(upcoming)
+
             return sums
 
         def unscaled(x: jax.Array, which: int, factors: jax.Array) -> jax.Array:

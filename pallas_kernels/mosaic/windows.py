@@ -95,9 +95,11 @@ class Window(NamedTuple):
 
     def send(self, tile: Ref) -> None:
         """Writes the bits that each warp has `put` in a tile."""
+        if interpreting():
+            self.write(lax.bitcast_convert_type(tile[...], self.matrix.dtype))
+            return
         sync_warp()
-        bits = load(tile, OWN_LINES.layout, tile.dtype)
-        self.write(lax.bitcast_convert_type(bits, self.matrix.dtype), OWN_LINES)
+        self.run_copy(_send_ptx, tile, TILE_TYPE, writes=True)
 
     def tile(self, number: Index) -> "Window":
         """One of those that lie side by side in a window of static width."""
@@ -216,4 +218,23 @@ def _fetch_ptx(last_use: bool, stride: int) -> str:
             setp.gt.and.s32 p, t, {row}, some; selp.b32 size, 16, 0, p;
             add.s64 offset, source, {row * stride};
             cp.async.cg.shared.global{hint} [target + {row * 128}], [offset], 16, size{policy};"""
+    return f"{{ {ptx} }}"
+
+
+def _send_ptx(stride: int) -> str:
+    """The reverse, but a warp moves its own 16 rows, four at a time."""
+    ptx = f"""
+        .reg .b32 row, piece, t, near<2>, w<16>; .reg .b64 far; .reg .pred some, p;
+        mov.b32 t, %tid.x; and.b32 piece, t, 7; bfe.u32 row, t, 3, 2; xor.b32 near0, row, piece;
+        bfe.u32 t, t, 5, 2; mad.lo.s32 row, t, 16, row; mad.lo.s32 t, row, 8, near0;
+        mad.lo.s32 near0, t, 16, $1; xor.b32 t, t, 4; mad.lo.s32 near1, t, 16, $1;
+        shl.b32 piece, piece, 3; setp.lt.s32 some, piece, $5;
+        add.s32 t, row, $2; mad.wide.s32 far, t, {stride}, $0;
+        add.s32 t, piece, $3; mad.wide.s32 far, t, 2, far; sub.s32 t, $4, row;"""
+    words = [f"{{w{i}, w{i + 1}, w{i + 2}, w{i + 3}}}" for i in range(0, 16, 4)]
+    for i, x in enumerate(words):
+        ptx += f"ld.shared.v4.b32 {x}, [near{i % 2} + {512 * i}];"
+    for i, x in enumerate(words):
+        ptx += f"""setp.gt.and.s32 p, t, {4 * i}, some;
+            @p st.global.v4.b32 [far + {4 * i * stride}], {x};"""
     return f"{{ {ptx} }}"

@@ -38,10 +38,6 @@ from pallas_kernels.prefill.stage import DECAY, KEY, VALUE, Stage
 
 #: Log decays are kept times this, so that float16 holds the weakest.
 GAIN = 256.0
-#: A stronger log decay counts as this. What it leaves of the state is far below float32's rounding.
-STRONGEST = -20.0
-#: exp of this, and of its negative, leave bfloat16 a margin.
-WIDEST = 80.0
 #: log2(1 + y) / y for y from 0 to 1, to 6e-5. The highest power comes first.
 LOGARITHM = 0.059652, -0.227122, 0.441902, -0.716988, 1.442613
 
@@ -59,7 +55,7 @@ def begin_pairs(span: Span, stage: Stage) -> Callable[[], Pairs]:
 
 
 def _pairs(span: Span, stage: Stage, beta: jax.Array, A_log: Any) -> Pairs:
-    problem, gentle = span.problem, -_strongest(span) * STEP <= WIDEST
+    problem, gentle = span.problem, span.problem.is_gentle
     g, (row, column) = Strip(stage.to_state), STRIP.indices(BLOCK)
     strips = [stage.k, stage.q][: 1 + problem.outputs]
     _activate(span, g, A_log)
@@ -141,14 +137,9 @@ def _unit(problem: Problem, strip: Strip) -> jax.Array:
     return unit_scale(problem, diagonal(squares))
 
 
-def _strongest(span: Span) -> float:
-    bound = None if span.tokens.A_log is None else span.problem.rule.lower_bound
-    return STRONGEST if bound is None else max(bound, STRONGEST)
-
-
 def _activate(span: Span, g: Strip, A_log: Any) -> None:
     """Leaves the log decays in `g`, in base 2 and times GAIN."""
-    window, strongest = span.decays, F16(_strongest(span) * LOG2_E * GAIN)
+    window, strongest = span.decays, F16(span.problem.strongest * LOG2_E * GAIN)
 
     def activate(first: Index, _: None) -> None:
         if window.matrix.dtype == F32:

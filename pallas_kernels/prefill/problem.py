@@ -23,6 +23,10 @@ from pallas_kernels.spec import Array, Heads, ReadyTokens, Rule, Saves, Tokens, 
 F16, STEP = jnp.float16, ROWS
 #: What a sequence starts from: its slot's state, zeros, or NaN because its offsets are unsound.
 RESUMED, FRESH, UNSOUND = range(3)
+#: A stronger log decay counts as this. What it leaves of the state is far below float32's rounding.
+STRONGEST = -20.0
+#: exp of this, and of its negative, leave bfloat16 a margin.
+WIDEST = 80.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Problem:
     dtype: Any
     rule: Rule
     may_reflect: bool
+    #: The strongest log decay that KDA's gate can have, or counts as having.
+    strongest: float
     #: Whether the final states go to the pool.
     updates: bool = True
     #: Whether it finds a `Summary` of its steps, last first. Then q is not read.
@@ -50,7 +56,14 @@ class Problem:
         updates: bool = True,
     ) -> "Problem":
         sizes = Heads.of(tokens, pool), tokens[0].shape[0], slots.shape[0]
-        return cls(*sizes, tokens[0].dtype, rule, rule.may_reflect(tokens.b is not None), updates)
+        bound = None if tokens.A_log is None else rule.lower_bound
+        strongest = STRONGEST if bound is None else max(bound, STRONGEST)
+        may_reflect = rule.may_reflect(tokens.b is not None)
+        return cls(*sizes, tokens[0].dtype, rule, may_reflect, strongest, updates)
+
+    @property
+    def is_gentle(self) -> bool:
+        return -self.strongest * STEP <= WIDEST
 
     @property
     def outputs(self) -> bool:

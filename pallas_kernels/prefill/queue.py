@@ -64,7 +64,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, workers: int) -> "Sizes":
         sms = INTERPRETED_SMS if target.interpreting() else target.current().device.sms
-        return cls(sms, problem.heads.HV, problem.bands, workers, 1 + problem.heads.kda)
+        senders = 1 if not problem.heads.kda else 2 if problem.is_gentle else 3
+        return cls(sms, problem.heads.HV, problem.bands, workers, senders)
 
 
 class Queue(NamedTuple):
