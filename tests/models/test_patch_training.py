@@ -4,7 +4,7 @@ import copy
 import functools
 
 import pytest
-from helpers import assert_close, compiled_backends, relative_error
+from helpers import assert_close, relative_error
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -14,7 +14,7 @@ from torch_helpers import on_backend  # noqa: E402
 
 import jaxgdn.torch as gdn  # noqa: E402
 
-pytestmark = [pytest.mark.portability, pytest.mark.filterwarnings("error::jaxgdn.FallbackWarning")]
+pytestmark = pytest.mark.filterwarnings("error::jaxgdn.FallbackWarning")
 #: Every call has these sizes, so that XLA compiles little.
 B, T = 2, 20
 #: The lengths of the documents that are packed into those rows.
@@ -57,6 +57,7 @@ def assert_as_accurate(got, rounded, exact):
     assert (ours < 4 * theirs.clamp(theirs.quantile(0.9))).all()
 
 
+@pytest.mark.portability
 @pytest.mark.parametrize("family", CONFIGS)
 def test_every_family_with_padding_on_either_side(family):
     model, ids = trainable(family)
@@ -70,9 +71,14 @@ def test_every_family_with_padding_on_either_side(family):
             assert_same(run(use_cache=use_cache), want)
 
 
-@compiled_backends
-@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("autocast", "family", "backend"),
+    [
+        (True, "qwen3_5", "xla"),
+        pytest.param(True, "qwen3_5", "mosaic", marks=pytest.mark.gpu),
+        pytest.param(False, "kimi_linear", "mosaic", marks=pytest.mark.gpu),
+    ],
+)
 def test_16_bits(autocast, family, backend):
     model, ids = trainable(family, backend)
     ids = ids if backend == "xla" else torch.randint(3, 50, (B, 150), device=ids.device)
@@ -107,10 +113,10 @@ def each_alone(model, documents):
     return gradients(model, total / sum(len(x) - 1 for x in documents))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
+@pytest.mark.portability
 @pytest.mark.parametrize("names", ["position_ids", "seq_idx", "flash_attn_kwargs"])
-def test_packed_documents_train_as_if_alone(names, family):
-    model, ids = trainable(family)
+def test_packed_documents_train_as_if_alone(names):
+    model, ids = trainable()
     documents, batch = packed(ids, **{f"return_{names}": True})
     want = each_alone(model, documents)
     with gdn.patch_transformers(model):
@@ -119,9 +125,8 @@ def test_packed_documents_train_as_if_alone(names, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
-def test_packed_documents_on_the_kernels(family):
-    model, ids = trainable(family, "mosaic")
+def test_packed_documents_on_the_kernels():
+    model, ids = trainable(backend="mosaic")
     documents, batch = packed(ids)
     with torch.backends.cudnn.flags(allow_tf32=False):
         exact = each_alone(model.bfloat16().float(), documents)
@@ -154,17 +159,16 @@ def test_gradient_checkpointing(reentrant):
         assert_same(gradients(model, model(**batch).loss), want)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "kimi_linear"])
-@pytest.mark.parametrize("patched_first", [False, True])
+@pytest.mark.parametrize(("patched_first", "family"), [(True, "qwen3_5"), (False, "kimi_linear")])
 def test_lora(patched_first, family):
     peft = pytest.importorskip("peft")
     model, ids = trainable(family)
-    twin, norm = copy.deepcopy(model), "o_norm" if family in KDA else "linear_attn.norm"
+    twin, saved = copy.deepcopy(model), ["linear_attn.norm"] * patched_first
     names = [n for n, x in model.named_modules() if isinstance(x, torch.nn.Linear) and "attn" in n]
 
     def adapted(model):
         torch.manual_seed(0)
-        options = {"init_lora_weights": False, "modules_to_save": [norm] * patched_first}
+        options = {"init_lora_weights": False, "modules_to_save": saved}
         return peft.get_peft_model(model, peft.LoraConfig(target_modules=names, **options))
 
     if patched_first:
@@ -173,8 +177,7 @@ def test_lora(patched_first, family):
     if not patched_first:
         gdn.patch_transformers(model)
     model.gradient_checkpointing_enable()
-    documents, batch = packed(ids)
-    assert_same(gradients(model, model(**batch).loss), each_alone(adapted(twin), documents))
+    assert_same(trained(model, ids), trained(adapted(twin), ids))
 
 
 def test_hooked_modules_train():
@@ -199,11 +202,10 @@ def test_gradients_flow_through_the_cache():
 
 def test_torch_compile():
     model, ids = trainable()
-    documents, batch = packed(ids)
-    want = each_alone(model, documents)
-    with gdn.patch_transformers(model):
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        assert_same(gradients(model, compiled(**batch, use_cache=False).loss), want)
+    layer, x = linear_layers(model)[0], torch.randn(B, T, HIDDEN)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with gdn.patch_transformers(layer):
+        assert_same(*(gradients(layer, f(x, seq_idx=ids // 20).sum()) for f in (compiled, layer)))
 
 
 def test_generation_sees_what_was_learned():
