@@ -37,6 +37,8 @@ NARROW = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 1024, "hea
 WIDE = {"vocab_size": 8192, "hidden_size": 2560, "intermediate_size": 9216, "head_dim": 256}
 #: transformers takes only the recurrence from FLA. This also has FLA's conv and gated norm.
 ALL_OF_FLA = "fla-whole"
+#: What the other processes have not compiled of FLA by then is left to its autotuner.
+COMPILE_SECONDS = 70
 
 
 def build(sizes: dict[str, int], layers: int = 4) -> Any:
@@ -174,7 +176,8 @@ def main() -> None:
                 file=sys.stderr,
             )
         for process in compilers:
-            process.join()
+            process.join(max(0, start + COMPILE_SECONDS - time.monotonic()))
+            process.kill()
         if part != "loss":
             autotune.tune_in_turns(contextlib.nullcontext)
             results["rows"] = []
