@@ -159,8 +159,13 @@ def test_autocast_casts_q_k_and_v(backend):
     assert_equal(case.gradients(results), want)
 
 
-def test_a_second_derivative_raises():
+def test_a_second_derivative_and_torch_func_raise():
     case = Case("xla")
+    for transform in (torch.func.grad, torch.func.vmap):
+        with pytest.raises(RuntimeError):
+            transform(lambda x: case.rule(x[0] * case.leaves[0], *case.leaves[1:])[0].sum())(
+                torch.ones(1, 1)
+            )
     [d_q] = torch.autograd.grad(case.rule()[0].sum(), case.leaves[0], create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         (d_q.sum() + case.leaves[1].sum()).backward()
@@ -205,6 +210,12 @@ def test_flas_function(packed, backend):
         backend=backend,
     )
     case.check((out.view_as(tokens[2]), final.mT))
+
+
+def test_flas_offsets_are_checked_in_training_too():
+    tokens = Case("xla", B=1).leaves[:5]
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        gdn.fla_chunk_gated_delta_rule(*tokens, cu_seqlens=torch.tensor([0, 50, 40, 70]))
 
 
 def norm_operands(backend):

@@ -7,6 +7,7 @@ from jaxgdn._core import backends, contracts
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.differentiable import Differentiable
 from jaxgdn._core.operation import Operation
+from jaxgdn._ops import faults
 from jaxgdn._ops.recurrent import rule_reference as xla
 from pallas_kernels.backward import passes
 from pallas_kernels.spec import (
@@ -79,14 +80,14 @@ def _gradients(xp: Any, operands: Sequence[Any], results: Sequence[Any]) -> list
     return [*vectors, g, *strengths, *sums, state, None, None]
 
 
-def _operation(name: str, contract: Any, kernel: Any, reference: Any) -> Operation:
+def _operation(name: str, contract: Any, kernel: Any, reference: Any, **more: Any) -> Operation:
     kernels = backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=passes.obstacle)
     plain = backends.xla(reference, deterministically=xla.row_by_row)
-    return Operation(name, contract, *kernels, plain)
+    return Operation(name, contract, *kernels, plain, **more)
 
 
 RULE = Differentiable(
-    _operation("gated_delta_rule", _forward, passes.forward, xla.forward),
+    _operation("gated_delta_rule", _forward, passes.forward, xla.forward, faults=[faults.offsets]),
     _operation("gated_delta_rule_backward", _backward, passes.backward, xla.backward),
     2,
     _gradients,
