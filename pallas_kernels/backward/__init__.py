@@ -11,7 +11,8 @@ exp(G_last - G) written as E:
     d<Q, K> = dO (beta R)^T,    d<K, K> = -(beta D) (beta R)^T
     dQ = exp(G) dO S + (by the pairs),    dK = E (beta R) P - exp(G) (beta D) S + (by the pairs)
 
-Here <K, K> is strictly lower. `solve` inverts it, `writes` finds R and D, and `vectors` the rest.
+Here <K, K> is strictly lower. The kernel of the `mixers` inverts it. In that of the `chunks`,
+`writes` finds R and D, and `vectors` the rest. `gdn` and `kda` have all that involves the decays.
 R and D are found again from the rounded S and P, and not taken from the scans. So that rounding is
 only a small change of a chunk's ends, and cannot upset sums whose terms cancel.
 

@@ -67,7 +67,7 @@ class Memory(NamedTuple):
             floats(*stack, 4, WARPS),
             plgpu.SMEM((*stack, 8), I32),
         )
-        return cls(*(tiles(*stack, *x, dtype=F16) for x in counts), *rest)
+        return cls(*(*(tiles(*stack, *x, dtype=F16) for x in counts), *rest))
 
     @classmethod
     def for_gradients(cls, problem: Problem) -> "Memory":

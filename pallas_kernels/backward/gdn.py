@@ -142,7 +142,7 @@ class Decays:
                 slope, of_rate = gates.log_decay_slopes(a, *self._parameters(), g)
                 scatter(span.tokens.A_log, place, dg * of_rate, inside, LANES)
                 dg *= slope
-            scatter(span.tokens.g, place, dg, inside, LANES)
+            scatter(span.gates[0], place, dg, inside, LANES)
 
     def _between(self) -> jax.Array:
         return jnp.exp2(-jnp.abs(by_row(self._sums()) - self.chunk.memory.by_column(SUMS)))

@@ -72,7 +72,7 @@ def backward(
     batch = documents.batch(as_matrices(tokens))
     mixers = find_mixers(problem, batch, places)
     found = find_gradients(
-        problem, Work(batch, places, mixers, back.tokens.v, (kept, Kept(*of_states)))
+        problem, Work(batch, places, mixers, back.tokens[2], (kept, Kept(*of_states)))
     )
     shaped = (x.reshape(*like.shape) for x, like in zip(found[:4], tokens, strict=False))
     return *shaped, found.beta if found.b is None else found.b, found.A_log, d_initial

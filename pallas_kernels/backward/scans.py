@@ -75,7 +75,7 @@ def scan(
     shape = kept_rows(problem.tokens, rows), HV, V, K
     kept = (Output(shape, F16), Output(shape[:3], F32)) if keeps else (None, None)
     last_states = Output(first_states.shape, F32)
-    results = Scanned(out, last_states, *kept, batch.dropped, places)
+    results = Scanned(out, last_states, kept[0], kept[1], batch.dropped, places)
     return whole(problem, batch, first_states, results, writer=_Writer)
 
 

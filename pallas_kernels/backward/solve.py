@@ -6,6 +6,8 @@ that block of (I - N beta) B (I - beta N). That is in float16, and Newton's meth
 error. Where keys repeat, the terms of a product with N cancel, and one term would not do.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -39,11 +41,11 @@ def solve(memory: Memory, pairs: jax.Array, beta: jax.Array) -> tuple[jax.Array,
         commit_smem()
         left = begin((identity + negative * by_column, first))
         mask = at_level(2 << level)
-        joins = narrow(multiply((narrow(*finish([left]), F16), second)), F16)
+        joins = narrow(multiply((narrow(finish([left])[0], F16), second)), F16)
         sync()
         return negative + joins * mask
 
-    def refine(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def refine(carry: Any) -> Any:
         count, head, tail = carry
         put(first, head := head + tail)
         commit_smem()

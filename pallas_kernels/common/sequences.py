@@ -149,7 +149,7 @@ def share(
     pl.loop(0, count)(lambda i: visit(start + part + i * parts))
 
 
-def chunk_capacity(tokens: int, sequences: int, chunk: int) -> int:
+def chunk_capacity(tokens: Any, sequences: Any, chunk: int) -> Any:
     """How many chunk numbers `first_chunk` can hand out."""
     return tokens // chunk + sequences
 

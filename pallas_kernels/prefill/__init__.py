@@ -22,5 +22,6 @@ Where even that is too coarse, `exact` does a step's work token by token.
 forms. In `whole` a job is a head of a sequence, and the blocks take the longest from a `queue`.
 A long one gets a crew of blocks, in which some prepare, and hand their steps through a `relay` to
 each `receiver`. `split` cuts a sequence into pieces that advance at once, after a `summary` of each
-and a `chain` of those have found their first states.
+and a `chain` of those have found their first states. For training, `retreat` takes the place of
+`advance`.
 """
