@@ -70,7 +70,7 @@ class Band(NamedTuple):
             top = jnp.maximum(written := largest * self.inverse, self.size.top * reach)
             growth = self.size.growth + jnp.where(written < LOWEST, HIGHEST, written)
             suits = (top < HIGHEST) & ((top >= LOWEST) | (top == 0)) & (growth <= MOST_GROWTH)
-            return suits & ((written >= FAINT) | (written == 0)), Size(top, growth)
+            return suits & ((written >= FAINT) | (top == 0)), Size(top, growth)
 
         return conclude
 

@@ -73,6 +73,18 @@ def test_a_chunk_of_reflections(kda, backend, optimised):
     check(inputs, backend)
 
 
+@backends("interpret", "mosaic")
+def test_a_state_and_a_gradient_that_only_fade(backend, optimised):
+    """With nothing written, they soon leave the range that float16 has at their first scale."""
+    inputs = inputs_of(1, 64, K=64, V=64, HV=1, decay=0.3)
+    d_out, d_final = random_cotangents(inputs)
+    inputs["v"][:], d_out[:] = 0, 0
+    got, want = run(inputs, (d_out, d_final), backend), expected(inputs, d_out, d_final)
+    assert_close_by_head(
+        *({x: y[x] for x in ("final_state", "initial_state")} for y in (got, want))
+    )
+
+
 @on_a_gpu
 @both_gates
 @pytest.mark.parametrize("raw", [False, True], ids=["ready", "raw"])
@@ -88,7 +100,8 @@ def test_every_decay_in_long_and_short_documents(raw, kda, backend):
 @backends("mosaic")
 @both_gates
 def test_repeated_keys_at_every_strength(kda, backend):
-    cases = [*itertools.product([0.5, 1, 1.5, 1.7, 2], [1e-4, 5])]
+    """At a beta of 1 and a strong decay, the gate's gradient is zero for all but one token."""
+    cases = [*itertools.product([0.5, 1.1, 1.5, 1.7, 2], [1e-4, 5]), (1, 1e-4)]
     beta, decay = map(list, zip(*cases, strict=True))
     inputs = inputs_of(1, 4096, V=64, H=len(cases), HV=len(cases), kda=kda, decay=decay)
     inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], beta
@@ -103,7 +116,14 @@ def test_repeated_keys_at_every_strength(kda, backend):
 def test_head_sizes(K, V, kda, backend):
     inputs = inputs_of(2, 150, K=K, V=V, HV=3, kda=kda, raw=True)
     inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in ("g", "beta")}
-    check(inputs, backend, lower_bound=-5.0 if kda else None, beta_scale=2.0)
+    cotangents, options = random_cotangents(inputs), {"lower_bound": -5.0 if kda else None}
+    got = run(inputs, cotangents, backend, beta_scale=2.0, **options)
+    want = expected(inputs, *cotangents, beta_scale=2.0, **options)
+    # At K = 256 a head's sums come to a hundredth of their terms, whose rounding is no smaller.
+    for name in () if kda else ("A_log", "dt_bias"):
+        error, terms = got.pop(name) - want[name], np.linalg.norm(want["g"], axis=(0, 1))
+        assert (abs(error) < 1e-2 * np.maximum(abs(want.pop(name)), terms / 2)).all()
+    assert_close_by_head(got, want)
 
 
 @backends("mosaic")

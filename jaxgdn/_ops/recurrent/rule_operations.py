@@ -60,10 +60,12 @@ def _backward(
 ) -> tuple[Result, Result, Result, Result, Result, Result | None, Result]:
     """Returns the gradients of q, k, v, g, beta or b, `A_log` and the first states.
 
-    That of `A_log` is each token's share of it. Padding has zeros.
+    That of `A_log` is each token's share of it. Padding has zeros. GDN's of g is float32, because
+    its sum is that of `dt_bias`, which may be far smaller than its terms.
     """
     contracts.dtype(d_out, (tokens.v.dtype_name,))
     q, k, v, g, strength = map(_like, (*tokens[:4], tokens.beta or tokens.b))
+    g = g if tokens.g.ndim == 3 else g._replace(dtype_name="float32")
     shares = Result(strength.shape, "float32") if tokens.A_log else None
     return q, k, v, g, strength, shares, _like(initial_state)
 

@@ -68,7 +68,8 @@ def backward(
         return forward(*operands, rule=rule, keeps=False, together=together)[:2]
 
     A_log = None if tokens.A_log is None else tokens.A_log.astype(F32)
-    _, pull_back = jax.vjp(outputs, tokens._replace(A_log=A_log), initial_state)
+    g = tokens.g if tokens.g.ndim == 3 else tokens.g.astype(F32)
+    _, pull_back = jax.vjp(outputs, tokens._replace(g=g, A_log=A_log), initial_state)
     d, d_initial = pull_back((d_out, d_final))
     strength = d.beta if d.b is None else d.b
     shares = None if A_log is None else jnp.zeros(strength.shape, F32).at[:1].set(d.A_log)
