@@ -22,7 +22,7 @@ MODULES = {
     **{name: f"{name}_speed" for name in ("serve", "transformers", "sglang", "vllm")},
     **{f"live_{name}": f"live.{name}" for name in ("speed", "start", "check")},
     **{f"live_vllm_{name}": f"live.{name} --engine vllm" for name in ("speed", "check")},
-    **{name: name for name in ("resources", "temporaries", "accuracy")},
+    **{name: name for name in ("resources", "temporaries", "accuracy", "transformers_training")},
     **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "serve")},
 }
 #: These parts repeat some selections, on another model of GPU than the rest. `[!d]` leaves out a

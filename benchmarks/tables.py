@@ -195,7 +195,7 @@ def training(library: str) -> str:
             case, name = cases.setdefault(label(row), {}), measured.library(row)
             case[name] = min(case.get(name, row), row, key=lambda x: x["us"])
     peers = [name for name in PEERS.values() if any(name in case for case in cases.values())]
-    xla = ["jaxgdn xla"] * (library == "JAX")
+    xla = ["jaxgdn xla"] * any("jaxgdn xla" in case for case in cases.values())
 
     def cells(row: Row | None) -> list[str]:
         return [time(row), f"{row['temporary_mib']:,.0f}" if row else ""]
@@ -211,6 +211,35 @@ def training(library: str) -> str:
     ]
     header = [x for subject in ("jaxgdn", *peers) for x in (subject, "MiB")]
     return markdown(gpu("training"), ["Case", *header, "Ratio", *["XLA"] * len(xla)], lines)
+
+
+@table
+def transformers_training() -> str:
+    names = {"torch": "Unpatched", "fla": "With FLA", "fla-whole": "With FLA's conv and norm too"}
+    names["jaxgdn"] = "`patch_transformers`"
+    rows = {row["library"]: row for row in load("transformers_training")["rows"]}
+    lines = [
+        [x, f"{rows[key]['ms']:.1f}", f"{rows[key]['peak_mib']:,}"] for key, x in names.items()
+    ]
+    return markdown(gpu("transformers_training"), ["Model", "A step, ms", "Peak MiB"], lines)
+
+
+@table
+def losses() -> str:
+    """Means over 20 steps."""
+    names = {"patched": "Patched", "unpatched": "Unpatched", "float32": "Unpatched, in float32"}
+    results, ends = load("transformers_training"), (20, 50, 100, 200)
+    gaps = results["largest_gaps_to_unpatched"]
+    lines = [
+        [
+            name,
+            *(f"{sum(results['losses'][key][end - 20 : end]) / 20:.3f}" for end in ends),
+            f"{gaps[key]:.3f}" if key in gaps else "",
+        ]
+        for key, name in names.items()
+    ]
+    header = ["Loss", *(f"To step {end}" for end in ends), "Largest gap in a step"]
+    return markdown(gpu("transformers_training"), header, lines)
 
 
 @table

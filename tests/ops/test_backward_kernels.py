@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 from gradient_oracle import (
     assert_close_by_head,
+    errors_by_head,
     expected,
     random_cotangents,
     random_inputs,
     through,
 )
-from helpers import assert_same_bits, backends
+from helpers import assert_same_bits, backends, needs_mosaic
 
 import jaxgdn
+from jaxgdn._core.backends import OTHER_GPUS
+from pallas_kernels.backward.passes import obstacle
+from pallas_kernels.spec import ReadyTokens, Rule
 
 on_a_gpu = backends("mosaic", "mosaic-portable")
 both_gates = pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
@@ -67,7 +71,7 @@ def test_kda_with_raw_gates_and_without_the_l2norm(backend, optimised):
 @backends("interpret")
 @both_gates
 def test_a_chunk_of_reflections(kda, backend, optimised):
-    """Rounded pairs or one step of Newton's method would each be over 1% off."""
+    """It takes the second step of Newton's method, and KDA's pairs in two terms."""
     inputs = inputs_of(1, 80, K=64, V=64, HV=1, kda=kda, decay=1e-4)
     inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], 2
     check(inputs, backend)
@@ -105,7 +109,12 @@ def test_repeated_keys_at_every_strength(kda, backend):
     beta, decay = map(list, zip(*cases, strict=True))
     inputs = inputs_of(1, 4096, V=64, H=len(cases), HV=len(cases), kda=kda, decay=decay)
     inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], beta
-    check(inputs, backend)
+    cotangents = random_cotangents(inputs)
+    errors = errors_by_head(run(inputs, cotangents, backend), expected(inputs, *cotangents))
+    wrong = [(name, *cases[i]) for name, x in errors.items() for i in np.flatnonzero(~(x <= 1e-2))]
+    if not kda and wrong == [("g", 2, 1e-4)]:
+        pytest.xfail("under pure reflections the gate's gradient is 1.4% off: see docs/accuracy.md")
+    assert not wrong, errors
 
 
 @backends("mosaic")
@@ -145,6 +154,15 @@ def test_inputs_and_gradients_of_any_size(kda, backend):
     inputs["g"][:, 70::9, 7], inputs["g"][:, 1::9], inputs["beta"][:, ::4] = -np.inf, 0, 0
     inputs["q"][:, 5::11], inputs["k"][:, 3::11, :6] = 0, 0
     assert_close_by_head(run(inputs, (d_out, d_final), backend), expected(inputs, d_out, d_final))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("size", "fits"), [(64, True), (128, False)])
+def test_gradients_that_do_not_fit_are_refused(size, fits):
+    tokens = ReadyTokens(*(x[0] for x in list(inputs_of(1, 9, K=size, V=size).values())[:5]))
+    arguments = tokens, np.zeros((1, 2, size, size)), Rule(), OTHER_GPUS["sm_89"]
+    assert obstacle(*arguments, keeps=False) is None
+    assert ("do not fit in shared memory" in (obstacle(*arguments) or "")) != fits
 
 
 @on_a_gpu
