@@ -312,9 +312,7 @@ def in_shard_map(way, mesh, manual):
 
 
 @both_ways
-@pytest.mark.parametrize(
-    ("kind", "manual"), [("auto", {"dp", "tp"}), ("explicit", {"dp"})], ids=str
-)
+@pytest.mark.parametrize(("kind", "manual"), [("auto", {"dp", "tp"}), ("explicit", {"dp"})])
 def test_nothing_is_gathered_in_shard_map(kind, manual, way, launches):
     mesh = mesh_of(kind)
     assert_divided(in_shard_map(way, mesh, manual), mesh, way, launches)
