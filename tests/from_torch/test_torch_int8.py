@@ -91,9 +91,9 @@ def test_no_prefill_is_compiled_for_the_8_bit_pool_itself(monkeypatch):
     pool, slots, cu, *tokens = tensors("xla", model.pool(7), ints(0), offsets(3), *model.tokens(3))
     cache = create(model, pool)
 
-    def noting(plan):
+    def noting(plan, pads):
         routed.setdefault(plan.program.operation.name, []).append(plan.args[5:6])
-        return route(plan)
+        return route(plan, pads)
 
     monkeypatch.setattr(routes, "route", noting)
     gdn.prefill(*tokens, cache, slots, cu, scale=0.37, backend="xla")
