@@ -33,6 +33,7 @@ def as_the_mock(driver):
 def calls():
     """At Qwen3-Next's head sizes, and with float32 states, which take the most room."""
     import test_lowering as each
+    from gradient_oracle import random_cotangents, random_inputs, through
     from helpers import offsets, qwen
 
     import jaxgdn
@@ -54,6 +55,12 @@ def calls():
     narrow = qwen(V=64)  # With 99 KiB, one more stage of this would leave not a byte.
     prompts = *narrow.tokens(360), narrow.pool(2), *many
     chosen["narrow"] = jaxgdn.prefill, prompts, {"chunk_states": True}
+
+    def gradients(inputs, cotangents, **options):
+        return through(jaxgdn.gated_delta_rule, inputs, *cotangents, **options)
+
+    inputs = random_inputs(1, 70, K=64, V=64, dtype="bfloat16")  # Heads of 128 need over 99 KiB.
+    chosen["gradients"] = gradients, (inputs, random_cotangents(inputs)), {}
     return chosen
 
 
