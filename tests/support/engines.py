@@ -10,6 +10,7 @@ Two releases of an engine cannot share a process, and a plug-in cannot be unload
 import builtins
 import dis
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -179,6 +180,7 @@ def serve(release):
     """The other end of a `Process`."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    gc.set_threshold(50_000, 20, 100)  # As in the tests' own process.
     enter(release)
     while sys.stdin.buffer.peek(1):
         function, args, kwargs = pickle.load(sys.stdin.buffer)

@@ -7,6 +7,7 @@ was asked to do. A process can have only one libcuda, so tests do this in a `Wor
 import collections
 import ctypes
 import dataclasses
+import gc
 import importlib.metadata
 import json
 import multiprocessing
@@ -130,6 +131,7 @@ _driver = None
 def _start(folder, capability):
     global _driver
     os.environ["JAX_PLATFORMS"] = "cpu"
+    gc.set_threshold(50_000, 20, 100)  # As in the tests' own process.
     sys.path.insert(0, plugin_folder())
     _driver = Driver(folder, capability)
 
