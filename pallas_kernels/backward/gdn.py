@@ -1,21 +1,18 @@
 """A chunk's decays under GDN, where each token's factors out of every product."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backward.chunk import (
-    BETA,
-    NET,
-    PASSING,
-    SUMS,
-    Chunk,
-    Scale,
-    Writes,
+from pallas_kernels.backward.chunk import Chunk
+from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
+from pallas_kernels.backward.squares import (
     by_row,
     floats_of,
+    getter,
     inner_products,
     row_sums,
     tokens,
@@ -24,9 +21,9 @@ from pallas_kernels.backward.chunk import (
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, commit_smem, pick, scatter, sync
+from pallas_kernels.mosaic.intrinsics import Index, pick, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, WARP, iota, load
-from pallas_kernels.mosaic.patterns import columns_between, put_column_sums, row_dots
+from pallas_kernels.mosaic.patterns import columns_before, put_column_sums, row_dots
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.products.tile_products import compute_here
@@ -34,6 +31,9 @@ from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16, STRONGEST
+
+#: G, and two sums for its gradient.
+SUMS, NET, PASSING = OWN_NUMBERS
 
 
 @dataclasses.dataclass
@@ -55,66 +55,53 @@ class Decays:
         for token, x in zip(self._tokens, sums, strict=True):
             scatter(memory.numbers, [SUMS, token], x * LOG2_E, token >= 0, LANES)
 
-    def pairs(self) -> tuple[jax.Array, jax.Array]:
-        """<K, K> below the diagonal, and the transpose of <Q, K> from it on. It has a `sync`."""
-        memory = self.chunk.memory
-        commit_smem()
-        keys, queries = inner_products((memory.k, memory.k), (memory.k, memory.q))
-        between = self._between()
-        return keys * between, queries * between
-
-    def fetch(self, tile: Index) -> None:
-        """Starts on what `probes` needs."""
-
-    def probes(self, tile: Index) -> tuple[jax.Array, list[jax.Array]]:
-        """The keys times their channels' decay since the chunk began, and until it ends."""
-        keys = get(self.chunk.memory.k.at[tile], F16)
-        return keys, [keys]
-
     def by_token(self) -> tuple[jax.Array, jax.Array]:
-        """The parts of those decays that all channels share."""
+        """The decays since the chunk began and until it ends, as far as all channels share them."""
         sums = self._sums()
         return jnp.exp2(sums), jnp.exp2(self.chunk.memory.numbers[SUMS, TILE - 1] - sums)
 
-    def find_pairs(self, writes: Writes) -> tuple[Scale, Any]:
+    def find_pairs(self, states: Sequence[jax.Array]) -> tuple[Scale, Any]:
         """Leaves d<Q, K> in the spare tile, with the transpose of d<K, K> above the diagonal.
 
         Returns their scale, and the first of the sums for the gate's gradient.
         """
         memory, token = self.chunk.memory, tokens()
-        queries, keys = inner_products((memory.d_out, memory.r), (memory.d, memory.r))
-        between = self._between() * memory.by_column(BETA)
-        between *= columns_between(0, token + 1).astype(F32)
-        queries *= between * writes.d_out[0]
-        keys *= between * by_row(memory.get_numbers(BETA) * -writes.d[0])
-        scale, inverse = writes.fitting(memory, queries, keys)
-        queries, keys = queries * inverse, keys * inverse
-        with_queries, with_keys = inner_products((memory.q, memory.k), (memory.k, memory.k))
+        scale, inverse = memory.fit_pairs(states)
+        queries, keys = inner_products(
+            (self.chunk.get_d_out, memory.r), (getter(memory.d), memory.r)
+        )
+        between = self._between() * memory.by_column(WRITTEN)
+        between *= columns_before(token + 1).astype(F32)
+        queries *= between * by_row(memory.get_numbers(READ) * inverse)
+        keys *= between * by_row(memory.get_numbers(REMOVED) * -inverse)
+        with_queries, with_keys = inner_products(
+            *((getter(x), memory.k) for x in (memory.q, memory.k))
+        )
         passing = queries * with_queries + keys * with_keys
         put_column_sums(memory.column_sums, passing)
-        put(memory.spare, narrow(keys, F16) * columns_between(0, token))
+        put(memory.spare, narrow(keys, F16) * columns_before(token))
         sync()
         mirrored = get_transposed(memory.spare, F16)
         sync()
         put(memory.spare, narrow(queries, F16) + mirrored)
         return (scale, inverse), (row_sums(passing), zero_rows())
 
+    def look_at(self, tile: Index) -> None:
+        """Starts on what `add_pairs` will need."""
+
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
         """From the states' `parts`, begins a tile of dq and of dk. Also gives the next `sums`."""
-        self.chunk.fetch_states(self.chunk.problem.bands - 1, tile - 1, last_use=True)
+        self.chunk.fetch_states(tile + 1, 0)
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
         q, k = memory.q.at[tile], memory.k.at[tile]
         own = floats_of(k)
         net = sums[0] + row_dots((floats_of(q), dq), (own, later))
         passing = row_dots((own, earlier))
-        sums = compute_here((net - passing, sums[1] + passing + row_sums(held)))
+        sums = compute_here((net - passing, sums[1] + passing + held))
         dk, token = compute_here(later + earlier), tokens()
         both, mirrored = get(memory.spare, F16), get_transposed(memory.spare, F16)
-        queries, transposed = (
-            both * columns_between(0, token + 1),
-            mirrored * columns_between(token, TILE),
-        )
-        keys = (both - queries) + (mirrored - transposed)
+        queries, lower = both * columns_before(token + 1), mirrored * columns_before(token)
+        transposed, keys = mirrored - lower, (both - queries) + lower
         begun = begin((queries, k), start=dq), begin((transposed, q), (keys, k), start=dk)
         return *begun, sums
 

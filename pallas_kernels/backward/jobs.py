@@ -1,6 +1,5 @@
 """Deals the chunks out to blocks that stay. A job is a key head's chunk, with its value heads."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backward.chunk import Chunk, End, Memory, Mixers
+from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.keys import scale_vectors
+from pallas_kernels.backward.memory import Memory
 from pallas_kernels.backward.scans import Places
 from pallas_kernels.common.sequences import chunk_capacity
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, sync
-from pallas_kernels.mosaic.launch import Count, launch, shared_bytes, unravel, warpgroup
+from pallas_kernels.mosaic.launch import Count, launch, shared_bytes, unravel
 from pallas_kernels.mosaic.layouts import I32
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.windows import await_fetches
@@ -43,13 +43,13 @@ class Job(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A kernel's arrays. The `mixers` need only the first three."""
+    """The kernel's arrays."""
 
     batch: Batch
     places: Places
-    mixers: Mixers
-    d_out: Ref = None
-    kept: tuple[Kept, ...] = ()
+    d_out: Ref
+    #: By the forward scan, and by the backward one.
+    kept: tuple[Kept, Kept]
     found: ReadyTokens | None = None
     #: For each block, the gradients of q and k so far.
     sums: Ref = None
@@ -73,9 +73,7 @@ class Work(NamedTuple):
     def chunk(self, problem: Problem, memory: Memory, job: Job) -> Chunk:
         given = Span(problem, self.batch.tokens, job.head, job.first, job.inputs)
         found = given._replace(tokens=self.found, length=job.tokens)  # type: ignore[arg-type]
-        places = zip(self.kept, (job.before, job.after), strict=False)
-        ends = [End(*kept, jnp.maximum(place, 0), place >= 0) for kept, place in places]
-        return Chunk(given, self.d_out, found, ends, self.mixers, memory)
+        return Chunk(given, self.d_out, found, self.kept, (job.before, job.after), memory)
 
 
 def count_per_sm(memory: Memory, device: Device) -> int:
@@ -95,21 +93,12 @@ def run_jobs(
     memory: Memory,
     serve: Callable[[Work, Memory, Job], None],
     blocks: int,
-    name: str,
 ) -> tuple[Array, ...]:
-    """A job is `serve`d with its q and k scaled, and with the `upcoming` one known.
-
-    With a stack of `memory`, a block has a warpgroup for each, which takes jobs of its own.
-    """
-    stack = memory.spare.shape[:-2]
-    groups = math.prod(stack)
+    """A job is `serve`d with its q and k scaled, and with the `upcoming` one known."""
 
     def body(block: jax.Array, work: Work, memory: Memory, blocks: Count) -> None:
-        if stack:
-            memory = jax.tree.map(lambda x: x.at[warpgroup(groups)], memory)
-            block, blocks = block + blocks * warpgroup(groups), blocks * groups
         await_inputs()
-        work = work if work.sums is None else work._replace(sums=work.sums.at[block])
+        work = work._replace(sums=work.sums.at[block])
         packing = work.batch.packing
         count = chunk_capacity(packing.tokens, packing.used, CHUNK) * problem.heads.H
         write_words(memory.upcoming, [])
@@ -137,4 +126,4 @@ def run_jobs(
 
         lax.while_loop(lambda index: index < count + blocks, turn, block.astype(I32))
 
-    return launch(body, work, memory, Live(blocks), name=name, blocks=blocks, warpgroups=groups)
+    return launch(body, work, memory, Live(blocks), name="gradients", blocks=blocks)

@@ -9,49 +9,44 @@ Sums of the log decay come from the tensor cores too, as products with a matrix 
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels.backward.chunk import (
-    BETA,
-    Chunk,
-    Scale,
-    Writes,
-    at_level,
+from pallas_kernels.backward.chunk import Chunk
+from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
+from pallas_kernels.backward.squares import (
     by_row,
     floats_of,
+    getter,
     halves_by_row,
     inner_products,
     repeat,
-    share,
     tokens,
     zero_rows,
-    zeros,
 )
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather
-from pallas_kernels.mosaic.layouts import BF16, F32, MMA, full, iota, load
+from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, sync
+from pallas_kernels.mosaic.layouts import BF16, F32, MMA, THREADS, full, iota, load
 from pallas_kernels.mosaic.patterns import (
+    columns_before,
     columns_between,
-    peak_of_halves,
     put_column_sums,
     row_dots,
 )
-from pallas_kernels.mosaic.products.square_products import begin, multiply
-from pallas_kernels.mosaic.products.tensor_cores import narrow, significant_pairs, split
-from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.products.square_products import multiply
+from pallas_kernels.mosaic.products.tensor_cores import narrow, split
+from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
-from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16, STRONGEST
 
 LEVELS = 6
-#: A write that is stronger than this along an earlier key magnifies the rounding of the pairs.
-REPEATED = 1.25
+#: The sums of S * P, by channel.
+HELD = OWN_NUMBERS[0]
 
 
 @dataclasses.dataclass
@@ -63,61 +58,35 @@ class Decays:
     def prepare(self) -> None:
         pass
 
-    def pairs(self) -> tuple[jax.Array, jax.Array]:
-        """It also writes the log decays of the `Mixers`."""
-        span, memory = self.chunk.given, self.chunk.memory
-
-        def add(tile: jax.Array, pairs: jax.Array) -> jax.Array:
-            g = self._gates(tile)
-            g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters(tile))
-            g = jnp.maximum(g, STRONGEST) * by_row(jnp.where(tokens() < span.length, LOG2_E, 0.0))
-            self.chunk.log_decays.tile(tile).write_through(memory.spare, g)
-            commit_smem()
-            return self._add_tile(tile, pairs, precisely=False)
-
-        def add_precisely(tile: jax.Array, pairs: jax.Array) -> jax.Array:
-            self.fetch(tile)
-            await_fetches()
-            return self._add_tile(tile, pairs, precisely=True)
-
-        tiles = span.problem.key_tiles
-        pairs = repeat(tiles, add, zeros())
-        strengths = narrow(pairs * memory.by_column(BETA), F16) * columns_between(0, tokens())
-        repeats = memory.largest(peak_of_halves(strengths))[0] > REPEATED
-        pairs = lax.cond(repeats, lambda: repeat(tiles, add_precisely, zeros()), lambda: pairs)
-        return pairs, pairs
-
-    def fetch(self, tile: Index) -> None:
-        self.chunk.log_decays.tile(tile).fetch(self.chunk.memory.spare)
-
-    def probes(self, tile: Index) -> tuple[jax.Array, list[jax.Array]]:
-        """Where a key repeats, P grows in all other directions, which a rounded key would see."""
-        g, keys = self.chunk.memory.spare, self.chunk.memory.k.at[tile]
-        early = compute_here(get(keys, F16) * narrow(_decay(g, 0), F16))
-        return early, split(_decay(g, TILE) * floats_of(keys), 2, F16)[::-1]
-
     def by_token(self) -> tuple[jax.Array, jax.Array]:
         return (full((TILE,), 1, MMA.per_row),) * 2
 
-    def find_pairs(self, writes: Writes) -> tuple[Scale, Any]:
+    def find_pairs(self, states: Sequence[jax.Array]) -> tuple[Scale, Any]:
         """Unlike GDN's, they still lack their decays."""
         memory, token = self.chunk.memory, tokens()
-        queries, keys = inner_products((memory.d_out, memory.r), (memory.r, memory.d))
-        lower, beta = columns_between(0, token + 1).astype(F32), memory.by_column(BETA)
-        keys *= by_row(memory.get_numbers(BETA) * -writes.d[0])
-        both = (queries * writes.d_out[0] * lower + (keys - keys * lower)) * beta
-        scale, inverse = writes.fitting(memory, both)
-        put(memory.spare, both := both * inverse)
+        scale, inverse = memory.fit_pairs(states)
+        queries, keys = inner_products(
+            (self.chunk.get_d_out, memory.r), (getter(memory.r), memory.d)
+        )
+        queries *= by_row(memory.get_numbers(READ)) * memory.by_column(WRITTEN)
+        keys *= by_row(-memory.get_numbers(WRITTEN)) * memory.by_column(REMOVED)
+        lower = columns_before(token + 1).astype(F32)
+        put(memory.spare, both := (queries * lower + (keys - keys * lower)) * inverse)
         self._own = row_dots((both, columns_between(token, token + 1).astype(F32)))
         return (scale, inverse), zero_rows()
+
+    def look_at(self, tile: Index) -> None:
+        span = self.chunk.given._replace(length=self.chunk.found.length)  # It must have a row.
+        span.decays.tile(tile).prefetch(TILE, THREADS)
 
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
         (g, right), q, k = memory.work, memory.q.at[tile], memory.k.at[tile]
-        self.chunk.log_decays.tile(tile).fetch(g)
-        await_fetches()
+        memory.set_numbers(HELD, held * (1 / TILE))
+        put(g, self._log_decays(tile))
+        commit_smem()
         to_end = _decay(g, TILE)
-        earlier, held = compute_here((earlier * to_end, held * to_end))
+        earlier, held = compute_here((earlier * to_end, memory.by_column(HELD) * to_end))
         since = _decay(g, 0)
         put_column_sums(memory.column_sums, floats_of(k) * earlier + held * since)
         dq, later = dq * since, later * since
@@ -127,20 +96,20 @@ class Decays:
             (dq, dk, net), half = sums, 1 << level
             decay = narrow(_decay(g, _middle(half)), F16)
             late = halves_by_row(jnp.where(tokens() & half != 0, 1.0, 0.0))
-            share([right], [_mixed(q, k, late) * decay])
-            mask = at_level(half)
+            _put_right(right, _mixed(q, k, late) * decay)
+            mask = _at_level(half)
             of_queries = multiply((get(memory.spare, F16) * mask * late, right))
             dq += of_queries * decay.astype(F32)
             dq, net, decay = compute_here((dq, net + of_queries * floats_of(right), decay))
             of_keys = multiply((get_transposed(memory.spare, F16) * mask, right))
-            share([right], [keys := get(k, F16) * decay])
+            _put_right(right, keys := get(k, F16) * decay)
             of_keys = multiply((get(memory.spare, F16) * mask * (1 - late), right), start=of_keys)
             net += of_keys * (keys * (late + late - 1)).astype(F32)
             return dq, dk + of_keys * decay.astype(F32), net
 
         dq, dk, net = repeat(LEVELS, add_level, (dq, later + earlier, net))
         sums = self._write_tile(tile, net, scale, sums)
-        self.chunk.fetch_states(self.chunk.problem.bands - 1, tile - 1, last_use=True)
+        self.chunk.fetch_states(tile + 1, 0)
         own = by_row(self._own)
         return dq + floats_of(k) * own, dk + floats_of(q) * own, sums
 
@@ -149,26 +118,11 @@ class Decays:
         if self.chunk.given.tokens.A_log is not None:
             self.chunk.write(self.chunk.found.tokens.A_log, sums)
 
-    def _add_tile(self, tile: Index, pairs: jax.Array, precisely: bool) -> jax.Array:
-        """The spare tile has its log decays."""
-        memory, token = self.chunk.memory, tokens()
-        q, k, rights = memory.q.at[tile], memory.k.at[tile], memory.work[: 1 + precisely]
-
-        def add_level(level: jax.Array, pairs: jax.Array) -> jax.Array:
-            decay = _decay(memory.spare, _middle(half := 1 << level))
-            both = get(k, F16), _mixed(q, k, halves_by_row(jnp.where(token & half != 0, 1.0, 0.0)))
-            if precisely:
-                keys, mixed = (split(x.astype(F32) * decay, 2, F16) for x in both)
-            else:
-                keys, mixed = ([x * narrow(decay, F16)] for x in both)
-            share(rights, mixed)
-            terms: Any = significant_pairs(keys, rights)
-            begun, mask = begin(*terms, transposed=True), compute_here(at_level(half).astype(F32))
-            return pairs + finish([begun])[0] * mask
-
-        own = by_row(row_dots((floats_of(q), floats_of(k))))
-        pairs += own * columns_between(token, token + 1).astype(F32)
-        return repeat(LEVELS, add_level, pairs)
+    def _log_decays(self, tile: Index) -> jax.Array:
+        """In base 2."""
+        span, g = self.chunk.given, self._gates(tile)
+        g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters(tile))
+        return jnp.maximum(g, STRONGEST) * by_row(jnp.where(tokens() < span.length, LOG2_E, 0.0))
 
     def _write_tile(self, tile: Index, net: jax.Array, scale: jax.Array, sums: Any) -> Any:
         chunk, memory = self.chunk, self.chunk.memory
@@ -178,7 +132,7 @@ class Decays:
         first, *rest = (load(memory.column_sums.at[i], MMA.per_column) for i in warps)
         dg = MMA.columns(sum(rest, first), SQUARE)
         for term in reversed(split(net, 3)):
-            share([right], [term])
+            _put_right(right, term)
             dg = multiply((later, right), start=dg)
         dg *= scale
         if chunk.given.tokens.A_log is not None:
@@ -196,6 +150,19 @@ class Decays:
         inside, biases = channel < span.problem.heads.K, span.tokens.dt_bias.at[span.head]
         dt_bias = MMA.columns(gather(biases, [channel], inside, MMA.per_column).astype(F32), SQUARE)
         return load(span.tokens.A_log.at[span.head]), dt_bias, span.problem.rule.lower_bound
+
+
+def _at_level(half: Index) -> jax.Array:
+    """The mask of the pairs of tokens that lie in the two halves of one block of `2 * half`."""
+    first = (tokens() ^ half) & -half
+    return columns_between(first, first + half)
+
+
+def _put_right(tile: Ref, value: jax.Array) -> None:
+    """Makes a right operand of `value`, once every warp is done with what the `tile` holds."""
+    sync()
+    put(tile, value)
+    commit_smem()
 
 
 def _middle(half: jax.Array) -> jax.Array:

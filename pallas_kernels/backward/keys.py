@@ -8,25 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backward.chunk import (
-    LENGTH,
-    QUERY_GAIN,
-    QUERY_LENGTH,
-    Chunk,
-    Memory,
-    by_row,
-    floats_of,
-    repeat,
-    zero_rows,
-)
+from pallas_kernels.backward.chunk import Chunk
+from pallas_kernels.backward.memory import LENGTH, QUERY_GAIN, QUERY_LENGTH, Memory
+from pallas_kernels.backward.squares import by_row, floats_of, repeat, zero_rows
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.layouts import MMA, full
 from pallas_kernels.mosaic.parking import park, unpark
-from pallas_kernels.mosaic.patterns import row_dots
+from pallas_kernels.mosaic.patterns import row_dots, row_dots_of_halves
 from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
-from pallas_kernels.mosaic.tiles import TILE, peak, put
+from pallas_kernels.mosaic.tiles import TILE, get, peak, put
 from pallas_kernels.prefill.problem import Problem
 from pallas_kernels.spec import L2_EPSILON
 
@@ -39,11 +31,11 @@ def scale_vectors(problem: Problem, memory: Memory) -> None:
         tiles = memory.vectors.at[kind]
 
         def add(tile: jax.Array, total: jax.Array) -> jax.Array:
-            return total + row_dots((x := floats_of(tiles.at[tile], problem.dtype), x))
+            return total + row_dots_of_halves(x := get(tiles.at[tile], problem.dtype), x)
 
         squares = repeat(problem.key_tiles, add, zero_rows())
         if not problem.rule.l2norm:
-            [largest] = memory.largest(peak(squares, layout=MMA.per_row))
+            largest = memory.largest(peak(squares, layout=MMA.per_row))
             squares = full((TILE,), largest, MMA.per_row)
         unit = lax.rsqrt(squares + (L2_EPSILON if problem.rule.l2norm else 2.0**-60))
         gain, length = power_of_two(unit * LENGTH)

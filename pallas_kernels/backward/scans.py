@@ -1,7 +1,8 @@
-"""Takes the states through their documents, or their gradients back, and keeps one for a chunk."""
+"""Takes the states through their documents, or their gradients back, and fills a `Kept`."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,21 +11,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import scatter
 from pallas_kernels.mosaic.launch import Output
-from pallas_kernels.mosaic.layouts import F32, FOURS, MMA, full, iota
-from pallas_kernels.mosaic.products.tensor_cores import fitting
+from pallas_kernels.mosaic.layouts import F32, WARPS
+from pallas_kernels.mosaic.parking import PARKED, park
+from pallas_kernels.mosaic.products.tensor_cores import fitting, narrow
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import TILE, peak, trade_pairs
-from pallas_kernels.prefill.advance import Band
+from pallas_kernels.mosaic.tiles import peak
+from pallas_kernels.mosaic.warps import fill, own_of_four
+from pallas_kernels.prefill.advance import USUAL, Band
 from pallas_kernels.prefill.jobs import Job
 from pallas_kernels.prefill.problem import F16, FRESH, STEP, Batch, Problem
 from pallas_kernels.prefill.results import Results, Zeros
 from pallas_kernels.prefill.whole import whole
-from pallas_kernels.spec import CHUNK, Array, kept_rows
-
-#: The peak of a kept state's numbers is below twice this. Float16 holds the products of two.
-LEVEL = 16.0
+from pallas_kernels.spec import CHUNK, Array, Kept, kept_rows, kept_types
 
 
 class Places(NamedTuple):
@@ -58,30 +57,38 @@ class Places(NamedTuple):
 class Scanned(NamedTuple):
     out: Ref
     last_states: Ref
-    #: As in `Kept`.
-    states: Ref
-    scales: Ref
+    kept: Kept | None
     #: What the writer reads.
     dropped: Ref
     places: Places
 
 
-def scan(
-    problem: Problem, batch: Batch, first_states: Array, places: Places, keeps: bool
-) -> tuple[Array, ...]:
+def scan(problem: Problem, batch: Batch, first_states: Array, places: Places) -> tuple[Array, ...]:
     """Returns the output unless it retreats, the rows' last states, and what it `keeps`."""
-    rows, HV, V, K = first_states.shape
-    out = None if problem.retreats else Output((problem.tokens, HV * V), problem.dtype)
-    shape = kept_rows(problem.tokens, rows), HV, V, K
-    kept = (Output(shape, F16), Output(shape[:3], F32)) if keeps else (None, None)
+    out = Output((problem.tokens, problem.heads.HV * problem.heads.V), problem.dtype)
+    types = kept_types(problem.tokens, *first_states.shape)
+    shapes = zip(_tiled(problem, [x for x, _ in types]), types, strict=True)
+    kept = Kept(*(Output(shape, dtype) for shape, (_, dtype) in shapes)) if problem.keeps else None
     last_states = Output(first_states.shape, F32)
-    results = Scanned(out, last_states, kept[0], kept[1], batch.dropped, places)
+    results = Scanned(None if problem.retreats else out, last_states, kept, batch.dropped, places)
     return whole(problem, batch, first_states, results, writer=_Writer)
+
+
+def as_scanned(problem: Problem, kept: Kept) -> Kept:
+    """In the shapes that the kernels index."""
+    shapes = _tiled(problem, [x.shape for x in kept])
+    return Kept(*(x.reshape(*shape) for x, shape in zip(kept, shapes, strict=True)))
+
+
+def _tiled(problem: Problem, shapes: Sequence[Any]) -> list[Any]:
+    states, scales, (tokens, HV, V), write_scales = shapes
+    tiles = problem.key_tiles, problem.bands, *PARKED
+    return [(*states[:2], *tiles), scales, (tokens, HV * V), write_scales]
 
 
 @dataclasses.dataclass
 class _Writer:
-    """As `results.Writer`."""
+    """As `results.Writer`. It keeps the states `between` steps, without leaving their loop."""
 
     problem: Problem
     results: Scanned
@@ -91,38 +98,39 @@ class _Writer:
     tile: Ref
 
     def before(self, step: jax.Array, band: Band) -> jax.Array:
-        if self.results.states is None:
-            return self.job.stop
+        sequence = self.job.sequence
+        place = self.results.places.before(sequence.slot, sequence.start, jnp.bool_(True))
+        self._keep((step == 0) & (sequence.origin != FRESH), place, band, is_sized=False)
+        return self.job.stop
+
+    def between(self, step: jax.Array, band: Band, is_sized: bool) -> None:
         sequence, each = self.job.sequence, CHUNK // STEP
-        boundary = sequence.steps - step if self.problem.retreats else step
-        token = sequence.start + boundary * STEP
-        place = self.results.places.before(sequence.slot, token, step == 0)
-        is_due = jnp.where(step == 0, sequence.origin != FRESH, boundary & (each - 1) == 0)
-        pl.when(is_due)(lambda: self._keep(place, band))
-        return step + 1 + ((boundary - 1 if self.problem.retreats else ~boundary) & (each - 1))
+        boundary = self.job.stop - step if self.problem.retreats else step
+        first = self.results.places.before(sequence.slot, sequence.start, jnp.bool_(False))
+        is_due = (boundary & (each - 1) == 0) & (step < self.job.stop)
+        self._keep(is_due, first + (boundary >> (each.bit_length() - 1)), band, is_sized)
 
     def finish(self, band: Band) -> None:
         @pl.when(self.results.dropped[self.job.sequence.row] == 0)
         def _last() -> None:
             state = self.results.last_states.at[self.job.sequence.slot, self.job.head]
-            for window, x in zip(self.problem.band(state, self.band), band.values, strict=True):
-                window.write(trade_pairs(x, MMA, FOURS), FOURS)
+            self.problem.store(state, self.band, band.values)
 
     def zero_padding(self) -> None:
         if self.results.out is not None:
             zeros = Zeros(self.problem, Results(self.results.out), self.job.head, self.band)
             zeros.outputs(self.job.sequence.start, self.job.sequence.end)
 
-    def _keep(self, place: jax.Array, band: Band) -> None:
-        scale, inverse = fitting(peak(*band.tiles), LEVEL)
-        windows = self.problem.band(self.results.states.at[place, self.job.head], self.band)
-        for window, x in zip(windows, band.tiles, strict=True):
-            window.write_through(self.tile, x * inverse)
-        scales = self.results.scales.at[place, self.job.head]
-        row, values = iota(TILE, MMA.per_row), full((TILE,), scale * band.scale, MMA.per_row)
-        for half in (0, TILE // 2):  # The interpreter's `scatter` rewrites all that it is given.
-            own = scales.at[pl.ds(first := self.band * TILE + half, TILE // 2)]
-            write = functools.partial(
-                scatter, own, [row - half], values, row & 32 == half, MMA.per_row
-            )
-            pl.when(first < self.problem.heads.V)(write)
+    def _keep(self, is_due: jax.Array, place: jax.Array, band: Band, is_sized: bool) -> None:
+        """The numbers of a band that `is_sized` suit float16 as they are."""
+
+        def store(kept: Kept) -> None:
+            scale, inverse = (1.0, 1.0) if is_sized else fitting(peak(*band.tiles), USUAL)
+            state = kept.chunk_states.at[place, self.job.head]
+            for i, x in enumerate(band.tiles):
+                park(state.at[i, self.band], narrow(x * inverse, F16))
+            scales = kept.chunk_scales.at[place, self.job.head, pl.ds(self.band * WARPS, WARPS)]
+            fill(scales.at[own_of_four()], band.scale * scale)
+
+        if self.results.kept:
+            pl.when(is_due)(functools.partial(store, self.results.kept))

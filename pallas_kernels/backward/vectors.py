@@ -1,43 +1,44 @@
-"""The gradients of q, k and the gate, from a value head's `Writes`."""
+"""The gradients of q, k and the gate, from a value head's R, D and dO, and its two states."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
-from pallas_kernels.backward.chunk import (
-    BETA,
-    GRADIENT,
-    STATE,
-    Chunk,
-    Writes,
-    by_row,
-    halves_by_row,
-    repeat,
-    zeros,
-)
+from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.keys import add_gradients
+from pallas_kernels.backward.memory import BACKWARD, FORWARD, READ, REMOVED, SCANS, STATES, WRITTEN
+from pallas_kernels.backward.squares import by_row, getter, repeat, zero_rows, zeros
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.layouts import F32, MMA, full
+from pallas_kernels.mosaic.patterns import row_dots_of_halves
 from pallas_kernels.mosaic.products.square_products import begin
-from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
-from pallas_kernels.mosaic.tiles import SQUARE, get
+from pallas_kernels.mosaic.tiles import get_transposed
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.problem import F16
 
 
-def add_head(chunk: Chunk, decays: Any, writes: Writes, sums: Ref, is_first: Any) -> None:
+def add_head(
+    chunk: Chunk,
+    decays: Any,
+    states: Sequence[jax.Array],
+    sums: Ref,
+    is_first: Any,
+    look_ahead: Callable[[], None],
+) -> None:
     """Tiles have the scale of the pairs' gradients, so that products with those can add to them.
 
-    It takes the states' tiles last first, as they are likeliest to be in the caches.
+    It calls `look_ahead` once it has read the `states` for the last time.
     """
-    (scale, inverse), of_gate = decays.find_pairs(writes)
-    scale, tiles = scale * writes.r[0], chunk.problem.key_tiles
+    (scale, inverse), of_gate = decays.find_pairs(states)
+    tiles = chunk.problem.key_tiles
 
-    def add(i: jax.Array, of_gate: Any) -> Any:
-        tile = tiles - 1 - i
-        parts = _through_states(chunk, decays, writes, tile, inverse)
+    def add(tile: jax.Array, of_gate: Any) -> Any:
+        chunk.prefetch_states(tile + 1)
+        decays.look_at(tile)
+        parts = _through_states(chunk, decays, states, tile, inverse)
+        pl.when(tile + 1 == tiles)(look_ahead)
         *begun, of_gate = decays.add_pairs(tile, scale, of_gate, *parts)
         add_gradients(sums, tile, begun, scale, is_first)
         return of_gate
@@ -46,36 +47,32 @@ def add_head(chunk: Chunk, decays: Any, writes: Writes, sums: Ref, is_first: Any
 
 
 def _through_states(
-    chunk: Chunk, decays: Any, writes: Writes, tile: jax.Array, inverse: jax.Array
+    chunk: Chunk, decays: Any, scales: Sequence[jax.Array], tile: jax.Array, inverse: jax.Array
 ) -> list[jax.Array]:
-    """What S gives to dq and to dk, what P gives to dk, and S * P, but for decays by channel."""
+    """What S gives to dq and to dk, and what P gives to dk, but for decays by channel.
+
+    Then the sums of S * P, with a row for each channel.
+    """
     memory, states = chunk.memory, chunk.memory.work
-    sources = (memory.d_out, STATE), (memory.d, STATE), (memory.r, GRADIENT)
+    sources = (chunk.get_d_out, FORWARD), (getter(memory.d), FORWARD), (getter(memory.r), BACKWARD)
 
-    def shares(band: jax.Array, layout: Any) -> list[jax.Array]:
-        return [memory.band_scales(i, band, layout) * x for i, (_, x) in enumerate(writes.states)]
-
-    def add(i: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
-        (*sums, held), band = carry, chunk.problem.bands - 1 - i
-        factors = [MMA.columns(narrow(x, F16), SQUARE) for x in shares(band, MMA.per_column)]
-        lefts = compute_here([get(x.at[band], F16) * factors[i] for x, i in sources])
+    def add(band: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+        (*sums, held), shares = carry, [memory.shares_of(STATES, i, band) for i in SCANS]
+        lefts = compute_here([x(band) * shares[i] for x, i in sources])
         pairs = zip(lefts, (states[i] for _, i in sources), strict=True)
         await_fetches()
-        sums = finish([begin(pair, start=x) for pair, x in zip(pairs, sums, strict=True)])
-        both = halves_by_row(jnp.multiply(*shares(band, MMA.per_row)))
-        held += get(states[0], F16) * get(states[1], F16) * both
-        chunk.fetch_states(band - 1, tile, last_use=True)
-        return [*sums, held]
+        sums = [begin(pair, start=x) for pair, x in zip(pairs, sums, strict=True)]
+        state, gradient = (get_transposed(x, F16) for x in states)
+        sums = finish(sums)
+        chunk.fetch_states(tile, band + 1)
+        return [*sums, held + row_dots_of_halves(state * (shares[0] * shares[1]), gradient)]
 
-    start = [*(zeros() for _ in sources), full(SQUARE, 0, MMA.layout, F16)]
-    dq, later, earlier, held = repeat(chunk.problem.bands, add, start)
-    (since, to_end), (state, _), (gradient, _) = decays.by_token(), *writes.states
-    state, gradient, beta = state * writes.r[1], gradient * inverse, memory.get_numbers(BETA)
+    *parts, held = repeat(chunk.problem.bands, add, [*(zeros() for _ in sources), zero_rows()])
+    (since, to_end), (state, gradient) = decays.by_token(), scales
     factors = (
-        since * (writes.d_out[0] * inverse * state),
-        since * beta * (-writes.d[0] * inverse * state),
-        to_end * beta * gradient,
-        since * to_end * (state * gradient),
+        since * (memory.get_numbers(READ) * state),
+        since * (memory.get_numbers(REMOVED) * -state),
+        to_end * (memory.get_numbers(WRITTEN) * gradient),
     )
-    parts = dq, later, earlier, held.astype(F32)
-    return [x * by_row(y) for x, y in zip(parts, factors, strict=True)]
+    parts = [x * by_row(y * inverse) for x, y in zip(parts, factors, strict=True)]
+    return [*parts, held * (since * to_end * (state * gradient * inverse))]

@@ -1,171 +1,109 @@
-"""What each token writes, R, and the gradient of that, D. They give dv and dbeta."""
+"""Loads R, D and dO, and gives each warp's rows of them one scale. They give dv and dbeta."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backward.chunk import (
-    BETA,
-    GRADIENT,
+from pallas_kernels.backward.chunk import Chunk
+from pallas_kernels.backward.memory import (
+    BLOCKS,
+    D_OUT_GAIN,
     KEY_LENGTH,
-    LENGTH,
     QUERY_LENGTH,
-    STATE,
-    Chunk,
-    Memory,
-    Writes,
-    by_row,
-    floats_of,
-    repeat,
-    tokens,
-    zero_rows,
-    zeros,
+    READ,
+    REMOVED,
+    SCANS,
+    STATES,
+    WRITES,
+    WRITTEN,
 )
-from pallas_kernels.backward.scans import LEVEL
+from pallas_kernels.backward.squares import by_row, repeat, tokens, zero_rows
 from pallas_kernels.common.gates import sigmoid_slope
-from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import commit_smem, pick, scatter, sync
-from pallas_kernels.mosaic.layouts import MMA, THREADS, iota, per_thread
-from pallas_kernels.mosaic.patterns import columns_between, peak_of_halves, row_dots
-from pallas_kernels.mosaic.products.square_products import begin, multiply
+from pallas_kernels.mosaic.intrinsics import commit_smem, gather, pick, scatter, sync
+from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARPS, iota, per_thread
+from pallas_kernels.mosaic.patterns import peak_of_halves, row_dots_of_halves
 from pallas_kernels.mosaic.products.tensor_cores import fitting
-from pallas_kernels.mosaic.products.tile_products import compute_here, finish
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, peak, put
-from pallas_kernels.mosaic.warps import sync_warp
+from pallas_kernels.mosaic.products.tile_products import compute_here
+from pallas_kernels.mosaic.tiles import get, peak, put
 from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.prefill.problem import F16
-
-#: Of v, and of dO. A chunk's writes add up to 128 times as much at most.
-USUAL = 128.0
+from pallas_kernels.prefill.problem import F16, STEP
+from pallas_kernels.prefill.stage import KEPT_LEVEL
 
 
-def find_writes(chunk: Chunk, decays: Any) -> Writes:
+def load_writes(chunk: Chunk, decays: Any) -> list[jax.Array]:
+    """It also starts on the first tiles of the states, and returns the scales of those."""
     problem, span, memory = chunk.problem, chunk.given, chunk.memory
-    conclude, scales = chunk.begin_beta(), _read_scales(chunk)
+    token = chunk.found.first + jnp.minimum(tokens(), chunk.found.length - 1)
+    gate = gather(span.gates[1], [token, span.head], token >= 0, MMA.per_row)
+    scales = _read_scales(chunk)
     sync()
-    for i, tile in enumerate(memory.work):
-        chunk.pairs.tile(i).fetch(tile, last_use=True)
-
-    @pl.loop(0, problem.bands)
-    def _fetch(band: jax.Array) -> None:
-        span.v(band, 1).fetch(memory.r.at[band], last_use=True)
-        span.output(chunk.d_out, band, 1).fetch(memory.d_out.at[band], last_use=True)
-
-    (strength, _), state_peaks = conclude(), [*_share_scales(chunk, scales)]
+    chunk.fetch_values()
+    chunk.prefetch_states(0)
+    *states, r_scale, d_scale = _set_shares(chunk, scales)
+    strength = jnp.where(tokens() < span.length, gate.astype(F32), 0.0)
+    beta = jnp.where(tokens() < span.length, span.beta(strength), 0.0)
+    for row, scale in ((WRITTEN, r_scale), (REMOVED, d_scale)):
+        memory.set_numbers(row, beta * memory.get_numbers(KEY_LENGTH) * scale)
     decays.prepare()
     await_fetches()
-    queries, solution = _unpack(*memory.work)
     chunk.fetch_states(0, 0)
-    decays.fetch(0)
-    writes = _scale(chunk, state_peaks)
 
-    def find(band: jax.Array, total: jax.Array) -> jax.Array:
-        def add(tile: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            await_fetches()
-            (early, late), (state, gradient) = decays.probes(tile), memory.work
-            first = begin((early, state), start=sums[0], transposed=True)
-            second = begin(*((x, gradient) for x in late), start=sums[1], transposed=True)
-            sums, wraps = finish([first, second]), tile + 1 == problem.key_tiles
-            upcoming = jnp.where(wraps, 0, tile + 1)
-
-            @pl.when(band + wraps < problem.bands)
-            def _fetch_next() -> None:
-                chunk.fetch_states(band + wraps, upcoming)
-                decays.fetch(upcoming)
-
-            return sums
-
-        def unscaled(x: jax.Array, which: int, factors: jax.Array) -> jax.Array:
-            return x * MMA.columns(memory.band_scales(which, band), SQUARE) * by_row(factors)
-
-        predicted, probed = repeat(problem.key_tiles, add, [zeros(), zeros()])
-        tiles, (since, to_end) = (memory.r.at[band], memory.d.at[band]), decays.by_token()
-        beta, reciprocal = memory.get_numbers(BETA), _reciprocal(memory)
-        r = floats_of(tiles[0], problem.dtype) * by_row(reciprocal * writes.r[1])
-        r -= unscaled(predicted, STATE, since * writes.r[1])
-        put(tiles[0], r * by_row(beta))
-        d = multiply((queries, memory.d_out.at[band])) * (writes.d_out[0] * writes.d[1])
-        d += unscaled(probed, GRADIENT, to_end * writes.d[1])
-        put(tiles[1], d * by_row(beta))
-        commit_smem()
-        mask = columns_between(0, tokens())
-        lower = [(x * mask, tiles[0]) for x in solution]
-        upper = [(x - y, tiles[1]) for x, (y, _) in zip(solution, lower, strict=True)]
-        r, d = finish([begin(*lower, start=r), begin(*upper, start=d)])
-        sync()
-        dv = d * by_row(beta * reciprocal * writes.d[0])
-        chunk.found.v(band, 1).write_through(tiles[0], dv)
-        sync_warp()
+    def rescale(band: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        top = peak_of_halves(chunk.given_d_out(band))
+        tiles = [memory.writes.at[i, band] for i in SCANS]
+        r, d = (get(tiles[i], F16) * memory.shares_of(WRITES, i, band) for i in SCANS)
         put(tiles[0], r)
         put(tiles[1], d)
-        return total + row_dots((r, d))
+        dv = d.astype(F32) * by_row(beta * d_scale)
+        chunk.found.v(band, 1).write_through(memory.spare, dv)
+        return carry[0] + row_dots_of_halves(r, d), jnp.maximum(carry[1], top)
 
-    d_beta, length = repeat(problem.bands, find, zero_rows()), memory.get_numbers(KEY_LENGTH)
-    d_beta *= (length * writes.r[0]) * (length * writes.d[0])
+    d_beta, top = repeat(problem.bands, rescale, (zero_rows(), jnp.float32(0)))
+    d_beta *= r_scale * d_scale
     if span.tokens.b is not None:
         d_beta *= problem.rule.beta_scale * sigmoid_slope(strength)
     chunk.write(chunk.found.gates[1], d_beta)
+    _convert_d_out(chunk, top)
     commit_smem()
-    return writes
+    return states
 
 
-def _unpack(first: Ref, second: Ref) -> tuple[jax.Array, list[jax.Array]]:
-    """From `Mixers.pairs`: the transpose of <Q, K>, and terms of -N - N^T, the smaller first."""
-    both, token = get(first, F16), tokens()
-    queries = both * columns_between(token, TILE)
-    head = (both - queries) + get_transposed(first, F16) * columns_between(token + 1, TILE)
-    return queries, [get(second, F16) + get_transposed(second, F16), head]
+def _convert_d_out(chunk: Chunk, top: jax.Array) -> None:
+    problem, memory, (scale, inverse) = chunk.problem, chunk.memory, fitting(top, KEPT_LEVEL)
+    scale *= problem.rule.query_scale(problem.heads.K)
+    memory.set_numbers(READ, memory.get_numbers(QUERY_LENGTH) * scale)
+    memory.set_numbers(D_OUT_GAIN, zero_rows() + inverse)
+    if memory.d_out is not None:
+        pl.loop(0, problem.bands)(lambda i: put(memory.d_out.at[i], chunk.scaled_d_out(i)))
 
 
-def _reciprocal(memory: Memory) -> jax.Array:
-    return lax.square(lax.rsqrt(memory.get_numbers(KEY_LENGTH)))
-
-
-def _scale(chunk: Chunk, state_peaks: list[jax.Array]) -> Writes:
-    """Chooses the scales, and brings dO to its own."""
-    problem, memory, reciprocal = chunk.problem, chunk.memory, _reciprocal(chunk.memory)
-    factors = memory.get_numbers(QUERY_LENGTH) * problem.rule.query_scale(problem.heads.K)
-
-    def measure(band: jax.Array, peaks: list[jax.Array]) -> list[jax.Array]:
-        tiles = (get(x.at[band], problem.dtype) for x in (memory.r, memory.d_out))
-        return [jnp.maximum(x, peak_of_halves(y)) for x, y in zip(peaks, tiles, strict=True)]
-
-    v, d_out = repeat(problem.bands, measure, [jnp.float32(0)] * 2)
-    peaks = v * peak(reciprocal, layout=MMA.per_row), d_out * peak(factors, layout=MMA.per_row)
-    v, d_out, *states = memory.largest(*peaks, *state_peaks)
-    # A product with a state may be 16 times its peak, and the share of dO 64 times.
-    state, gradient = (x * (2 * LEVEL * LENGTH * 8) for x in states)
-    tops = jnp.maximum(v, state), jnp.maximum(d_out * (LENGTH * LENGTH * 8), gradient), d_out
-    r, d, d_out_scale = (fitting(x, USUAL) for x in tops)
-
-    @pl.loop(0, problem.bands)
-    def _band(band: jax.Array) -> None:
-        tile = memory.d_out.at[band]
-        put(tile, floats_of(tile, problem.dtype) * by_row(factors * d_out_scale[1]))
-
-    return Writes(r, d, d_out_scale, [fitting(x, 1.0) for x in states])
-
-
-def _state_rows(chunk: Chunk) -> list[jax.Array]:
-    return [first + iota(THREADS) for first in range(0, chunk.problem.heads.V, THREADS)]
+def _own_block() -> tuple[jax.Array, jax.Array]:
+    """Each thread's warp, which has the rows of one step, and a block of channels."""
+    thread = iota(THREADS)
+    return thread >> 5, thread & (BLOCKS - 1)
 
 
 def _read_scales(chunk: Chunk) -> list[list[jax.Array]]:
-    """Starts the loads. What no scan has kept may hold anything."""
-    rows = [jnp.minimum(x, chunk.problem.heads.V - 1) for x in _state_rows(chunk)]
-    return [[pick(end.scales, end.place, chunk.given.head, x) for x in rows] for end in chunk.ends]
+    """Starts the loads for `Memory.shares`. What no scan has kept may hold anything."""
+    span, (warp, block) = chunk.found, _own_block()
+    block = jnp.minimum(block, chunk.problem.bands * WARPS - 1)
+    token = span.first + jnp.minimum(warp * STEP, span.length - 1)
+    places = zip(chunk.kept, (jnp.maximum(x, 0) for x in chunk.places), strict=True)
+    of_states = [pick(x.chunk_scales, place, span.head, block) for x, place in places]
+    return [of_states, [pick(x.write_scales, token, span.head, block) for x in chunk.kept]]
 
 
-def _share_scales(chunk: Chunk, scales: list[list[jax.Array]]) -> Iterator[jax.Array]:
-    """Gives each warp's peaks."""
-    smem, rows = chunk.memory.scales, _state_rows(chunk)
-    for i, (end, parts) in enumerate(zip(chunk.ends, compute_here(scales), strict=True)):
-        count = jnp.where(end.is_kept, chunk.problem.heads.V, 0)
-        parts = [jnp.where(row < count, x, 0.0) for row, x in zip(rows, parts, strict=True)]
-        for row, part in zip(rows, parts, strict=True):
-            scatter(smem, [i, row], part, row < smem.shape[1], per_thread())
-        yield peak(*parts, layout=per_thread())
+def _set_shares(chunk: Chunk, scales: list[list[jax.Array]]) -> Iterator[jax.Array]:
+    """Gives the largest of each kind, for this warp."""
+    (warp, block), scales = _own_block(), compute_here(scales)
+    for kind, scan in itertools.product((STATES, WRITES), SCANS):
+        is_kept = chunk.places[scan] >= 0 if kind == STATES else warp * STEP < chunk.given.length
+        own = jnp.where(is_kept & (block * 16 < chunk.problem.heads.V), scales[kind][scan], 0.0)
+        scale, inverse = fitting(peak(own, layout=per_thread()), 1.0)
+        place: list[Any] = [kind, scan, warp, block]
+        scatter(chunk.memory.shares, place, own * inverse, block >= 0, per_thread())
+        yield scale

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.mosaic.compat import Layout, Ref
 
 F32, BF16, I32, I8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int8
-THREADS, WARP = 128, 32
+THREADS, WARP, WARPS = 128, 32, 4
 
 
 def per_thread(size: int = THREADS, vector: int = 1) -> Layout:

@@ -1,60 +1,106 @@
 """Masks, sums and peaks of a tile in the tensor cores' layout, in few instructions."""
 
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
-from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx
-from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, full
+from pallas_kernels.mosaic.intrinsics import SCALAR, Index, run_ptx, vector_ptx
+from pallas_kernels.mosaic.layouts import BF16, F32, I32, MMA, WARPS, full
+from pallas_kernels.mosaic.products.tile_products import kind_of
 from pallas_kernels.mosaic.registers import elements_of, from_elements, from_words, words_of
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
+from pallas_kernels.mosaic.warps import column_sums_ptx
+
+_HALVES = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype("float16"), layout=MMA.layout)
+_ROWS = plgpu.ShapeDtypeStruct((TILE,), F32, layout=MMA.per_row)
 
 
 def columns_between(first: Index, stop: Index) -> jax.Array:
-    """Float16 ones from each row's `first` column up to its `stop`, and zeros elsewhere.
+    """Float16 ones from each row's `first` column up to its `stop`, and zeros elsewhere."""
+    return columns_before(stop) - columns_before(first)
 
-    A comparison and a select for each element would take three times as long, and all predicates.
-    """
-    first, stop = (x + full((TILE,), 0, MMA.per_row, I32) for x in (first, stop))
+
+def columns_before(stop: Index) -> jax.Array:
+    """A comparison and a select for each element would take far longer, and all predicates."""
+    stop += full((TILE,), 0, MMA.per_row, I32)
     if interpreting():
-        column = jnp.arange(TILE)
-        return ((column >= first[:, None]) & (column < stop[:, None])).astype(jnp.float16)
-    # A column is inside if its distance from the middle is below the reach, and then by 1 or more.
-    ptx = """.reg .b32 t, own, early, late, from<2>, reach<2>;
-        mov.b32 t, %laneid; and.b32 t, t, 3; shl.b32 t, t, 1; cvt.rn.f32.s32 own, t;"""
+        return (jnp.arange(TILE) < stop[:, None]).astype(jnp.float16)
+    ptx = """.reg .b32 t, own, early, late, room<2>;
+        mov.b32 t, %laneid; and.b32 t, t, 3; shl.b32 own, t, 1;"""
     for half in range(2):
-        ptx += f"""sub.f32 early, own, ${16 + half}; add.f32 late, early, 0f3F800000;
-            cvt.rn.f16x2.f32 from{half}, late, early;
-            cvt.rn.f16x2.f32 reach{half}, ${18 + half}, ${18 + half};"""
+        ptx += f"""sub.s32 t, ${16 + half}, own; cvt.rn.f32.s32 early, t;
+            sub.f32 late, early, 0f3F800000; cvt.rn.f16x2.f32 room{half}, late, early;"""
     for i in range(16):
         block, half = divmod(i, 2)
         ptx += f"""mov.b32 t, {0x10001 * int(np.float16(8 * block).view(np.uint16))};
-            add.f16x2 t, from{half}, t; abs.f16x2 t, t; sub.sat.f16x2 ${i}, reach{half}, t;"""
-    result = plgpu.ShapeDtypeStruct(SQUARE, jnp.dtype("float16"), layout=MMA.layout)
+            sub.sat.f16x2 ${i}, room{half}, t;"""
 
-    @plgpu.inline_mgpu(arg_types=[MMA.per_row] * 2, return_type=result)
-    def run(_: Any, *rows: Any) -> Any:
-        operands = [x for array in rows for x in elements_of(array)]
-        return from_words(run_ptx(f"{{ {ptx} }}", operands, "=r," * 16 + "f,f,f,f"), result)
+    @plgpu.inline_mgpu(arg_types=(MMA.per_row,), return_type=_HALVES)
+    def run(_: Any, rows: Any) -> Any:
+        return from_words(run_ptx(f"{{ {ptx} }}", elements_of(rows), "=r," * 16 + "r,r"), _HALVES)
 
-    return run((first + stop - 1).astype(F32) * 0.5, (stop - first + 1).astype(F32) * 0.5)
+    return run(stop)
+
+
+def by_block(smem: Ref, band: Index) -> jax.Array:
+    """A float16 tile whose blocks of 16 x 16 are the numbers of a `band`, in float32 [4, 16]."""
+    if interpreting():
+        numbers = lax.dynamic_slice_in_dim(smem[...], WARPS * band, WARPS, 1)
+        return numbers.repeat(16, 0).repeat(16, 1).astype(jnp.float16)
+    ptx = """.reg .b32 t, x<4>; mov.b32 t, %tid.x; and.b32 t, t, 96; mad.lo.s32 t, t, 2, $4;
+        mad.lo.s32 t, $5, 16, t; ld.shared.v4.b32 {x0, x1, x2, x3}, [t];"""
+    ptx += "".join(f"cvt.rn.f16x2.f32 ${i}, x{i}, x{i};" for i in range(4))
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), SCALAR), return_type=_HALVES)
+    def run(_: Any, memref: ir.Value, number: Any) -> Any:
+        operands = [mgpu.utils.memref_ptr(memref), number.registers.item()]
+        words = run_ptx(f"{{ {ptx} }}", operands, "=r," * 4 + "r,r,~{memory}")
+        return from_words([x for x in words for _ in range(4)], _HALVES)
+
+    return run(smem, jnp.asarray(band, I32))
+
+
+def row_dots_of_halves(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`row_dots` for 16 bits, as the diagonal of a product on the tensor cores."""
+    if interpreting():
+        return row_dots((x.astype(F32), y.astype(F32)))
+    kind, ptx = kind_of(x.dtype), ".reg .b32 t, x, c<8>; .reg .pred odd;"
+    ptx += "".join(f"mov.b32 c{i}, 0;" for i in range(8))
+    for first, half in itertools.product(range(2, 18, 4), range(2)):
+        sums = f"{{{', '.join(f'c{4 * half + i}' for i in range(4))}}}"
+        left, right = (vector_ptx(first + i for i in x) for x in (range(4), (16 + half, 18 + half)))
+        ptx += f"""mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32
+            {sums}, {left}, {right}, {sums};"""
+    ptx += """mov.b32 t, %laneid; and.b32 x, t, 4; setp.ne.u32 odd, x, 0;
+        shr.u32 x, t, 3; and.b32 t, t, 28; or.b32 t, t, x;"""
+    for half in range(2):
+        ptx += f"""selp.b32 x, c{6 * half + 1}, c{6 * half}, odd;
+            shfl.sync.idx.b32 ${half}, x, t, 31, -1;"""
+
+    @plgpu.inline_mgpu(arg_types=(MMA.layout,) * 2, return_type=_ROWS)
+    def run(_: Any, *arrays: Any) -> Any:
+        words = [word for array in arrays for word in words_of(array)]
+        return from_elements([*run_ptx(f"{{ {ptx} }}", words, "=f,=f" + ",r" * 32)], _ROWS)
+
+    return run(x, y)
 
 
 def row_dots(*pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
     """The sum of each row of the pairs' products. Mosaic would not fuse the multiplications."""
     if interpreting():
         return sum(jnp.sum(x * y, axis=1) for x, y in pairs)  # type: ignore[return-value]
-    result = plgpu.ShapeDtypeStruct((TILE,), F32, layout=MMA.per_row)
 
-    @plgpu.inline_mgpu(arg_types=[(MMA.layout,) * 2] * len(pairs), return_type=result)
+    @plgpu.inline_mgpu(arg_types=[(MMA.layout,) * 2] * len(pairs), return_type=_ROWS)
     def run(_: Any, *arrays: Any) -> Any:
         sums = [mgpu.c(0, ir.F32Type.get())] * 4
         for pair in arrays:
@@ -63,7 +109,7 @@ def row_dots(*pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
         rows = [arith.addf(*sums[:2]), arith.addf(*sums[2:])]
         for distance in (1, 2):
             rows = [arith.addf(x, mgpu.utils.shfl_bfly(x, distance)) for x in rows]
-        return from_elements(rows, result)
+        return from_elements(rows, _ROWS)
 
     return run(*pairs)
 
@@ -73,14 +119,9 @@ def put_column_sums(sums_smem: Ref, x: jax.Array) -> None:
     if interpreting():
         sums_smem[...] = x.reshape(4, -1, TILE).sum(axis=1)
         return
-    # Eight lanes hold the same 16 columns. At each step a lane gives half of its sums away.
     ptx = ".reg .b32 t, y, z, x<16>; .reg .pred p; mov.b32 t, %tid.x;"
     ptx += "".join(f"add.f32 x{i}, ${2 * i - i % 2}, ${2 * i - i % 2 + 2};" for i in range(16))
-    for half in (8, 4, 2):
-        ptx += f"and.b32 y, t, {2 * half}; setp.ne.u32 p, y, 0;"
-        for i in range(half):
-            ptx += f"""selp.b32 y, x{i}, x{i + half}, p; selp.b32 z, x{i + half}, x{i}, p;
-                shfl.sync.bfly.b32 y, y, {2 * half}, 31, -1; add.f32 x{i}, y, z;"""
+    ptx += column_sums_ptx(16)
     ptx += "and.b32 y, t, 127; mad.lo.s32 y, y, 8, $32; st.shared.v2.b32 [y], {x0, x1};"
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), MMA.layout))

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.mosaic.compat import Ref, ref_type
 from pallas_kernels.mosaic.intrinsics import SCALAR, run_ptx
-from pallas_kernels.mosaic.layouts import EIGHTS, I32, THREADS, WARP, full, per_thread
+from pallas_kernels.mosaic.layouts import EIGHTS, I32, THREADS, WARP, WARPS, full, per_thread
 from pallas_kernels.mosaic.registers import first_element, with_registers
 from pallas_kernels.mosaic.target import interpreting
 
@@ -27,7 +27,7 @@ def on_warps(first: int, count: int = 1) -> Callable[[Callable[[], None]], None]
 
     It must pass no barrier, and those warps must hold all that matters of its arrays.
     """
-    if interpreting() or count >= THREADS // WARP:
+    if interpreting() or count >= WARPS:
         return lambda work: work()
     warp = _own_warp()
     return pl.when((warp >= first) & (warp < first + count))
@@ -49,7 +49,7 @@ def for_warp(warp: int, loads: Callable[[], T]) -> T:
 
 def warps_per_group() -> int:
     """For work that each warp does alone."""
-    return 1 if interpreting() else THREADS // WARP
+    return 1 if interpreting() else WARPS
 
 
 def own_warp() -> jax.Array:
@@ -63,6 +63,16 @@ def _own_warp(_: Any) -> Any:
     ptx = "mov.b32 $0, %tid.x; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
     warp = llvm.inline_asm(ir.IntegerType.get_signless(32), [], ptx, "=r")
     return mgpu.FragmentedArray.splat(warp, (), is_signed=True)
+
+
+def own_of_four() -> jax.Array | slice:
+    """The index of this warp's number, among one for each warp of a warpgroup. See `fill`."""
+    return slice(None) if interpreting() else own_warp() & (WARPS - 1)
+
+
+def fill(ref: Ref, x: jax.Array) -> None:
+    """With a scalar, such as a `peak`."""
+    ref[...] = jnp.broadcast_to(x, ref.shape)
 
 
 def warp_rank(keys: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
@@ -141,14 +151,9 @@ def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
     if interpreting():
         sums_smem[...] = x.reshape(-1, 4, 16, WARP).sum(axis=(0, 2))
         return
-    # Eight lanes hold the same eight columns. At each step a lane gives half of its sums away.
     ptx = ".reg .b32 t, y, z, x<8>; .reg .pred p; mov.b32 t, %tid.x;"
     ptx += "".join(f"mov.b32 x{i}, ${i};" for i in range(8))
-    for half in (4, 2, 1):
-        ptx += f"and.b32 y, t, {4 * half}; setp.ne.u32 p, y, 0;"
-        for i in range(half):
-            ptx += f"""selp.b32 y, x{i}, x{i + half}, p; selp.b32 z, x{i + half}, x{i}, p;
-                shfl.sync.bfly.b32 y, y, {4 * half}, 31, -1; add.f32 x{i}, y, z;"""
+    ptx += column_sums_ptx(8)
     ptx += """and.b32 y, t, 3; bfe.u32 z, t, 2, 3; mad.lo.s32 y, y, 8, z; and.b32 z, t, 96;
         add.s32 y, y, z; mad.lo.s32 y, y, 4, $8; st.shared.b32 [y], x0;"""
 
@@ -160,6 +165,20 @@ def store_column_sums(sums_smem: Ref, x: jax.Array) -> None:
         run_ptx(f"{{ {ptx} }}", [*own, mgpu.utils.memref_ptr(memref)], "f," * 8 + "r,~{memory}")
 
     run(sums_smem, x)
+
+
+def column_sums_ptx(count: int) -> str:
+    """Eight lanes, four apart, each hold `count` numbers x0, x1 and so on, for the same columns.
+
+    At each step a lane gives half of its sums away, until it has an eighth of the totals.
+    """
+    ptx = ""
+    for half, distance in zip((count // 2, count // 4, count // 8), (16, 8, 4), strict=True):
+        ptx += f"and.b32 y, t, {distance}; setp.ne.u32 p, y, 0;"
+        for i in range(half):
+            ptx += f"""selp.b32 y, x{i}, x{i + half}, p; selp.b32 z, x{i + half}, x{i}, p;
+                shfl.sync.bfly.b32 y, y, {distance}, 31, -1; add.f32 x{i}, y, z;"""
+    return ptx
 
 
 def uniform(x: jax.Array) -> jax.Array:

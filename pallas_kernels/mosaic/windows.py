@@ -35,6 +35,10 @@ from pallas_kernels.mosaic.target import has, interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE, put
 from pallas_kernels.mosaic.warps import sync_warp
 
+#: Makes the cache `policy` of a copy to `target`. The shuffle hides that this address is a sum.
+#: With a uniform term in it and a policy, CUDA 13's assembler emits an illegal instruction.
+LAST_USE = """.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;
+    shfl.sync.bfly.b32 target, target, 0, 31, -1;"""
 #: Moves 16-bit rows in whole cache lines.
 LINES = Tile.by_rows(lanes=8, vector=8)
 #: The same, where each warp has the rows that it has in `MMA`.
@@ -212,7 +216,7 @@ def _fetch_ptx(last_use: bool, stride: int) -> str:
         add.s32 t, row, $2; cvt.s64.s32 offset, t; mad.lo.s64 source, offset, {stride}, $0;
         add.s32 t, piece, $3; mad.wide.s32 source, t, 2, source; sub.s32 t, $4, row;"""
     hint, policy = (".L2::cache_hint", ", policy") if last_use else ("", "")
-    ptx += ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" * last_use
+    ptx += LAST_USE * last_use
     for row in range(0, TILE, 16):
         ptx += f"""
             setp.gt.and.s32 p, t, {row}, some; selp.b32 size, 16, 0, p;

@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.strips import Place, Strip
 from pallas_kernels.mosaic.tiles import TILE, peak
 from pallas_kernels.prefill.problem import F16, STEP, Problem
-from pallas_kernels.prefill.stage import DECAY, KEY, OUTPUT, QUERY, VALUE, Stage
+from pallas_kernels.prefill.stage import DECAY, KEY, OUTPUT, PREDICTION, QUERY, VALUE, Stage
 
 #: Scaled numbers are kept below the first of these. Their peak returns to the second when it passes
 #: the first or the third.
@@ -106,28 +106,33 @@ def advance(
     tiles = finish(band.tiles)  # Nothing runs, but the assembler must see that within its loop.
     # The loads come first, because the tensor cores will hold up any others.
     decay = stage.decay(problem)
-    values = Strip(stage.values).get_band(place, problem.dtype)
+    given = Strip(stage.values).get_band(place, problem.dtype)
     weights, key_weights = scales(VALUE), scales(KEY)
     factors: Any = None if kda else scales(QUERY)
+    since: Any = scales(PREDICTION) if problem.keeps and not kda else None
     rounded = [narrow(x, problem.key_dtype) for x in tiles]
     first = tiles[0] * decay(0)  # The assembler puts this behind the first product, for free.
-    probes = begin_inner(rounded, stage.probes)
+    probes = begin_inner((rounded, stage.probes))
     weights = compute_here(weights)
 
     conclude = look()
-    values = widen(values, MMA.layout) * MMA.columns(weights * band.inverse, shape)
+    values = widen(given, MMA.layout) * MMA.columns(weights * band.inverse, shape)
     tiles = [first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))]
     tiles, values = compute_here((tiles, values))
 
     predicted, *old = finish(probes)
     rest = narrow(values + predicted * MMA.columns(key_weights, shape), F16)
-    added = begin_inner([rest], stage.to_output)
+    added = begin_inner(([rest], stage.to_output))
     tiles = begin_outer([rest], stage.to_state, tiles)
     goes_on, size = conclude()
-    [read], [mixed] = compute_here(old), finish(added, running=1)
+    [read], (mixed, *earlier) = compute_here(old), finish(added, running=1)
     output = mixed + (read if kda else read * MMA.columns(factors, shape))
     output *= band.scale * rule.query_scale(problem.heads.K)
     output = output if rule.l2norm else output * MMA.columns(scales(OUTPUT), shape)
     Strip(stage.values).put_band(place, output)
+    if problem.keeps:
+        predicted = earlier[0] + (predicted if kda else predicted * MMA.columns(since, shape))
+        predicted = stage.at_true_length(problem, predicted)
+        stage.keep(place, widen(given, MMA.layout) - predicted * band.scale)
     size = Size(*(jnp.where(goes_on, *pair) for pair in zip(size, band.size, strict=True)))
     return goes_on, band._replace(tiles=finish(tiles), size=size)

@@ -15,12 +15,13 @@ from jax import lax
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.layouts import F32, MMA, WARP, full, iota, load
+from pallas_kernels.mosaic.products.tensor_cores import nearest
 from pallas_kernels.mosaic.strips import Place, Strip
 from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.warps import sync_warp, warp_sum
 from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.problem import STEP, Problem, Span
+from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
 from pallas_kernels.prefill.stage import DECAY, STRAIN, Stage
 from pallas_kernels.spec import TINY
 
@@ -74,24 +75,45 @@ class Token(NamedTuple):
         return cls(q, row(span.k), gate, scalar(span.gates[1]))
 
 
+class _Kept(NamedTuple):
+    """A step's columns for `Stage.keep`, rounded as that will round them.
+
+    Each takes on what the one before it has lost. Where a key repeats, their sum is then exact.
+    """
+
+    columns: jax.Array
+    lost: jax.Array
+
+    @classmethod
+    def empty(cls) -> "_Kept":
+        return cls(full((TILE, STEP), 0, MMA.layout), full((TILE,), 0, MMA.per_row))
+
+    def with_column(self, t: jax.Array, x: jax.Array) -> "_Kept":
+        rounded = nearest(x := x + self.lost, F16)
+        return _Kept(_with_column(self.columns, t, rounded), x - rounded)
+
+
 def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     """As `advance.advance`, but it takes only the values from the `stage`."""
     problem = span.problem
 
-    def step(t: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
+    def step(t: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         """A token's output takes the place of its value, in its column of `values`."""
-        (state, values), token = carry, Token.load(span, t)
+        (state, values, kept), token = carry, Token.load(span, t)
         beta, state = span.beta(token.strength), _decayed(span, token, state)
         k, k_scale = _widened(problem, token.k)
-        value = _column(values, t)
-        state = _written(state, beta * (value - k_scale * _times(state, k)) * k_scale, k)
+        error = _column(values, t) - k_scale * _times(state, k)
+        state = _written(state, beta * error * k_scale, k)
         q, q_scale = _widened(problem, token.q)
         output = _times(state, q) * (q_scale * problem.rule.query_scale(problem.heads.K))
-        return state, jnp.where(_is_column(t), MMA.rows(output, values.shape), values)
+        return state, _with_column(values, t, output), kept and kept.with_column(t, error)
 
     values = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
-    state, outputs = lax.fori_loop(0, span.length, step, (band.values, values))
+    first = band.values, values, _Kept.empty() if problem.keeps else None
+    state, outputs, kept = lax.fori_loop(0, span.length, step, first)
     Strip(stage.values).put_band(place, outputs)
+    if kept:
+        stage.keep(place, kept.columns)
     return Band.of(state)
 
 
@@ -99,14 +121,17 @@ def retreat(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     """Likewise for `retreat.retreat`."""
     problem = span.problem
 
-    def step(i: jax.Array, gradient: Tiles) -> Tiles:
-        token = Token.load(span, t := span.length - 1 - i)
+    def step(i: jax.Array, carry: tuple[Tiles, _Kept]) -> tuple[Tiles, _Kept]:
+        (gradient, kept), token = carry, Token.load(span, t := span.length - 1 - i)
         q, q_scale = _widened(problem, token.q)
         read = _column(d_out, t) * (q_scale * problem.rule.query_scale(problem.heads.K))
-        return _before(span, token, _written(gradient, read, q))[0]
+        gradient, along, _ = _before(span, token, _written(gradient, read, q))
+        return gradient, kept.with_column(t, along)
 
     d_out = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
-    return Band.of(lax.fori_loop(0, span.length, step, band.values))
+    gradient, kept = lax.fori_loop(0, span.length, step, (band.values, _Kept.empty()))
+    stage.keep(place, kept.columns)
+    return Band.of(gradient)
 
 
 def summarize(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
@@ -114,17 +139,21 @@ def summarize(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
 
     def step(i: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         (linear, mixed), t = carry, span.length - 1 - i
-        linear, own = _before(span, Token.load(span, t), linear)
-        return linear, jnp.where(_is_column(t), MMA.rows(own, mixed.shape), mixed)
+        linear, _, own = _before(span, Token.load(span, t), linear)
+        return linear, _with_column(mixed, t, own)
 
     return lax.fori_loop(0, span.length, step, (linear, full((TILE, STEP), 0, MMA.layout)))
 
 
-def _before(span: Span, token: Token, rows: Tiles) -> tuple[Tiles, jax.Array]:
-    """The transpose of a token's decay and write. Also returns what that takes out along k."""
+def _before(span: Span, token: Token, rows: Tiles) -> tuple[Tiles, jax.Array, jax.Array]:
+    """The transpose of a token's decay and write. Also gives rows times k, and beta times it."""
     k, k_scale = _widened(span.problem, token.k)
-    own = _times(rows, k) * (span.beta(token.strength) * k_scale)
-    return _decayed(span, token, _written(rows, -k_scale * own, k)), own
+    own = (along := _times(rows, k)) * (span.beta(token.strength) * k_scale)
+    return _decayed(span, token, _written(rows, -k_scale * own, k)), along * k_scale, own
+
+
+def _with_column(values: jax.Array, t: jax.Array, column: jax.Array) -> jax.Array:
+    return jnp.where(_is_column(t), MMA.rows(column, values.shape), values)
 
 
 def _column(values: jax.Array, t: jax.Array) -> jax.Array:

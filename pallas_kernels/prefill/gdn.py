@@ -25,7 +25,7 @@ from pallas_kernels.prefill.pairs import (
     unit_scale,
 )
 from pallas_kernels.prefill.problem import F16, Problem, Span
-from pallas_kernels.prefill.stage import DECAY, KEY, QUERY, VALUE, Stage
+from pallas_kernels.prefill.stage import DECAY, KEY, PREDICTION, QUERY, VALUE, Stage
 from pallas_kernels.spec import NEGLIGIBLE
 
 
@@ -48,6 +48,8 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
     stage.set_scales(VALUE, beta * length)
     stage.set_scales(KEY, since * weight * (unshift if problem.scales_probes else 1.0))
     stage.set_scales(DECAY, gates.decay(sums))
+    if problem.keeps_errors:
+        stage.set_scales(PREDICTION, since * unit * unshift)
     between, qk, query_unit = jnp.exp2(by_row(G) - by_column(G)) * by_column(unit), None, None
     if problem.outputs:
         qk, qq = of_queries
@@ -69,7 +71,9 @@ def _pairs(span: Span, stage: Stage, sums: jax.Array, beta: jax.Array) -> Pairs:
                 k = narrow(k.astype(F32) * by_column(shift, TILE), F16)
             Strip(stage.to_state).put(column, inner([(tail, k), (head, k)]))
 
-    return Pairs(kk * between * by_row(weight), qk, to_state, beta, unit, query_unit)
+    kk *= between
+    overlaps = kk * by_row(unit) if problem.keeps_errors else None
+    return Pairs(kk * by_row(weight), qk, overlaps, length, to_state, beta, unit, query_unit)
 
 
 def _scale(problem: Problem, strip: Strip, factors: Any) -> None:

@@ -118,7 +118,8 @@ def _pairs(span: Span, stage: Stage, beta: jax.Array, A_log: Any) -> Pairs:
     sums, far = across_keys(problem, width, add, (zeros, [] if gentle else zeros))
     if far:
         sums = [jnp.where(row ^ column < 8, x, y) for x, y in zip(sums, far, strict=True)]
-    return Pairs(sums[0] * by_row(weight), sums[-1], to_state, beta, unit, *query_unit)
+    keys = sums[0] * by_row(weight)
+    return Pairs(keys, sums[-1], sums[0], length, to_state, beta, unit, *query_unit)
 
 
 def _slowest(problem: Problem, stage: Stage) -> jax.Array:

@@ -24,6 +24,9 @@ class Pairs(NamedTuple):
     #: -beta <K, K> below the diagonal, and <Q, K> up to it. Anything may lie beyond.
     keys: jax.Array
     queries: Any
+    #: <K, K> as it is, and in `LANES` the true length of a key whose length in that is one.
+    overlaps: Any
+    length: Any
     #: Writes the state's mixer, given T^T in float32.
     to_state: Callable[[jax.Array], None]
     #: In `LANES`: each token's beta, and what brings its key and its query to unit length.

@@ -62,7 +62,7 @@ class Pipeline:
         batch: Batch,
         claim: Callable[[bool], Job],
         serve: Serve,
-        out: Ref = None,
+        results: Any = None,
         at_first: Callable[[jax.Array], None] = lambda worker: None,
         pool: Ref = None,
         relay: Relay | None = None,
@@ -92,7 +92,9 @@ class Pipeline:
             if uneven:
                 plgpu.set_max_registers(spare, action="decrease")
             warp = group if interpreting() else own_warp()
-            pl.when(warp < warps)(lambda: Preparer(ring, warps, claim, out, pool, relay).run(warp))
+            pl.when(warp < warps)(
+                lambda: Preparer(ring, warps, claim, results, pool, relay).run(warp)
+            )
 
         lax.cond(worker < workers, work, prepare)
 

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.mosaic.blocks import BLOCK, ROWS, STRIP, row_peaks
 from pallas_kernels.mosaic.layouts import F32, WARP, full
 from pallas_kernels.mosaic.products.strip_products import inner
-from pallas_kernels.mosaic.products.tensor_cores import narrow, split
+from pallas_kernels.mosaic.products.tensor_cores import narrow, significant_pairs, split
 from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import TILE, peak
@@ -18,8 +18,8 @@ from pallas_kernels.mosaic.warps import sync_warp
 from pallas_kernels.mosaic.windows import drain_fetches, publish
 from pallas_kernels.prefill import exact, gdn, kda
 from pallas_kernels.prefill.inverse import invert
-from pallas_kernels.prefill.problem import F16, Problem, Span
-from pallas_kernels.prefill.stage import OUTPUT, STRAIN, VALUE, Stage
+from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
+from pallas_kernels.prefill.stage import LENGTH, OUTPUT, STRAIN, VALUE, Stage
 
 
 def fetch_probes(span: Span, stage: Stage) -> None:
@@ -51,6 +51,11 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
                 stage.set_scales(VALUE, length * problem.rule.query_scale(problem.heads.K))
             elif not problem.rule.l2norm:
                 stage.set_scales(OUTPUT, 1.0 / pairs.query_unit)
+        if problem.keeps:
+            stage.set_scales(LENGTH, full((WARP,), 1) * pairs.length)
+        if problem.keeps_errors:
+            overlaps = split(jnp.where(column < row, pairs.overlaps, 0.0), 2, F16)
+            Strip(stage.to_output, STEP).put(0, inner(significant_pairs(overlaps, (head, tail))))
         pairs.to_state(head.astype(F32) + tail.astype(F32))
         if problem.may_reflect:
             strengths = pairs.beta / (1.0 if problem.rule.l2norm else pairs.unit * pairs.unit)

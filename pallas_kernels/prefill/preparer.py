@@ -6,7 +6,7 @@ of the next job are on their way while this one is being worked on.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ class Preparer(NamedTuple):
     #: How many there are. That divides the number of stages.
     warps: Count
     claim: Callable[[bool], Job]
-    out: Ref
+    results: Any
     pool: Ref
     relay: Relay | None
 
@@ -53,7 +53,7 @@ class Preparer(NamedTuple):
         ring = ring.after(job := ring.plan(start))
         received, sent = (jnp.where(x, job.steps, 0) for x in (job.receives, job.sends))
         first = next_turn(LEAD) - LEAD
-        receive(ring, self.relay, self.out, job._replace(stop=received), first, self.warps)
+        receive(ring, self.relay, self.results, job._replace(stop=received), first, self.warps)
         self._replace(ring=ring)._take_turns(next_turn(ring.skipped + 1), received, sent)
 
     def _take_turns(self, first: jax.Array, received: Index, sent: Index) -> None:
@@ -94,8 +94,8 @@ class Preparer(NamedTuple):
         span = ring.span(job)
 
         def send_outputs() -> None:
-            if self.out is not None:
-                ring.send_outputs(n, ring.plan(n - ring.stages), self.out)
+            if self.results is not None:
+                ring.send_outputs(n, ring.plan(n - ring.stages), self.results)
 
         def release() -> None:
             """What this warp sent in its last turn. It can wait for that beside its fetches."""

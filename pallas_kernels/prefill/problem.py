@@ -45,6 +45,10 @@ class Problem:
     summarizes: bool = False
     #: Whether it takes a state's gradient through its steps, last first. Then v is that of O.
     retreats: bool = False
+    #: Whether it is one of training's. That has the same bits whether or not it `keeps` anything.
+    trains: bool = False
+    #: Whether it keeps each token's error V - K S^T, or the gradient of what that token writes.
+    keeps: bool = False
 
     @classmethod
     def of(
@@ -75,8 +79,15 @@ class Problem:
 
     @property
     def scales_probes(self) -> bool:
-        """Whether a stage has q and k in float16 and near unit length, and not as they came."""
-        return self.heads.kda or self.last_first
+        """Whether a stage has q and k in float16 and near unit length, and not as they came.
+
+        The state then meets them in float16 too. Gradients need that, or their sums are 1% off.
+        """
+        return self.heads.kda or self.last_first or self.trains
+
+    @property
+    def keeps_errors(self) -> bool:
+        return self.keeps and not self.retreats
 
     @property
     def key_tiles(self) -> int:
@@ -95,6 +106,10 @@ class Problem:
     @property
     def key_dtype(self) -> Any:
         return F16 if self.scales_probes else self.dtype
+
+    def store(self, state: Ref, band: Index, tiles: list[jax.Array]) -> None:
+        for window, x in zip(self.band(state, band), tiles, strict=True):
+            window.write(trade_pairs(x, MMA, FOURS), FOURS)
 
     def along_keys(self, matrix: Ref, row: Index, column: Index, rows: Index) -> list[Window]:
         """The windows of K columns, a tile each."""

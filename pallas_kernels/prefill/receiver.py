@@ -4,12 +4,13 @@ A long sequence takes as long as its workers do, and these warps share the worke
 their loop is as short as can be. Its job is the block's first, and has one plan for all its steps.
 """
 
+from typing import Any
+
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic import copies
-from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.launch import Count
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.prefill.jobs import Job
@@ -18,7 +19,9 @@ from pallas_kernels.prefill.relay import Relay
 from pallas_kernels.prefill.ring import Ring
 
 
-def receive(ring: Ring, relay: Relay, out: Ref, job: Job, first: jax.Array, stride: Count) -> None:
+def receive(
+    ring: Ring, relay: Relay, results: Any, job: Job, first: jax.Array, stride: Count
+) -> None:
     """Fills the stages of the job's steps from `first` on, `stride` apart."""
 
     def fill(n: jax.Array) -> jax.Array:
@@ -28,8 +31,7 @@ def receive(ring: Ring, relay: Relay, out: Ref, job: Job, first: jax.Array, stri
         if not ring.problem.scales_probes:
             fetch_probes(ring.span(step), stage)
         relay.receive(step, stage)
-        if out is not None:
-            ring.send_outputs(n, job._replace(step=n - ring.stages), out)
+        ring.send_outputs(n, job._replace(step=n - ring.stages), results)
         ring.fetch_values(n, step)
         relay.confirm(step, stage)
         complete(ring.problem, stage, job.bands)

@@ -28,7 +28,7 @@ class Relay(NamedTuple):
     def of(cls, problem: Problem, counters: Any) -> "Relay":
         """The `counters` start at zero."""
         like = Stage.memory(problem, counters.shape[0], 1)._replace(
-            values=None, peaks=None, spare=None
+            values=None, peaks=None, spare=None, kept_scales=None
         )
         like = like if problem.scales_probes else like._replace(probes=None)
         return cls(Stage(*(x and Output(x.shape, x.dtype) for x in like)), counters)

@@ -13,9 +13,7 @@ from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, scatter
 from pallas_kernels.mosaic.launch import Count, Output, launch, unravel
 from pallas_kernels.mosaic.layouts import (
-    FOURS,
     I32,
-    MMA,
     THREADS,
     WARP,
     full,
@@ -23,7 +21,7 @@ from pallas_kernels.mosaic.layouts import (
     per_thread,
 )
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, trade_pairs
+from pallas_kernels.mosaic.tiles import SQUARE, TILE
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_max
 from pallas_kernels.mosaic.windows import LINES, Window, part
 from pallas_kernels.prefill.advance import Band
@@ -83,6 +81,9 @@ class Writer:
             upcoming = jnp.minimum(upcoming, step + lax.div(CHUNK - into_chunk + STEP - 1, STEP))
         return upcoming
 
+    #: It has nothing to do within the steps' own loop.
+    between = None
+
     def finish(self, band: Band) -> None:
         cut, length = self.job.sequence.cut, self.job.sequence.length
         if self.problem.updates:
@@ -113,8 +114,7 @@ class Writer:
         self._store(band, self.pool, self.job.sequence.save_slot)
 
     def _store(self, band: Band, states: Ref, index: jax.Array) -> None:
-        for window, value in zip(self._state(states, index), band.values, strict=True):
-            window.write(trade_pairs(value, MMA, FOURS), FOURS)
+        self.problem.store(states.at[index, self.job.head], self.band, band.values)
 
     def _state(self, states: Ref, index: jax.Array) -> list[Window]:
         return self.problem.band(states.at[index, self.job.head], self.band)

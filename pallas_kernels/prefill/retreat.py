@@ -30,18 +30,23 @@ def retreat(
     tiles = finish(band.tiles)  # As in `advance`, for the assembler.
     decay = stage.decay(problem)
     d_out = widen(Strip(stage.values).get_band(place, problem.dtype), MMA.layout)
-    d_out = weighted(d_out, stage.by_token(VALUE) * band.inverse)
+    if problem.rule.l2norm:
+        d_out *= band.inverse * problem.rule.query_scale(problem.heads.K)
+    else:
+        d_out = weighted(d_out, stage.by_token(VALUE) * band.inverse)
     read = d_out if problem.heads.kda else weighted(d_out, stage.by_token(QUERY))
     key_weights = stage.by_token(KEY)
     d_out, read, *rounded = compute_here([narrow(x, F16) for x in (d_out, read, *tiles)])
-    parts = *begin_inner(rounded, stage.to_state), *begin_inner([d_out], stage.to_output)
+    begun = begin_inner((rounded, stage.to_state), ([d_out], stage.to_output))
     key_weights = compute_here(key_weights)
 
     conclude = look()
     tiles = compute_here([x * decay(i) for i, x in enumerate(tiles)])
-    of_state, of_outputs = finish(parts)
-    removed = narrow(weighted(of_state + of_outputs, key_weights), F16)
+    [d_writes] = finish(begun)
+    removed = narrow(weighted(d_writes, key_weights), F16)
     tiles = begin_outer([removed, read], stage.probes, tiles)
+    d_writes = compute_here(d_writes)
+    stage.keep(place, stage.at_true_length(problem, d_writes), band.scale)
     goes_on, size = conclude()
     size = Size(*(jnp.where(goes_on, *pair) for pair in zip(size, band.size, strict=True)))
     return goes_on, band._replace(tiles=finish(tiles), size=size)

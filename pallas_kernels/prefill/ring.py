@@ -9,9 +9,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import copies
+from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.intrinsics import pick, scatter
 from pallas_kernels.mosaic.launch import Count
-from pallas_kernels.mosaic.layouts import I32
+from pallas_kernels.mosaic.layouts import I32, WARP, WARPS, iota
 from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.warps import warps_per_group
@@ -101,10 +103,23 @@ class Ring(NamedTuple):
         """Until the workers have left the stage of step n."""
         pl.when(n >= self.stages)(lambda: self.wait(self.memory.drained, n - self.stages))
 
-    def send_outputs(self, n: jax.Array, old: Job, out: Ref) -> None:
+    def send_outputs(self, n: jax.Array, old: Job, results: Any) -> None:
         """Those of the `old` step, if there was one, which had the stage of step n."""
-        window = self.span(old).output(out, old.band, old.bands)
-        Strip(self.stage(n).values).send(window, jnp.where(n >= self.stages, old.bands, 0))
+        span, stage, bands = (
+            self.span(old),
+            self.stage(n),
+            jnp.where(n >= self.stages, old.bands, 0),
+        )
+        if results.out is not None:
+            Strip(stage.values).send(span.output(results.out, old.band, old.bands), bands)
+        if self.problem.keeps:
+            lane, kept = iota(WARP), results.kept
+            worker = jnp.minimum(lane >> 2, self.workers - 1)
+            scales = pick(stage.kept_scales, worker, lane & (WARPS - 1), size=WARP)
+            Strip(stage.spare).send(span.output(kept.writes, old.band, old.bands), bands)
+            place = [span.first, span.head, old.band * WARPS + lane]
+            inside = (lane < bands * WARPS) & (span.length > 0)
+            scatter(kept.write_scales, place, scales, inside, LANES)
 
     def fetch_values(self, n: jax.Array, job: Job) -> None:
         """They take the place of the outputs."""

@@ -107,7 +107,7 @@ def resume(
             own, count = block * each + worker, blocks * each
             zero_unused(problem, results, batch.packing, own, count)
 
-        pipeline.run(memory, each, batch, _only(job), serve, results.out, zero)
+        pipeline.run(memory, each, batch, _only(job), serve, results, zero)
 
     sizes = map(Live, (pieces, each, blocks))
     buffers = pipeline.memory(each), batch, pool, results, starts, *sizes

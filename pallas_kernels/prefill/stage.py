@@ -10,17 +10,24 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, scatter
-from pallas_kernels.mosaic.layouts import MMA, WARP, floats, iota, load
-from pallas_kernels.mosaic.strips import Strip
-from pallas_kernels.mosaic.tiles import SQUARE, TILE
+from pallas_kernels.mosaic.layouts import MMA, WARP, WARPS, floats, iota, load
+from pallas_kernels.mosaic.products.tensor_cores import power_of_two
+from pallas_kernels.mosaic.strips import Place, Strip
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
+from pallas_kernels.mosaic.warps import fill
 from pallas_kernels.prefill.problem import F16, STEP, Problem
 
 #: The rows of `scales`, with a number for each token: the factors of V and of K S^T in R, of Q S^T
 #: in O, and of O itself. Then the decay since the step began, and the step's `exact.strain`. Of
 #: KDA's decays there is only that of the slowest channel over the whole step, if anything needs it.
 SCALES = VALUE, KEY, QUERY, OUTPUT, DECAY, STRAIN = range(6)
+#: A problem that `keeps` has two more: the length of k in units of the stage's, and the factor of
+#: K S^T in the error.
+KEPT_SCALES = LENGTH, PREDICTION = range(len(SCALES), len(SCALES) + 2)
 #: The bands of values that a `Summary` has the registers for.
 SUMMARIZED_BANDS = 2
+#: The peak of a block of kept numbers is between this and twice this.
+KEPT_LEVEL = 1024.0
 
 
 class Stage(NamedTuple):
@@ -31,6 +38,7 @@ class Stage(NamedTuple):
     #: A band for each worker, which leaves its output in the same place.
     values: Ref
     #: The mixers from R to the state, and from R to O. That is transposed, unless it `retreats`.
+    #: Below it may be the one from R to what the step's earlier tokens predict.
     to_state: Ref
     to_output: Ref
     scales: Ref
@@ -39,6 +47,8 @@ class Stage(NamedTuple):
     #: For KDA: each channel's decay over the step, and a strip to work in.
     decays: Ref
     spare: Ref
+    #: What the workers `keep` goes to the spare strip too. Each of their warps has a scale.
+    kept_scales: Ref
     #: A `Summary` takes its values as bfloat16. This is what that leaves of float16 ones.
     remainders: Ref
 
@@ -50,20 +60,26 @@ class Stage(NamedTuple):
         width, kda = problem.key_width, problem.heads.kda
         bands = SUMMARIZED_BANDS if problem.summarizes else workers
         two_terms = problem.summarizes and problem.dtype == F16
+        spare = max(width * kda, workers * TILE * problem.keeps)
         return cls(
             probes=strips(width, problem.key_dtype, 1 + problem.outputs),
             values=strips(bands * TILE, problem.dtype),
             to_state=strips(width),
-            to_output=strips(TILE) if problem.outputs else None,
-            scales=floats(stages, len(SCALES), WARP),
+            to_output=strips(TILE, count=1 + problem.keeps_errors) if problem.outputs else None,
+            scales=floats(stages, len(SCALES) + len(KEPT_SCALES) * problem.keeps, WARP),
             peaks=floats(stages, workers),
             decays=floats(stages, width) if kda else None,
-            spare=strips(width) if kda else None,
+            spare=strips(spare) if spare else None,
+            kept_scales=floats(stages, workers, WARPS) if problem.keeps else None,
             remainders=strips(bands * TILE) if two_terms else None,
         )
 
     def at(self, index: Index) -> "Stage":
         return Stage(*(None if ref is None else ref.at[index] for ref in self))
+
+    def of_warp(self, worker: Index, warp: Index | slice) -> "Stage":
+        own = None if self.kept_scales is None else self.kept_scales.at[worker, warp]
+        return self._replace(kept_scales=own)
 
     @property
     def k(self) -> Strip:
@@ -83,6 +99,18 @@ class Stage(NamedTuple):
             return lambda i: MMA.load_columns(self.decays.at[pl.ds(i * TILE, TILE)], SQUARE)
         rate = self.scales[DECAY, STEP - 1]
         return lambda i: rate
+
+    def at_true_length(self, problem: Problem, x: jax.Array) -> jax.Array:
+        """For a band's products with the stage's keys."""
+        if problem.rule.l2norm and not problem.heads.kda:
+            return x
+        return x * MMA.columns(self.by_token(LENGTH), x.shape)
+
+    def keep(self, place: Place, x: jax.Array, scale: jax.Array | float = 1.0) -> None:
+        """A worker's band of 16 columns, times a `scale`."""
+        own, inverse = power_of_two(peak(x) * (1 / KEPT_LEVEL) + 2.0**-100)
+        Strip(self.spare).put_band(place, x * inverse)
+        fill(self.kept_scales, own * scale)
 
     def set_scales(self, row: int, values: jax.Array) -> None:
         """From `LANES`."""

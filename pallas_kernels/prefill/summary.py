@@ -93,7 +93,7 @@ class Summary(NamedTuple):
         key_weights, weights = map(stage.by_token, (KEY, VALUE))
         rounded = [narrow(x, F16) for x in tiles]
         first = compute_here(tiles[0] * decay(0))
-        begun = begin_inner(rounded, stage.to_state)
+        begun = begin_inner((rounded, stage.to_state))
         compute_here(())
         tiles = compute_here([first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))])
 

@@ -9,13 +9,13 @@ from jax import lax
 
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.launch import Output, launch
+from pallas_kernels.mosaic.launch import launch
 from pallas_kernels.prefill.advance import Band
 from pallas_kernels.prefill.pipeline import Pipeline
 from pallas_kernels.prefill.problem import Batch, Problem
 from pallas_kernels.prefill.queue import Queue, Sizes
 from pallas_kernels.prefill.relay import Relay
-from pallas_kernels.prefill.results import Writer, zero_unused
+from pallas_kernels.prefill.results import Results, Writer, zero_unused
 from pallas_kernels.prefill.ring import Memory
 from pallas_kernels.prefill.worker import Steps
 from pallas_kernels.spec import Array
@@ -31,10 +31,10 @@ def whole(
 ) -> tuple[Array, ...]:
     """With `crews`, several blocks share each head of a long sequence.
 
-    Another `writer` has `results` of its own, with an `out` and `states` that may be None.
+    Another `writer` has `results` of its own, with an `out` that may be None, and what is `kept`.
     """
-    device, chunk_states = target.current().device, results.states is not None
-    pipeline = Pipeline.of(problem, device, chunk_states, problem.bands)
+    chunk_states = isinstance(results, Results) and results.states is not None
+    pipeline = Pipeline.of(problem, target.current().device, chunk_states, problem.bands)
     sizes = Sizes.of(problem, workers := pipeline.workers)
     queue, counters = Queue.of(problem, sizes, batch, pool, crews)
 
@@ -47,7 +47,7 @@ def whole(
 
             def advance() -> None:
                 first = sequence.initial(problem.band(pool.at[sequence.slot, job.head], band))
-                own.finish(steps.walk(Band.of(first), own.before))
+                own.finish(steps.walk(Band.of(first), own.before, own.between))
 
             lax.cond(sequence.live, advance, own.zero_padding)
 
@@ -57,9 +57,10 @@ def whole(
                 zero_unused(problem, results, batch.packing, own, count)
 
         claim = functools.partial(queue.claim, sizes, batch, pool)
-        pipeline.run(memory, workers, batch, claim, serve, results.out, zero, pool, relay)
+        pipeline.run(memory, workers, batch, claim, serve, results, zero, pool, relay)
 
     size: dict[str, Any] = {"blocks": queue.blocks.value, "warpgroups": pipeline.warpgroups}
-    buffers = pipeline.memory(workers), batch, queue, pool, results, Relay.of(problem, counters)
-    count = sum(isinstance(x, Output) for x in results)
-    return launch(body, *buffers, name="retreat" if problem.retreats else "prefill", **size)[:count]
+    relay = Relay.of(problem, counters)
+    buffers = pipeline.memory(workers), batch, queue, pool, results, relay
+    made = launch(body, *buffers, name="retreat" if problem.retreats else "prefill", **size)
+    return made[: -len(jax.tree.leaves(relay.stages))]

@@ -123,13 +123,16 @@ class ReadyTokens(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What the forward kernels keep for the backward ones: a state for every 64 tokens.
+    """What the forward kernels keep for the backward ones. The reference keeps nothing here.
 
-    Each of a state's rows is its float16 numbers times its scale. The reference keeps nothing here.
+    That is a state for every 64 tokens, and each token's error V - K S^T. Both are float16, with a
+    scale for every 16 channels of V. A step of 16 tokens has its scales at its first token.
     """
 
-    chunk_states: Annotated[Array, Operand("chunks HV V K", ("float16",), "vectors")]
-    chunk_scales: Annotated[Array, Operand("chunks HV V", ("float32",), "vectors")]
+    chunk_states: Annotated[Array, Operand("chunks HV cells", ("float16",), "vectors")]
+    chunk_scales: Annotated[Array, Operand("chunks HV blocks", ("float32",), "vectors")]
+    writes: Annotated[Array, Operand("tokens HV V", ("float16",), "vectors")]
+    write_scales: Annotated[Array, Operand("tokens HV blocks", ("float32",), "vectors")]
 
 
 class Ring(NamedTuple):

@@ -134,3 +134,14 @@ def state_rows(tokens: int, sequences: int) -> int:
 def kept_rows(tokens: int, rows: int) -> int:
     """The states of `Kept`. Rows of one length have as many each, so shards of them add up."""
     return rows * (-(-tokens // (CHUNK * rows)) + 1) if rows else 0
+
+
+def kept_types(tokens: int, rows: int, HV: int, V: int, K: int) -> list[tuple[Any, str]]:
+    """The shapes and dtypes of `Kept`. A state is stored in whole tiles of 64 x 64."""
+    chunks, height, width = kept_rows(tokens, rows), V + -V % 64, K + -K % 64
+    return [
+        ((chunks, HV, height * width), "float16"),
+        ((chunks, HV, height // 16), "float32"),
+        ((tokens, HV, V), "float16"),
+        ((tokens, HV, height // 16), "float32"),
+    ]

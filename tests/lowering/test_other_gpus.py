@@ -59,7 +59,7 @@ def calls():
     def gradients(inputs, cotangents, **options):
         return through(jaxgdn.gated_delta_rule, inputs, *cotangents, **options)
 
-    inputs = random_inputs(1, 70, K=64, V=64, dtype="bfloat16")  # Heads of 128 need over 99 KiB.
+    inputs = random_inputs(1, 70, K=128, V=128, dtype="bfloat16")
     chosen["gradients"] = gradients, (inputs, random_cotangents(inputs)), {}
     return chosen
 

@@ -71,7 +71,7 @@ def test_kda_with_raw_gates_and_without_the_l2norm(backend, optimised):
 @backends("interpret")
 @both_gates
 def test_a_chunk_of_reflections(kda, backend, optimised):
-    """It takes the second step of Newton's method, and KDA's pairs in two terms."""
+    """The scans take their steps one token at a time."""
     inputs = inputs_of(1, 80, K=64, V=64, HV=1, kda=kda, decay=1e-4)
     inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], 2
     check(inputs, backend)
@@ -112,9 +112,22 @@ def test_repeated_keys_at_every_strength(kda, backend):
     cotangents = random_cotangents(inputs)
     errors = errors_by_head(run(inputs, cotangents, backend), expected(inputs, *cotangents))
     wrong = [(name, *cases[i]) for name, x in errors.items() for i in np.flatnonzero(~(x <= 1e-2))]
-    if not kda and wrong == [("g", 2, 1e-4)]:
-        pytest.xfail("under pure reflections the gate's gradient is 1.4% off: see docs/accuracy.md")
     assert not wrong, errors
+
+
+@backends("mosaic")
+@both_gates
+def test_a_repeated_key_from_a_state_of_zero(kda, backend):
+    """GDN's gate then has next to no gradient. Its error must be no larger than with a state."""
+    inputs = inputs_of(1, 4096, V=64, H=11, HV=11, kda=kda, decay=1e-4)
+    inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], np.linspace(0.25, 1.9, 11)
+    cotangents = random_cotangents(inputs)
+    usual = np.linalg.norm(expected(inputs, *cotangents)["g"], axis=(0, 1))
+    inputs["initial_state"][:] = 0
+    got, want = run(inputs, cotangents, backend), expected(inputs, *cotangents)
+    if not kda:
+        assert (np.linalg.norm(got.pop("g") - want.pop("g"), axis=(0, 1)) < 1e-2 * usual).all()
+    assert_close_by_head(got, want)
 
 
 @backends("mosaic")
@@ -157,7 +170,7 @@ def test_inputs_and_gradients_of_any_size(kda, backend):
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("size", "fits"), [(64, True), (128, False)])
+@pytest.mark.parametrize(("size", "fits"), [(128, True), (160, False)])
 def test_gradients_that_do_not_fit_are_refused(size, fits):
     tokens = ReadyTokens(*(x[0] for x in list(inputs_of(1, 9, K=size, V=size).values())[:5]))
     arguments = tokens, np.zeros((1, 2, size, size)), Rule(), OTHER_GPUS["sm_89"]
@@ -182,6 +195,8 @@ def test_bits_repeat_and_no_document_reaches_another(kda, backend):
     cotangents = random_cotangents(inputs)
     first, second = (run(inputs, cotangents, backend, segment_ids=ids) for _ in range(2))
     assert_same_bits(first, second)
+    plain = jaxgdn.gated_delta_rule(**inputs, segment_ids=ids, backend=backend)
+    assert_same_bits(tuple(plain), (first["out"], first["final_state"]))
     inputs["v"][ids != 2] = np.nan
     spoiled = run(inputs, cotangents, backend, segment_ids=ids)
     assert_same_bits(*({name: x[name][ids == 2] for name in BY_TOKEN} for x in (first, spoiled)))

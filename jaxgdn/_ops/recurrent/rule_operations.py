@@ -18,7 +18,7 @@ from pallas_kernels.spec import (
     Rule,
     Segments,
     States,
-    kept_rows,
+    kept_types,
 )
 
 
@@ -30,7 +30,7 @@ def _forward(
     *,
     rule: Rule,
     keeps: bool,
-) -> tuple[Result, Result, Result | None, Result | None]:
+) -> tuple[Result, Result, Result | None, Result | None, Result | None, Result | None]:
     """Returns the output, the final states and the parts of `Kept`.
 
     The rows are of one length unless `cu_seqlens` says otherwise, and only then can `segment_ids`
@@ -41,10 +41,10 @@ def _forward(
     contracts.head_groups(H := tokens.q.shape[1], tokens.v.shape[1], f"`q` has H = {H} heads")
     message = "`cu_seqlens` and `segment_ids` cannot be given together"
     contracts.require(not (cu_seqlens and segment_ids), message)
-    rows, *state = initial_state.shape
-    shape = kept_rows(tokens.q.shape[0], rows), *state
-    kept = (Result(shape, "float16"), Result(shape[:3], "float32")) if keeps else (None, None)
-    return _like(tokens.v), _like(initial_state), kept[0], kept[1]
+    kept = [
+        Result(*x) if keeps else None for x in kept_types(tokens.q.shape[0], *initial_state.shape)
+    ]
+    return _like(tokens.v), _like(initial_state), kept[0], kept[1], kept[2], kept[3]
 
 
 def _backward(

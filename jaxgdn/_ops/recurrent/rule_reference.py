@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxgdn._core.signature import Signature
 from jaxgdn._ops.indexing import Spans, take_tokens, where_rows
 from jaxgdn._ops.recurrent.decode_reference import F32, steps
-from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Heads, ReadyTokens, Rule, kept_rows, state_rows
+from pallas_kernels.spec import CHUNK, NEGLIGIBLE, Heads, ReadyTokens, Rule, kept_types, state_rows
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -31,9 +31,8 @@ def forward(
     keeps: bool,
     together: bool = True,
 ) -> tuple[Any, ...]:
-    rows, *state = initial_state.shape
-    shape = kept_rows(len(tokens.q), rows), *state
-    kept = (jnp.zeros(shape, jnp.float16), jnp.zeros(shape[:3], F32)) if keeps else (None, None)
+    types = kept_types(len(tokens.q), *initial_state.shape)
+    kept = [jnp.zeros(*x) if keeps else None for x in types]
     if not tokens.v.size or not initial_state.size:
         return jnp.zeros_like(tokens.v), initial_state, *kept
     # Their gradients are summed over the chunks, which needs more than 16 bits.

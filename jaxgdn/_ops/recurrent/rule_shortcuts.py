@@ -13,7 +13,9 @@ from jaxgdn._ops import faults
 from jaxgdn._ops.recurrent.prefill import CHUNK_RULE
 from jaxgdn._ops.recurrent.rule_operations import RULE
 from pallas_kernels.decode import plain, pure
-from pallas_kernels.spec import Array, InPlace, ReadyTokens, Rule
+from pallas_kernels.spec import Array, InPlace, Kept, ReadyTokens, Rule
+
+NOTHING_KEPT = [None] * len(Kept._fields)
 
 
 def _pair(name: str, shortcuts: Iterable[Backend], **more: Any) -> Differentiable:
@@ -41,7 +43,7 @@ def _kernels(operation: Operation) -> list[Backend]:
 
 def _as_decode(backend: Backend) -> Backend:
     def run(tokens: ReadyTokens, states: Array, _: None, ids: Array, *, rule: Rule) -> Any:
-        return *pure.decode(tokens, states, ids, rule=rule), None, None
+        return *pure.decode(tokens, states, ids, rule=rule), *NOTHING_KEPT
 
     def obstacle(initial_state: Array, **_: Any) -> str | None:
         return plain.obstacle(initial_state)
@@ -56,7 +58,7 @@ def _as_prefill(backend: Backend) -> Backend:
             cu_seqlens = jnp.arange(rows + 1, dtype=jnp.int32) * (len(tokens.q) // rows)
         operands = tokens, pool, jnp.arange(rows, dtype=jnp.int32), cu_seqlens, None, None
         out, _ = backend.implementation(*operands, rule=rule, chunk_states=False)
-        return out, pool.value, None, None
+        return out, pool.value, *NOTHING_KEPT
 
     def asked(question: Any) -> Any:
         return question and (

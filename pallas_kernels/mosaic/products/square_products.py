@@ -26,16 +26,16 @@ def begin(
 
     A right one's bits are taken for the dtype of its left.
     """
+    if has("wgmma") and not interpreting():
+        offsets = [(32 if transposed else 2048) * step for step in range(4)]
+        rights = [
+            Right(x, TILE_TYPE, offsets, None if transposed else size_of(x)) for _, x in pairs
+        ]
+        return issue([x for x, _ in pairs], rights, [SQUARE], [] if start is None else [start])[0]
+    total = full(SQUARE, 0, MMA.layout) if start is None else start
     for left, right in pairs:
-        if has("wgmma") and not interpreting():
-            offsets = [(32 if transposed else 2048) * step for step in range(4)]
-            operand = Right(right, TILE_TYPE, offsets, None if transposed else size_of(right))
-            [start] = issue([left], operand, [SQUARE], [] if start is None else [start])
-        else:
-            start = full(SQUARE, 0, MMA.layout) if start is None else start
-            start = _by_warps(left, right, start, transposed)
-    assert start is not None
-    return start
+        total = _by_warps(left, right, total, transposed)
+    return total
 
 
 def multiply(*pairs: tuple[jax.Array, Ref], **options: Any) -> jax.Array:

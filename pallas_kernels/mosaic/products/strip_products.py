@@ -64,22 +64,28 @@ def _mma(kind: str, left: list[Any], right: list[Any], start: list[Any]) -> list
     return [*run_ptx(ptx, [*left, *right, *start], constraints)]
 
 
-def begin_inner(lefts: Sequence[jax.Array], matrix: Ref) -> list[jax.Array]:
-    """Starts `inner` of a band, given side by side as `lefts`, with each `Strip` of `matrix`.
+def begin_inner(*terms: tuple[Sequence[jax.Array], Ref]) -> list[jax.Array]:
+    """Starts `inner` of a band, given as parts side by side, with each `Strip` of a matrix.
 
-    Nothing but `finish` may use the results.
+    Several such `terms` are added up. Nothing but `finish` may use the results.
     """
-    strips, width = matrix.shape[0] // ROWS, lefts[0].shape[1]
+    strips = terms[0][1].shape[0] // ROWS
     if interpreting() or not has("wgmma"):
         sums: list[Any] = [None] * strips
-        for (i, left), j in itertools.product(enumerate(lefts), range(strips)):
-            rows = Strip(matrix, ROWS * j).get_right(i * width, width, left.dtype)
-            sums[j] = inner([(left, rows)], sums[j])
+        for lefts, matrix in terms:
+            for (i, left), j in itertools.product(enumerate(lefts), range(strips)):
+                width = left.shape[1]
+                rows = Strip(matrix, ROWS * j).get_right(i * width, width, left.dtype)
+                sums[j] = inner([(left, rows)], sums[j])
         return sums
-    columns = range(0, width * len(lefts), 16)
-    offsets = [2 * (x // TILE * TILE * matrix.shape[0] + x % TILE) for x in columns]
-    right = Right(matrix, ref_type(writes=True), offsets, across=None)
-    return issue(lefts, right, [(TILE, ROWS)] * strips, [])
+
+    def right(lefts: Sequence[jax.Array], matrix: Ref) -> Right:
+        columns = range(0, lefts[0].shape[1] * len(lefts), 16)
+        offsets = [2 * (x // TILE * TILE * matrix.shape[0] + x % TILE) for x in columns]
+        return Right(matrix, ref_type(writes=True), offsets, across=None)
+
+    parts = [x for lefts, _ in terms for x in lefts]
+    return issue(parts, [right(*term) for term in terms], [(TILE, ROWS)] * strips, [])
 
 
 def begin_outer(
@@ -94,4 +100,4 @@ def begin_outer(
         ]
     offsets = [2 * ROWS * TILE * i for i in range(len(lefts))]
     right = Right(matrix, ref_type(writes=True), offsets, across=2 * matrix.shape[0] * TILE)
-    return issue(lefts, right, [x.shape for x in starts], starts)
+    return issue(lefts, [right], [x.shape for x in starts], starts)

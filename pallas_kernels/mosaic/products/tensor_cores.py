@@ -43,11 +43,16 @@ def split(x: jax.Array, terms: int, dtype: DTypeLike = BF16) -> list[jax.Array]:
     return [*parts, x.astype(dtype)]
 
 
-def rounded_terms(x: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
-    """Like a `split` in two, but a bit more exact: the first term is the nearest to `x`."""
+def nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Float32 with the precision of `dtype`, but not its range."""
     dropped = 23 - jnp.finfo(dtype).nmant
     bits = (lax.bitcast_convert_type(x, I32) + (1 << (dropped - 1))) & (-1 << dropped)
-    top = lax.bitcast_convert_type(bits, F32)
+    return lax.bitcast_convert_type(bits, F32)
+
+
+def rounded_terms(x: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+    """Like a `split` in two, but a bit more exact: the first term is the nearest to `x`."""
+    top = nearest(x, dtype)
     return [top.astype(dtype), (x - top).astype(dtype)]
 
 

@@ -50,7 +50,7 @@ def begin_wide(lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Arr
         return [x + dot(left, rights[i]) for i, x in enumerate(starts)]
     offsets = [16 * 128 * step for step in range(4 * len(lefts))]
     right = Right(rights.at[0], TILE_TYPE, offsets, size_of(rights.at[0]))
-    return issue(lefts, right, [SQUARE] * len(starts), starts)
+    return issue(lefts, [right], [SQUARE] * len(starts), starts)
 
 
 def begin_across(
@@ -63,33 +63,39 @@ def begin_across(
         return jnp.split(sum(terms, jnp.concatenate(starts, axis=1) if starts else 0.0), count, 1)
     size = size_of(rights.at[0])
     offsets = [i * size + 32 * step for i in range(len(lefts)) for step in range(4)]
-    return issue(lefts, Right(rights.at[0], TILE_TYPE, offsets, None), [SQUARE] * count, starts)
+    return issue(lefts, [Right(rights.at[0], TILE_TYPE, offsets, None)], [SQUARE] * count, starts)
 
 
 def issue(
-    lefts: Sequence[jax.Array], right: Right, shapes: Shapes, starts: Sequence[jax.Array]
+    lefts: Sequence[jax.Array], rights: Sequence[Right], shapes: Shapes, starts: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """Starts a product. Each instruction serves all the results, which lie side by side."""
+    """Starts a product. Each instruction serves all the results, which lie side by side.
+
+    The `lefts` lie side by side too, and meet the `rights` one after another.
+    """
     width, kind = sum(x[1] for x in shapes), kind_of(lefts[0].dtype)
-    numbers = itertools.count()
+    numbers, adds = itertools.count(), bool(starts)
     total = vector_ptx(itertools.islice(numbers, width // 2))
-    ptx = f".reg .b32 b, t; .reg .b64 right; bfe.u32 b, ${next(numbers)}, 4, 14;"
+    ptx = f".reg .b32 b<{len(rights)}>, t; .reg .b64 right;"
+    ptx += "".join(f"bfe.u32 b{i}, ${next(numbers)}, 4, 14;" for i in range(len(rights)))
     ptx += "wgmma.fence.sync.aligned;"
-    for i, offset in enumerate(right.offsets):
-        # The address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle.
-        low, high = (offset >> 4) + ((right.across or 1024) >> 4 << 16), (1024 >> 4) + (1 << 30)
-        ptx += f"""add.s32 t, b, {low}; mov.b64 right, {{t, {high}}};
-            wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {total},
-            {vector_ptx(itertools.islice(numbers, 4))}, right,
-            {int(bool(i or starts))}, 1, 1, {int(bool(right.across))};"""
-    types = [MMA.layout] * len(starts), [MMA.layout] * len(lefts), right.ref_type
+    for i, right in enumerate(rights):
+        for offset in right.offsets:
+            # The address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle.
+            low, high = (offset >> 4) + ((right.across or 1024) >> 4 << 16), (1024 >> 4) + (1 << 30)
+            ptx += f"""add.s32 t, b{i}, {low}; mov.b64 right, {{t, {high}}};
+                wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {total},
+                {vector_ptx(itertools.islice(numbers, 4))}, right,
+                {int(adds)}, 1, 1, {int(bool(right.across))};"""
+            adds = True
+    types = [MMA.layout] * len(starts), [MMA.layout] * len(lefts), [x.ref_type for x in rights]
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_results(shapes))
-    def run(_: Any, totals: list[Any], arrays: list[Any], first: ir.Value) -> list[Any]:
-        words = [mgpu.utils.memref_ptr(first), *(word for x in arrays for word in words_of(x))]
+    def run(_: Any, totals: list[Any], arrays: list[Any], firsts: list[ir.Value]) -> list[Any]:
+        words = [*map(mgpu.utils.memref_ptr, firsts), *(y for x in arrays for y in words_of(x))]
         return _update(f"{{ {ptx} wgmma.commit_group.sync.aligned; }}", shapes, totals, words)
 
-    return run([*starts], [*lefts], right.matrix)
+    return run([*starts], [*lefts], [x.matrix for x in rights])
 
 
 def finish(totals: Sequence[jax.Array], running: int = 0) -> list[jax.Array]:
