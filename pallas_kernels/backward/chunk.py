@@ -9,14 +9,15 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.memory import D_OUT_GAIN, SCANS, Memory
 from pallas_kernels.backward.squares import by_row, tokens
+from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import Index, prefetch, scatter, sync
-from pallas_kernels.mosaic.layouts import MMA, THREADS
-from pallas_kernels.mosaic.parking import fetch_parked
+from pallas_kernels.mosaic.images import fetch_image
+from pallas_kernels.mosaic.intrinsics import Index, prefetch, prefetch_at, scatter, sync
+from pallas_kernels.mosaic.layouts import MMA, THREADS, WARP, WARPS, iota
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.tiles import get
-from pallas_kernels.prefill.problem import F16, Problem, Span
+from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
 from pallas_kernels.spec import Kept
 
 
@@ -63,7 +64,7 @@ class Chunk(NamedTuple):
         return self.scaled_d_out(band) if smem is None else get(smem.at[band], F16)
 
     def state(self, scan: int) -> Ref:
-        """Its tiles, by key and by band. Any state will do for one that is zero."""
+        """Its tiles, by band and by key. Any state will do for one that is zero."""
         return self.kept[scan].chunk_states.at[jnp.maximum(self.places[scan], 0), self.given.head]
 
     def fetch_states(self, tile: Index, band: Index) -> None:
@@ -73,18 +74,23 @@ class Chunk(NamedTuple):
         @pl.when(jnp.asarray(tile < self.problem.key_tiles) & (band < self.problem.bands))
         def _inside() -> None:
             for i, smem in enumerate(self.memory.work):
-                fetch_parked(self.state(i).at[tile, band], smem, self.places[i] >= 0)
+                fetch_image(self.state(i).at[band, tile], smem, self.places[i] >= 0)
 
     def prefetch_states(self, tile: Index) -> None:
         @pl.when(jnp.asarray(tile < self.problem.key_tiles))
         def _inside() -> None:
-            prefetch(*(self.state(i).at[tile] for i in SCANS))
+            bands = range(self.problem.bands)
+            prefetch(*(self.state(i).at[band, tile] for band in bands for i in SCANS))
 
-    def prefetch(self, vectors: jax.Array) -> None:
+    def prefetch(self, vectors: jax.Array | bool) -> None:
         """What its first steps read. Of q and k only if the `vectors` are wanted."""
         span, V = self.given, self.problem.heads.V
         for x in self.values:
             span.output(x, 0, self.problem.bands).prefetch(V, THREADS)
+        token = span.first + jnp.minimum((iota(WARP) & (WARPS - 1)) * STEP, span.length - 1)
+        for x, place in zip(self.kept, self.places, strict=True):
+            prefetch_at(x.write_scales, [token, span.head, 0], LANES)
+            prefetch_at(x.chunk_scales, [jnp.maximum(place, 0), span.head, 0 * token], LANES)
         pl.when(vectors)(lambda: span.prefetch(THREADS))
 
     def write(self, matrix: Ref, values: jax.Array) -> None:

@@ -13,7 +13,7 @@ from pallas_kernels.common.sequences import Packing
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, gather, pick, scatter, sync
 from pallas_kernels.mosaic.launch import Count, Output, launch
-from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, iota, per_thread
+from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, WARPS, iota, per_thread
 from pallas_kernels.mosaic.target import Live, interpreting
 from pallas_kernels.mosaic.warps import uniform, warp_cumsum, warp_sum
 from pallas_kernels.prefill.problem import Batch
@@ -120,7 +120,7 @@ class Documents(NamedTuple):
         store(smem, warp_sum(own))
         sync()
         lane = thread & (WARP - 1)
-        counts = gather(smem, [lane * WARP], lane < THREADS // WARP, per_thread())
+        counts = gather(smem, [lane * WARP], lane < WARPS, per_thread())
         lax.fori_loop(0, rounds, place, warp_sum(jnp.where(lane < thread >> 5, counts, 0)))
         return uniform(warp_sum(counts))
 

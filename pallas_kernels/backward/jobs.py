@@ -1,5 +1,6 @@
 """Deals the chunks out to blocks that stay. A job is a key head's chunk, with its value heads."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,21 +10,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.chunk import Chunk
-from pallas_kernels.backward.keys import scale_vectors
 from pallas_kernels.backward.memory import Memory
 from pallas_kernels.backward.scans import Places
 from pallas_kernels.common.sequences import chunk_capacity
 from pallas_kernels.mosaic import target
+from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.intrinsics import await_inputs, sync
-from pallas_kernels.mosaic.launch import Count, launch, shared_bytes, unravel
-from pallas_kernels.mosaic.layouts import I32
-from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.windows import await_fetches
-from pallas_kernels.mosaic.words import read_words, write_words
+from pallas_kernels.mosaic.intrinsics import pick, scatter, sync
+from pallas_kernels.mosaic.launch import Count, shared_bytes
+from pallas_kernels.mosaic.layouts import WARP, iota
+from pallas_kernels.mosaic.words import read_words
 from pallas_kernels.prefill.problem import Batch, Problem, Span
 from pallas_kernels.prefill.queue import INTERPRETED_SMS
-from pallas_kernels.spec import CHUNK, Array, Device, Kept, ReadyTokens
+from pallas_kernels.spec import CHUNK, Device, Kept, ReadyTokens
 
 
 class Job(NamedTuple):
@@ -38,8 +37,18 @@ class Job(NamedTuple):
     after: Any
 
     @classmethod
-    def upcoming(cls, memory: Memory) -> "Job":
-        return cls(*read_words(memory.upcoming)[: len(cls._fields)])
+    def listed(cls, memory: Memory, number: jax.Array) -> "Job":
+        return cls(*read_words(memory.jobs.at[number])[: len(cls._fields)])
+
+
+@dataclasses.dataclass
+class _ByLane:
+    """A vector, which each lane of a warp indexes for itself."""
+
+    ref: Ref
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return pick(self.ref, index, size=WARP)
 
 
 class Work(NamedTuple):
@@ -55,20 +64,23 @@ class Work(NamedTuple):
     sums: Ref = None
 
     def locate(self, problem: Problem, index: jax.Array) -> Job:
-        batch, (number, key_head) = self.batch, unravel(index, (0, problem.heads.H))
-        packing = batch.packing._replace(sequences=batch.packing.used)
+        """Each lane of a warp has an `index` of its own."""
+        batch, number = self.batch, index // problem.heads.H
+        offsets: Any = _ByLane(batch.packing.cu_seqlens)
+        packing = batch.packing._replace(cu_seqlens=offsets, sequences=batch.packing.used)
         document, start, end, first = packing.find_chunk(number, CHUNK)
         count = jnp.where(first >= start, jnp.clip(end - first, 0, CHUNK), 0)
-        row, first = jnp.where(count > 0, batch.slots[document], -1), jnp.where(count > 0, first, 0)
+        row = jnp.where(count > 0, _ByLane(batch.slots)[document], -1)
+        first = jnp.where(count > 0, first, 0)
 
         def place(token: jax.Array, is_end: jax.Array, is_zero: Ref) -> jax.Array:
-            is_kept = (row >= 0) & (~is_end | (is_zero[document] == 0))
+            is_kept = (row >= 0) & (~is_end | (_ByLane(is_zero)[document] == 0))
             return jnp.where(is_kept, self.places.before(row, token, is_end), -1)
 
         before = place(first, first == start, batch.fresh)
         after = place(first + count, first + count == end, batch.dropped)
-        head, inputs = key_head * problem.heads.group, jnp.where(row >= 0, count, 0)
-        return Job(head, first, count, inputs, before, after)
+        head = index % problem.heads.H * problem.heads.group
+        return Job(head, first, count, jnp.where(row >= 0, count, 0), before, after)
 
     def chunk(self, problem: Problem, memory: Memory, job: Job) -> Chunk:
         given = Span(problem, self.batch.tokens, job.head, job.first, job.inputs)
@@ -87,43 +99,31 @@ def count_blocks(problem: Problem, per_sm: int) -> int:
     return min(jobs, sms * per_sm)
 
 
-def run_jobs(
+def for_each_job(
     problem: Problem,
     work: Work,
     memory: Memory,
-    serve: Callable[[Work, Memory, Job], None],
-    blocks: int,
-) -> tuple[Array, ...]:
-    """A job is `serve`d with its q and k scaled, and with the `upcoming` one known."""
+    block: jax.Array,
+    blocks: Count,
+    serve: Callable[[Job, Callable[[], Job]], None],
+) -> None:
+    """Calls `serve(job, what gives the next)`, unless a job has no tokens.
 
-    def body(block: jax.Array, work: Work, memory: Memory, blocks: Count) -> None:
-        await_inputs()
-        work = work._replace(sums=work.sums.at[block])
-        packing = work.batch.packing
-        count = chunk_capacity(packing.tokens, packing.used, CHUNK) * problem.heads.H
-        write_words(memory.upcoming, [])
+    To find one takes a chain of loads, so a block lists many at once.
+    """
+    packing, lane, each = work.batch.packing, iota(WARP), WARP - 1
+    total = chunk_capacity(packing.tokens, packing.used, CHUNK) * problem.heads.H
 
-        def turn(index: jax.Array) -> jax.Array:
+    @pl.loop(0, lax.div(total - block + blocks - 1, blocks))
+    def _job(i: jax.Array) -> None:
+        number = lax.rem(i, each)
+        sync()
+
+        @pl.when(number == 0)
+        def _list() -> None:
+            for word, x in enumerate(work.locate(problem, block + (i + lane) * blocks)):
+                scatter(memory.jobs, [lane, word], x, lane >= 0, LANES)
             sync()
-            job = Job.upcoming(memory)
-            span = work.chunk(problem, memory, job).given
 
-            @pl.loop(0, problem.key_tiles)
-            def _fetch(tile: jax.Array) -> None:
-                span.q.tile(tile).fetch(memory.q.at[tile], last_use=True)
-                span.k.tile(tile).fetch(memory.k.at[tile], last_use=True)
-
-            upcoming = work.locate(problem, index)
-            await_fetches()
-            write_words(memory.upcoming, upcoming)
-
-            @pl.when(job.tokens > 0)
-            def _serve() -> None:
-                scale_vectors(problem, memory)
-                serve(work, memory, job)
-
-            return index + blocks
-
-        lax.while_loop(lambda index: index < count + blocks, turn, block.astype(I32))
-
-    return launch(body, work, memory, Live(blocks), name="gradients", blocks=blocks)
+        job = Job.listed(memory, number)
+        pl.when(job.tokens > 0)(lambda: serve(job, lambda: Job.listed(memory, number + 1)))

@@ -41,6 +41,7 @@ from pallas_kernels.mosaic.products.square_products import multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import compute_here
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
+from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.pairs import LOG2_E
 from pallas_kernels.prefill.problem import F16, STRONGEST
 
@@ -76,8 +77,7 @@ class Decays:
         return (scale, inverse), zero_rows()
 
     def look_at(self, tile: Index) -> None:
-        span = self.chunk.given._replace(length=self.chunk.found.length)  # It must have a row.
-        span.decays.tile(tile).prefetch(TILE, THREADS)
+        self._window(tile).prefetch(TILE, THREADS)
 
     def add_pairs(self, tile: Index, scale: jax.Array, sums: Any, *parts: jax.Array) -> Any:
         memory, (dq, later, earlier, held) = self.chunk.memory, parts
@@ -143,7 +143,12 @@ class Decays:
         return sums
 
     def _gates(self, tile: Index) -> jax.Array:
-        return self.chunk.given.decays.tile(tile).read(MMA).astype(F32)
+        values = self._window(tile).read_nearest(MMA).astype(F32)
+        return jnp.where(by_row(tokens()) < self.chunk.given.length, values, 0.0)
+
+    def _window(self, tile: Index) -> Window:
+        """Of the gates. It must have a row, so it has those of padding too."""
+        return self.chunk.given._replace(length=self.chunk.found.length).decays.tile(tile)
 
     def _parameters(self, tile: Index) -> tuple[jax.Array, jax.Array, float | None]:
         span, channel = self.chunk.given, tile * TILE + iota(TILE, MMA.per_column)

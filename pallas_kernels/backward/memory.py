@@ -59,15 +59,15 @@ class Memory(NamedTuple):
     #: A row for each warp.
     column_sums: Ref
     peaks: Ref
-    #: The words of the block's next job.
-    upcoming: Ref
+    #: The words of each of the block's next jobs.
+    jobs: Ref
 
     @classmethod
     def of(cls, problem: Problem, device: Device) -> "Memory":
         counts = (2, problem.key_tiles), (2,), (2, problem.bands), (problem.bands,), ()
         shapes = (OWN_NUMBERS.stop, TILE), (2, 2, WARPS, BLOCKS), (WARPS, TILE), (WARPS,)
         matrices = (tiles(*x, dtype=F16) for x in counts)
-        memory = cls(*(*matrices, *(floats(*x) for x in shapes), plgpu.SMEM((8,), I32)))
+        memory = cls(*(*matrices, *(floats(*x) for x in shapes), plgpu.SMEM((WARP, 8), I32)))
         return memory if device.has("wgmma") else memory._replace(d_out=None)
 
     @property

@@ -11,12 +11,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.compat import Ref
+from pallas_kernels.mosaic.images import await_sent, send_images
 from pallas_kernels.mosaic.launch import Output
 from pallas_kernels.mosaic.layouts import F32, WARPS
-from pallas_kernels.mosaic.parking import PARKED, park
 from pallas_kernels.mosaic.products.tensor_cores import fitting, narrow
 from pallas_kernels.mosaic.target import Live
-from pallas_kernels.mosaic.tiles import peak
+from pallas_kernels.mosaic.tiles import SQUARE, peak
 from pallas_kernels.mosaic.warps import fill, own_of_four
 from pallas_kernels.prefill.advance import USUAL, Band
 from pallas_kernels.prefill.jobs import Job
@@ -82,7 +82,7 @@ def as_scanned(problem: Problem, kept: Kept) -> Kept:
 
 def _tiled(problem: Problem, shapes: Sequence[Any]) -> list[Any]:
     states, scales, (tokens, HV, V), write_scales = shapes
-    tiles = problem.key_tiles, problem.bands, *PARKED
+    tiles = problem.bands, problem.key_tiles, *SQUARE
     return [(*states[:2], *tiles), scales, (tokens, HV * V), write_scales]
 
 
@@ -95,7 +95,7 @@ class _Writer:
     first_states: Ref
     job: Job
     band: jax.Array
-    tile: Ref
+    tiles: Ref
 
     def before(self, step: jax.Array, band: Band) -> jax.Array:
         sequence = self.job.sequence
@@ -116,6 +116,8 @@ class _Writer:
             state = self.results.last_states.at[self.job.sequence.slot, self.job.head]
             self.problem.store(state, self.band, band.values)
 
+        await_sent()
+
     def zero_padding(self) -> None:
         if self.results.out is not None:
             zeros = Zeros(self.problem, Results(self.results.out), self.job.head, self.band)
@@ -126,9 +128,8 @@ class _Writer:
 
         def store(kept: Kept) -> None:
             scale, inverse = (1.0, 1.0) if is_sized else fitting(peak(*band.tiles), USUAL)
-            state = kept.chunk_states.at[place, self.job.head]
-            for i, x in enumerate(band.tiles):
-                park(state.at[i, self.band], narrow(x * inverse, F16))
+            values = [narrow(x * inverse, F16) for x in band.tiles]
+            send_images(values, self.tiles, kept.chunk_states.at[place, self.job.head, self.band])
             scales = kept.chunk_scales.at[place, self.job.head, pl.ds(self.band * WARPS, WARPS)]
             fill(scales.at[own_of_four()], band.scale * scale)
 

@@ -7,10 +7,9 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.chunk import Chunk
-from pallas_kernels.backward.keys import add_gradients
+from pallas_kernels.backward.keys import Sums
 from pallas_kernels.backward.memory import BACKWARD, FORWARD, READ, REMOVED, SCANS, STATES, WRITTEN
 from pallas_kernels.backward.squares import by_row, getter, repeat, zero_rows, zeros
-from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.patterns import row_dots_of_halves
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
@@ -23,27 +22,28 @@ def add_head(
     chunk: Chunk,
     decays: Any,
     states: Sequence[jax.Array],
-    sums: Ref,
-    is_first: Any,
+    sums: Sums,
     look_ahead: Callable[[], None],
-) -> None:
+) -> list[jax.Array]:
     """Tiles have the scale of the pairs' gradients, so that products with those can add to them.
 
-    It calls `look_ahead` once it has read the `states` for the last time.
+    It calls `look_ahead` once it has read the `states` for the last time. It returns the last
+    tiles of the `sums`.
     """
     (scale, inverse), of_gate = decays.find_pairs(states)
     tiles = chunk.problem.key_tiles
 
-    def add(tile: jax.Array, of_gate: Any) -> Any:
+    def add(tile: jax.Array, carry: Any) -> Any:
         chunk.prefetch_states(tile + 1)
         decays.look_at(tile)
         parts = _through_states(chunk, decays, states, tile, inverse)
         pl.when(tile + 1 == tiles)(look_ahead)
-        *begun, of_gate = decays.add_pairs(tile, scale, of_gate, *parts)
-        add_gradients(sums, tile, begun, scale, is_first)
-        return of_gate
+        *begun, of_gate = decays.add_pairs(tile, scale, carry[0], *parts)
+        return of_gate, sums.add(tile, begun, scale)
 
-    decays.write(repeat(tiles, add, of_gate), scale)
+    of_gate, last_tiles = repeat(tiles, add, (of_gate, [zeros(), zeros()]))
+    decays.write(of_gate, scale)
+    return last_tiles
 
 
 def _through_states(

@@ -137,8 +137,8 @@ class Packing(NamedTuple):
             return jnp.where(first(later) <= number, later, sequence)
 
         if isinstance(self.steps, int):
-            return functools.reduce(narrow, range(self.steps), jnp.int32(0))
-        return lax.fori_loop(0, self.steps, lambda i, s: narrow(s, i), jnp.int32(0))
+            return functools.reduce(narrow, range(self.steps), 0 * number)
+        return lax.fori_loop(0, self.steps, lambda i, s: narrow(s, i), 0 * number)
 
 
 def share(

@@ -19,11 +19,10 @@ from pallas_kernels.moe.ranking import (
     runs_shape,
     score_of,
 )
-from pallas_kernels.moe.sort import WARPS
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import await_inputs, pick, scatter
 from pallas_kernels.mosaic.launch import Output, ceil_div, launch
-from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, iota, per_thread
+from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, WARPS, iota, per_thread
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.mosaic.warps import warp_max, warp_sum
 from pallas_kernels.spec import FAINT_LOGIT, FAINT_SCORE, NAN_SCORE, Array, Gating

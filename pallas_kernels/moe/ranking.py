@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.moe.sort import WARPS
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import pick, put
 from pallas_kernels.mosaic.launch import ceil_div
-from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, full, iota
+from pallas_kernels.mosaic.layouts import F32, I32, THREADS, WARP, WARPS, full, iota
 from pallas_kernels.mosaic.warps import sync_warp, warp_ballot, warp_max, warp_previous
 from pallas_kernels.spec import NAN_SCORE
 

@@ -22,13 +22,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.compat import Ref, store
 from pallas_kernels.mosaic.intrinsics import await_inputs, pick, scatter, sync, tally
 from pallas_kernels.mosaic.launch import Count, Output, ceil_div, launch, round_up
-from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, full, iota, load, per_thread
+from pallas_kernels.mosaic.layouts import I32, THREADS, WARP, WARPS, full, iota, load, per_thread
 from pallas_kernels.mosaic.target import Live, fixed, rounded
 from pallas_kernels.mosaic.warps import sync_warp, warp_cumsum, warp_rank
 from pallas_kernels.spec import Array, Sorting
 
 MAX_EXPERTS, MAX_IDS = 1024, 2**22
-WARPS = THREADS // WARP
 #: Loads that a thread has in flight.
 BATCH = 8
 #: The most blocks for up to so many ids. Every block reads every block's counts, and a second

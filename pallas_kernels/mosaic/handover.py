@@ -56,7 +56,7 @@ def await_count(counter: Ref, count: jax.Array, receives: bool) -> None:
     ptx = f"""{{
         .reg .b32 t; .reg .pred p;
         again: ld.{"acquire" if receives else "relaxed"}.gpu.b32 t, [$0]; setp.lt.s32 p, t, $1;
-        vote.sync.any.pred p, p, -1; @p nanosleep.u32 {200 if receives else 1500}; @p bra.uni again;
+        vote.sync.any.pred p, p, -1; @p nanosleep.u32 {200 if receives else 400}; @p bra.uni again;
     }}"""
     ptx_function(ptx, "l,r,~{memory}", ref_type(writes=False), SCALAR)(counter, count)
 

@@ -29,6 +29,8 @@ ACROSS = """and.b32 row, t, 7; bfe.u32 x, t, 4, 1; mad.lo.s32 row, x, 8, row;
     and.b32 x, t, 8; shl.b32 x, x, 1;"""
 WORDS = "bfe.u32 row, t, 2, 3; and.b32 x, t, 3; shl.b32 x, x, 2;"
 _SWIZZLE = "mad.lo.s32 own, row, 128, x; and.b32 x, row, 7; shl.b32 x, x, 4; xor.b32 own, own, x;"
+_NARROW_SWIZZLE = """mad.lo.s32 own, row, 32, x; and.b32 x, row, 4; shl.b32 x, x, 2;
+    xor.b32 own, own, x;"""
 _SMEM = ref_type(writes=True)
 #: See `band_place`.
 Place = tuple[jax.Array, jax.Array]
@@ -38,11 +40,17 @@ class Strip(NamedTuple):
     """16 rows, from `row` on, of a 16-bit matrix in shared memory.
 
     That lies as wgmma wants it, in swizzled tiles of 64 columns, so nothing else may index it.
+    A matrix of 16 columns has a narrower swizzle, and can neither `fetch` nor `send`.
     Columns are given in multiples of the width that is moved, which is at most 64.
     """
 
     matrix: Ref
     row: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a tile."""
+        return 2 * min(self.matrix.shape[1], TILE)
 
     def get(self, column: Index, width: int, dtype: DTypeLike) -> jax.Array:
         """The bits of [16, width] as `dtype`."""
@@ -132,7 +140,7 @@ class Strip(NamedTuple):
             for j, word in enumerate(words.strip("{}").split(", ")):
                 move = "movmatrix.sync.aligned.m8n8.trans.b16" if transposed else "mov.b32"
                 ptx += f"""{move} t, {word}; xor.b32 x, own, {32 * i + 16 * (j // 2)};
-                    add.s32 x, x, tile; st.shared.b32 [x + {1024 * (j % 2)}], t;"""
+                    add.s32 x, x, tile; st.shared.b32 [x + {8 * self.row_bytes * (j % 2)}], t;"""
 
         @plgpu.inline_mgpu(arg_types=(_SMEM, SCALAR, layout))
         def run(_: Any, memref: ir.Value, first: Any, array: Any) -> None:
@@ -146,9 +154,11 @@ class Strip(NamedTuple):
         matrix, column = f"${operand}", f"${operand + 1}"
         if layout is MMA.layout:
             return f".reg .b32 t, x, own, tile; mov.b32 own, {column}; mov.b32 tile, {matrix};"
-        ptx = f""".reg .b32 t, x, row, own, tile; mov.b32 t, %tid.x;
-            shr.u32 x, {column}, 6; mad.lo.s32 tile, x, {128 * self.matrix.shape[0]}, {matrix};
-            add.s32 tile, tile, {128 * self.row};"""
+        ptx = ".reg .b32 t, x, row, own, tile; mov.b32 t, %tid.x;"
+        if self.matrix.shape[1] == ROWS:
+            return f"{ptx} add.s32 tile, {matrix}, {32 * self.row}; {place} {_NARROW_SWIZZLE}"
+        ptx += f"""shr.u32 x, {column}, 6; add.s32 tile, {matrix}, {128 * self.row};
+            mad.lo.s32 tile, x, {128 * self.matrix.shape[0]}, tile;"""
         ptx += place + _SWIZZLE
         return f"{ptx} and.b32 x, {column}, 63; shl.b32 x, x, 1; xor.b32 own, own, x;"
 

@@ -76,6 +76,18 @@ class Window(NamedTuple):
             return load(self._whole, tile.layout, self.matrix.dtype)
         return gather(*self._elements(tile, shape), tile.layout)
 
+    def read_nearest(self, tile: Tile, shape: tuple[int, int] = SQUARE) -> jax.Array:
+        """What lies outside repeats what is inside. The window must have a row and 32 columns.
+
+        Under `read`'s mask the compiler may put a value's first use with its load, and wait there.
+        """
+        matrix, (row, column), inside = self._elements(tile, shape)
+        top, left = (self.row, self.column) if interpreting() else (0, 0)
+        if not isinstance(self.columns, int) or self.columns < shape[1]:
+            column = jnp.where(column - left < self.columns, column, column - TILE // 2)
+        row = jnp.minimum(row, top + self.rows - 1)
+        return gather(matrix, [row, column], inside | True, tile.layout)
+
     def read_row(self, row: Index = 0) -> jax.Array:
         """As the columns of a tile. The window's width is static, and if that is 32 they repeat."""
         column = iota(TILE, MMA.per_column)

@@ -144,14 +144,22 @@ def _activate(span: Span, g: Strip, A_log: Any) -> None:
 
     def activate(first: Index, _: None) -> None:
         if window.matrix.dtype == F32:
-            rest = window._replace(column=window.column + first, columns=window.columns - first)
-            gates = rest.read(STRIP, (STEP, TILE))
+            gates = window.tile(first // TILE).read_nearest(STRIP, (STEP, TILE))
         else:
             gates = widen(g.get(first, TILE, window.matrix.dtype), STRIP.layout)
-        log_decays = gates * (LOG2_E * GAIN) if A_log is None else _rule(span, gates, A_log, first)
-        g.put(first, jnp.maximum(narrow(log_decays, F16), strongest))
+        if A_log is None:
+            log_decays = jnp.maximum(gates, span.problem.strongest) * _gains(span, LOG2_E)
+            g.put(first, log_decays)
+        else:
+            g.put(first, jnp.maximum(narrow(_rule(span, gates, A_log, first), F16), strongest))
 
     across_keys(span.problem, TILE, activate)
+
+
+def _gains(span: Span, factor: Any) -> jax.Array:
+    """GAIN times a `factor`, and zero for padding."""
+    gains = jnp.where(iota(STEP, STRIP.per_row) < span.length, GAIN, 0.0)
+    return STRIP.rows(gains * factor, (STEP, TILE))
 
 
 def _rule(span: Span, a: jax.Array, A_log: jax.Array, first: Index) -> jax.Array:
@@ -161,15 +169,15 @@ def _rule(span: Span, a: jax.Array, A_log: jax.Array, first: Index) -> jax.Array
     if K % TILE:  # The zeros that fill the last tile may take any bias.
         channel = jnp.where(channel < K, channel, channel - TILE // 2)
     bias = gather(span.tokens.dt_bias.at[span.head], [channel], channel >= 0, STRIP.per_column)
-    rate, gain = jnp.exp(A_log), jnp.where(iota(STEP, STRIP.per_row) < span.length, GAIN, 0.0)
+    rate = jnp.exp(A_log)
     slope = LOG2_E if bound is None else -LOG2_E * rate
     x = a * slope + STRIP.columns(bias.astype(F32) * slope, a.shape)
     if bound is not None:
         root = lax.rsqrt(1.0 + jnp.exp2(x))
-        return root * root * STRIP.rows(gain * (bound * LOG2_E), a.shape)
+        return root * root * _gains(span, bound * LOG2_E)
     y = jnp.exp2(-jnp.abs(x))
     series: Any = LOGARITHM[0]
     for coefficient in LOGARITHM[1:]:
         series = series * y + coefficient
     softplus = jnp.maximum(x, 0.0) + y * series
-    return softplus * STRIP.rows(gain * -rate, a.shape)
+    return softplus * _gains(span, -rate)

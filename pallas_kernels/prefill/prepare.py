@@ -51,7 +51,7 @@ def begin_preparing(span: Span, stage: Stage) -> Callable[[], None]:
                 stage.set_scales(VALUE, length * problem.rule.query_scale(problem.heads.K))
             elif not problem.rule.l2norm:
                 stage.set_scales(OUTPUT, 1.0 / pairs.query_unit)
-        if problem.keeps:
+        if problem.keeps and not problem.has_unit_keys:
             stage.set_scales(LENGTH, full((WARP,), 1) * pairs.length)
         if problem.keeps_errors:
             overlaps = split(jnp.where(column < row, pairs.overlaps, 0.0), 2, F16)

@@ -86,6 +86,11 @@ class Problem:
         return self.heads.kda or self.last_first or self.trains
 
     @property
+    def has_unit_keys(self) -> bool:
+        """Whether a stage's scales and mixers already give its keys their true length."""
+        return self.rule.l2norm and not self.heads.kda
+
+    @property
     def keeps_errors(self) -> bool:
         return self.keeps and not self.retreats
 

@@ -37,6 +37,9 @@ CLASSES = WARP
 FEWEST_STEPS, FEWEST_SMS = 8, 1.5
 #: Enough to keep a crew's receivers busy.
 MOST_SENDERS, MOST_PLACES = 6, 32
+#: In training a place is larger, and so much else passes through the L2 cache that more would not
+#: stay there.
+TRAINING_PLACES = 16
 #: The interpreter runs one block after another, and each costs it time.
 INTERPRETED_SMS = 4
 
@@ -80,8 +83,9 @@ class Queue(NamedTuple):
         """Also returns the counters of a `Relay`, which without `crews` has next to no places."""
         long = min(sizes.most_long, problem.sequences) * crews
         steps = problem.tokens // STEP + 2 * long  # A sequence has a last step, and one for a cut.
+        most = TRAINING_PLACES if problem.trains else MOST_PLACES
         # In the interpreter a sender cannot wait for room.
-        each = 2 * steps * long if target.interpreting() else min(steps, MOST_PLACES * long)
+        each = 2 * steps * long if target.interpreting() else min(steps, most * long)
         places = max(each * sizes.heads, 1)
 
         def body(_: jax.Array, batch: Batch, long: Count, places: Count, *refs: Ref) -> None:

@@ -34,14 +34,15 @@ def retreat(
         d_out *= band.inverse * problem.rule.query_scale(problem.heads.K)
     else:
         d_out = weighted(d_out, stage.by_token(VALUE) * band.inverse)
-    read = d_out if problem.heads.kda else weighted(d_out, stage.by_token(QUERY))
-    key_weights = stage.by_token(KEY)
-    d_out, read, *rounded = compute_here([narrow(x, F16) for x in (d_out, read, *tiles)])
-    begun = begin_inner((rounded, stage.to_state), ([d_out], stage.to_output))
+    key_weights, factors = stage.by_token(KEY), None if problem.heads.kda else stage.by_token(QUERY)
+    rounded = [narrow(x, F16) for x in (d_out, *tiles)]
+    first = tiles[0] * decay(0)
+    begun = begin_inner((rounded[1:], stage.to_state), (rounded[:1], stage.to_output))
     key_weights = compute_here(key_weights)
 
     conclude = look()
-    tiles = compute_here([x * decay(i) for i, x in enumerate(tiles)])
+    read = rounded[0] if factors is None else narrow(weighted(d_out, factors), F16)
+    tiles, read = compute_here(([first, *(x * decay(i) for i, x in enumerate(tiles[1:], 1))], read))
     [d_writes] = finish(begun)
     removed = narrow(weighted(d_writes, key_weights), F16)
     tiles = begin_outer([removed, read], stage.probes, tiles)

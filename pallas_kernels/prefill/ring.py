@@ -18,7 +18,7 @@ from pallas_kernels.mosaic.strips import Strip
 from pallas_kernels.mosaic.tiles import tiles
 from pallas_kernels.mosaic.warps import warps_per_group
 from pallas_kernels.prefill.jobs import JOB_WORDS, Job
-from pallas_kernels.prefill.problem import Batch, Problem, Span
+from pallas_kernels.prefill.problem import F16, Batch, Problem, Span
 from pallas_kernels.prefill.stage import Stage
 
 #: The plans that are kept, from a step whose outputs are still in a stage to the last one made.
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
     stages: Stage
     #: For each step, what remains of its job.
     plans: Ref
-    #: With chunk states, a tile for each worker.
+    #: For each worker: a tile for chunk states, or a band of them for those that it `keeps`.
     tiles: Ref
     #: Barriers, one for each stage, which every step passes in this order.
     planned: Ref = None
@@ -41,6 +41,7 @@ class Memory(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, stages: int, workers: int, chunk_states: bool) -> "Memory":
         staging = tiles(workers, dtype=problem.dtype) if chunk_states else None
+        staging = tiles(workers, problem.key_tiles, dtype=F16) if problem.keeps else staging
         return cls(
             Stage.memory(problem, stages, workers), plgpu.SMEM((PLANS, JOB_WORDS), I32), staging
         )

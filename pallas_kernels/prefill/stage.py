@@ -11,7 +11,7 @@ from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, scatter
 from pallas_kernels.mosaic.layouts import MMA, WARP, WARPS, floats, iota, load
-from pallas_kernels.mosaic.products.tensor_cores import power_of_two
+from pallas_kernels.mosaic.products.tensor_cores import fitting
 from pallas_kernels.mosaic.strips import Place, Strip
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak
 from pallas_kernels.mosaic.warps import fill
@@ -65,7 +65,7 @@ class Stage(NamedTuple):
             probes=strips(width, problem.key_dtype, 1 + problem.outputs),
             values=strips(bands * TILE, problem.dtype),
             to_state=strips(width),
-            to_output=strips(TILE, count=1 + problem.keeps_errors) if problem.outputs else None,
+            to_output=strips(STEP, count=1 + problem.keeps_errors) if problem.outputs else None,
             scales=floats(stages, len(SCALES) + len(KEPT_SCALES) * problem.keeps, WARP),
             peaks=floats(stages, workers),
             decays=floats(stages, width) if kda else None,
@@ -102,13 +102,13 @@ class Stage(NamedTuple):
 
     def at_true_length(self, problem: Problem, x: jax.Array) -> jax.Array:
         """For a band's products with the stage's keys."""
-        if problem.rule.l2norm and not problem.heads.kda:
+        if problem.has_unit_keys:
             return x
         return x * MMA.columns(self.by_token(LENGTH), x.shape)
 
     def keep(self, place: Place, x: jax.Array, scale: jax.Array | float = 1.0) -> None:
         """A worker's band of 16 columns, times a `scale`."""
-        own, inverse = power_of_two(peak(x) * (1 / KEPT_LEVEL) + 2.0**-100)
+        own, inverse = fitting(peak(x), KEPT_LEVEL)
         Strip(self.spare).put_band(place, x * inverse)
         fill(self.kept_scales, own * scale)
 

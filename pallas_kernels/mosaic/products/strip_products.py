@@ -82,7 +82,7 @@ def begin_inner(*terms: tuple[Sequence[jax.Array], Ref]) -> list[jax.Array]:
     def right(lefts: Sequence[jax.Array], matrix: Ref) -> Right:
         columns = range(0, lefts[0].shape[1] * len(lefts), 16)
         offsets = [2 * (x // TILE * TILE * matrix.shape[0] + x % TILE) for x in columns]
-        return Right(matrix, ref_type(writes=True), offsets, across=None)
+        return Right(matrix, ref_type(writes=True), offsets, None, Strip(matrix).row_bytes)
 
     parts = [x for lefts, _ in terms for x in lefts]
     return issue(parts, [right(*term) for term in terms], [(TILE, ROWS)] * strips, [])

@@ -64,7 +64,7 @@ def power_of_two(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def fitting(top: jax.Array, level: float) -> tuple[jax.Array, jax.Array]:
     """A scale and its inverse, which takes a peak of `top` to between `level` and twice that."""
-    return power_of_two(jnp.clip(top * (1 / level), 2.0**-100, 2.0**100))
+    return power_of_two(top * (1 / level) + 2.0**-100)
 
 
 def significant_pairs(left: Sequence[Operand], right: Sequence[Operand]) -> list[Pair]:

@@ -37,6 +37,8 @@ class Right(NamedTuple):
     offsets: Sequence[int]
     #: The bytes from one tile to the next beside it. None if the operand lies transposed.
     across: int | None
+    #: Those of a tile's row. With only 16 columns it has 32.
+    row_bytes: int = 128
 
 
 def begin_wide(lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Array]) -> list[Any]:
@@ -82,7 +84,8 @@ def issue(
     for i, right in enumerate(rights):
         for offset in right.offsets:
             # The address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle.
-            low, high = (offset >> 4) + ((right.across or 1024) >> 4 << 16), (1024 >> 4) + (1 << 30)
+            low = (offset >> 4) + ((right.across or 1024) >> 4 << 16)
+            high = (8 * right.row_bytes >> 4) + ({128: 1, 32: -1}[right.row_bytes] << 30)
             ptx += f"""add.s32 t, b{i}, {low}; mov.b64 right, {{t, {high}}};
                 wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {total},
                 {vector_ptx(itertools.islice(numbers, 4))}, right,
