@@ -19,11 +19,11 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES, CHART = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ROOT / "docs/speed.svg"
 #: The other parts are the suites of `jaxgdn bench`. Each of these modules prints its results.
 MODULES = {
-    **{name: f"{name}_speed" for name in ("serve", "transformers", "sglang", "vllm")},
+    **{name: f"{name}_speed" for name in ("generate", "transformers", "sglang", "vllm")},
     **{f"live_{name}": f"live.{name}" for name in ("speed", "start", "check")},
     **{f"live_vllm_{name}": f"live.{name} --engine vllm" for name in ("speed", "check")},
     **{name: name for name in ("resources", "temporaries", "accuracy", "transformers_training")},
-    **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "serve")},
+    **{f"{x}_accuracy": f"{x}_accuracy" for x in ("prefill", "checkpoint", "pieces", "trained")},
 }
 #: These parts repeat some selections, on another model of GPU than the rest. `[!d]` leaves out a
 #: peer's "prepared" mode.

@@ -1,4 +1,4 @@
-"""The whole model that is timed, as keys of its config."""
+"""The whole models that are timed, as keys of their configs."""
 
 from typing import Any
 
@@ -13,4 +13,15 @@ QWEN_4B: dict[str, Any] = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
     "tie_word_embeddings": True,
+}
+#: Its first 8 layers of 40.
+QWEN_35B: dict[str, Any] = QWEN_4B | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 8,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
 }

@@ -14,7 +14,9 @@ from jaxgdn._compat.ragged import (
 )
 from jaxgdn._core.backends import BackendName, FallbackWarning
 from jaxgdn._core.debug import debug
+from jaxgdn._generation.api import generate
 from jaxgdn._models.layer import Layer
+from jaxgdn._models.model import Model
 from jaxgdn._models.state import LayerState
 from jaxgdn._ops.dispatcher import Dispatcher
 from jaxgdn._ops.functions import JAX as _JAX
@@ -41,6 +43,7 @@ __all__ = [
     "FallbackWarning",
     "Layer",
     "LayerState",
+    "Model",
     "RaggedVerifyLayout",
     "RaggedVerifyMode",
     "ReplayCache",
@@ -60,6 +63,7 @@ __all__ = [
     "fused_decode",
     "gated_delta_rule",
     "gated_rms_norm",
+    "generate",
     "moe_permute",
     "moe_permute_prepare",
     "moe_unpermute",

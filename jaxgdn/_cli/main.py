@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 
 import jaxgdn
 from jaxgdn._bench.cases import SUITES
-from jaxgdn._cli import bench, check, demo, info
+from jaxgdn._cli import bench, check, demo, generate, info
 
 
 def _positive(text: str) -> int:
@@ -20,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxgdn", description=jaxgdn.__doc__)
     parser.add_argument("--version", action="version", version=jaxgdn.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
+
+    command = commands.add_parser("generate", help="answer prompts with a whole model")
+    command.set_defaults(run=generate.run)
+    generate.add_arguments(command)
 
     command = commands.add_parser(
         "info", help="say which backend each operation gets here, and why"
@@ -68,7 +73,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--jobs", type=_positive, default=os.cpu_count() or 1, help="processes that compile at once"
     )
 
-    options = vars(parser.parse_args(argv))
+    # Prompts may come after options, which a parser that has commands cannot allow.
+    words = [*(sys.argv[1:] if argv is None else argv)]
+    if words[:1] == ["generate"]:
+        options = vars(commands.choices["generate"].parse_intermixed_args(words[1:]))
+    else:
+        options = vars(parser.parse_args(words))
     try:
         return options.pop("run")(**options)
     except bench.UsageError as error:

@@ -1,10 +1,9 @@
 """A Hugging Face model folder: its config, and its tensors by name."""
 
-import contextlib
+import functools
 import json
 import os
 import pathlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +12,10 @@ import safetensors
 
 from jaxgdn._core.contracts import require
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+#: A file lists its tensors as it opens, which must not happen for each of thousands of experts.
+OPEN_FILES = 4
 _ONE_BYTE = {
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E5M2": jnp.float8_e5m2,
@@ -32,31 +34,36 @@ class Tensors:
     def __init__(self, path: pathlib.Path, listings: list[pathlib.Path]) -> None:
         self.path = path
         self.files: dict[str, list[pathlib.Path]] = {}
+        self._open_file = functools.lru_cache(OPEN_FILES)(_File)
         for listing in listings:
             for name, file in _contents(listing).items():
                 self.files.setdefault(name, []).append(file)
 
+    def holds(self, name: str) -> bool:
+        """An index may list a tensor that its file lacks."""
+        return name in self.files and name in self._file(name).names
+
     def stored_type(self, name: str) -> str:
         """As safetensors calls it, such as "BF16"."""
-        with self._holder(name) as (_, file):
-            return file.get_slice(name).get_dtype()
+        return self._holder(name).opened.get_slice(name).get_dtype()
 
     def read(self, name: str) -> np.ndarray:
-        with self._holder(name) as (path, file):
-            dtype = _ONE_BYTE.get(file.get_slice(name).get_dtype())
-            return _read_bytes(path, name).view(dtype) if dtype else file.get_tensor(name)
+        file, dtype = self._holder(name), _ONE_BYTE.get(self.stored_type(name))
+        return file.read_bytes(name).view(dtype) if dtype else file.opened.get_tensor(name)
 
-    @contextlib.contextmanager
-    def _holder(self, name: str) -> Iterator[tuple[pathlib.Path, Any]]:
+    def _holder(self, name: str) -> "_File":
+        file = self._file(name)
+        require(name in file.names, f"the tensor `{name}` is missing from {file.path}")
+        return file
+
+    def _file(self, name: str) -> "_File":
         require(name in self.files, f"the tensor `{name}` is missing from {self.path}")
         path, *others = self.files[name]
         rivals = " and ".join(map(str, self.files[name]))
         require(not others, f"the tensor `{name}` is in {rivals}: name one model.safetensors")
         message = f"the tensor `{name}` should be in {path}, which is missing"
         require(path.exists(), message, FileNotFoundError)
-        with _open(path) as file:
-            require(name in set(file.keys()), f"the tensor `{name}` is missing from {path}")
-            yield path, file
+        return self._open_file(path)
 
 
 class Folder(Tensors):
@@ -85,11 +92,18 @@ class Folder(Tensors):
         """The language model's, or else the whole model's."""
         return self.text_config.get(key) or self.config.get(key)
 
+    def generation_config(self) -> dict[str, Any]:
+        """Where the folder has none, or it names no last token, the config does."""
+        file = self.path / GENERATION_CONFIG
+        given = read_json(file) if os.path.lexists(file) else {}
+        ends = (x.get("eos_token_id") for x in (given, self.config, self.text_config))
+        return given | {"eos_token_id": next((x for x in ends if x is not None), None)}
+
     def _listings(self) -> list[pathlib.Path]:
         """The file that transformers would open. Failing that, any others with weights."""
         if named := self.config.get("transformers_weights"):
             return [self.path / str(named)]
-        for name in ("model.safetensors", "model.safetensors.index.json"):
+        for name in (SINGLE, INDEX):
             if os.path.lexists(self.path / name):
                 return [self.path / name]
         found = sorted(self.path.glob("*.safetensors"))
@@ -128,9 +142,21 @@ def _open(path: pathlib.Path) -> Any:
         raise type(error)(f"cannot read {path}: {error}") from None
 
 
-def _read_bytes(path: pathlib.Path, name: str) -> np.ndarray:
-    """safetensors has checked the file, but gives FP8 only to torch."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        return np.fromfile(file, np.uint8, end - start, offset=start).reshape(entry["shape"])
+class _File:
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path, self.opened = path, _open(path)
+        self.names = set(self.opened.keys())
+
+    def read_bytes(self, name: str) -> np.ndarray:
+        """safetensors has checked the file, but gives FP8 only to torch."""
+        first, entries = self._header
+        start, end = entries[name]["data_offsets"]
+        stored = np.fromfile(self.path, np.uint8, end - start, offset=first + start)
+        return stored.reshape(entries[name]["shape"])
+
+    @functools.cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the data begin, and what lies there."""
+        with self.path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return file.tell(), entries

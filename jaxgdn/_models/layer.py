@@ -17,6 +17,7 @@ from jaxgdn._core.contracts import Arg
 from jaxgdn._core.operands import as_array, newest, value_of
 from jaxgdn._models import batches, mixed
 from jaxgdn._models.families import family_named
+from jaxgdn._models.folder import Folder
 from jaxgdn._models.order import Order, mark_for, read_order
 from jaxgdn._models.state import LayerState
 from jaxgdn._models.weights import read_layer
@@ -111,7 +112,7 @@ class Layer:
         Only that layer's tensors are read. `dtype` casts all but `A_log` and `dt_bias`. FP8
         weights are widened, by default to the model's dtype.
         """
-        return jax.tree.map(jnp.asarray, cls(**read_layer(folder, index, dtype)))
+        return jax.tree.map(jnp.asarray, cls(**read_layer(Folder(folder), index, dtype)))
 
     @classmethod
     def random(

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxgdn._core.contracts import require
 from jaxgdn._models.folder import Folder
 
-FLOATS = "BF16", "F16", "F32", "F8_E4M3", "F8_E5M2"
+WIDE = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FLOATS = *WIDE, "F8_E4M3", "F8_E5M2"
 #: Scales of these types hold only an exponent, with a bias of 127.
 EXPONENTS = "U8", "F8_E8M0"
 #: What a weight's scales are called. Despite the first name, both multiply it.
@@ -25,17 +26,15 @@ Block = tuple[int, int]
 
 
 def read(folder: Folder, name: str, dtype: DTypeLike | None) -> np.ndarray:
-    """The tensor with its scales applied. Without a `dtype`, FP8 takes that of the model."""
+    """The tensor with its scales applied. By default it keeps its `dtype_of`."""
     stored = folder.read(name)
     is_fp8, module = stored.itemsize == 1, name.removesuffix("weight")
     scales = [module + suffix for suffix in SCALES if module + suffix in folder.files]
     missing = f"the tensor `{module + SCALES[0]}` is missing from {folder.path}"
     require(scales or not is_fp8, f"{missing}, and `{name}` is FP8")
-    if dtype is None:
-        dtype = _model_dtype(folder) if is_fp8 else stored.dtype
     if scales:
         stored = stored.astype(np.float32) * _scales(folder, scales[0], stored.shape)
-    return stored.astype(dtype, copy=False)
+    return stored.astype(dtype_of(folder, name) if dtype is None else dtype, copy=False)
 
 
 def refuse_packed(folder: Folder, name: str) -> None:
@@ -97,6 +96,9 @@ def _named_blocks(folder: Folder, settings: Any) -> Iterator[Block]:
             yield from _named_blocks(folder, value)
 
 
-def _model_dtype(folder: Folder) -> Any:
+def dtype_of(folder: Folder, name: str) -> Any:
+    """The stored one, or for FP8 that of the model."""
+    if (stored := folder.stored_type(name)) in WIDE:
+        return jnp.dtype(WIDE[stored])
     named = folder.setting("dtype") or folder.setting("torch_dtype")
     return jnp.dtype(named if named in ("float16", "float32") else "bfloat16")

@@ -1,6 +1,5 @@
 """Reads one linear-attention layer from a model's folder."""
 
-import os
 import re
 from typing import Any
 
@@ -24,9 +23,8 @@ CONVS = "q_conv1d", "k_conv1d", "v_conv1d"
 Shape = tuple[int | None, ...]
 
 
-def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None) -> dict[str, Any]:
+def read_layer(folder: Folder, index: int, dtype: DTypeLike | None) -> dict[str, Any]:
     """The fields of a `Layer`, with NumPy arrays."""
-    folder = Folder(path)
     model_type = folder.config.get("model_type", "qwen3_5")
     try:
         settings = read_settings({"model_type": model_type} | folder.text_config)
@@ -69,14 +67,37 @@ def read_layer(path: str | os.PathLike[str], index: int, dtype: DTypeLike | None
     }
 
 
-def _prefix(folder: Folder, family: Family, index: int) -> str:
-    """What the names of this layer's tensors start with."""
+def stored_layer(layer: Any, settings: Settings) -> dict[str, np.ndarray]:
+    """The reverse, for a GDN `Layer` on the host: its tensors by their names within the layer."""
+    family, heads = settings.family, settings.heads
+    keys, conv = [heads.H * heads.K, 2 * heads.H * heads.K], layer.conv_weight[:, None]
+    qkv, z, a, b = (x.T for x in (layer.qkv_proj, layer.z_proj, layer.a_proj, layer.b_proj))
+    weights = {family.norm: layer.norm_weight, family.out: layer.out_proj.T}
+    if family.interleaved:
+        weights[family.qkv[0]] = _by_head(heads.H, *np.split(qkv, keys), z)
+        weights |= {family.b: _by_head(heads.H, b, a), "conv1d": conv}
+    else:
+        is_apart = len(family.qkv) > 1
+        weights |= {family.z[0]: z, family.a[0]: a, family.b: b}
+        for names, x in ((family.qkv, qkv), (CONVS if is_apart else ("conv1d",), conv)):
+            weights.update(zip(names, np.split(x, keys) if is_apart else [x], strict=True))
+    tensors = {f"{module}.weight": x for module, x in weights.items()}
+    return tensors | {"A_log": layer.A_log, "dt_bias": layer.dt_bias}
+
+
+def root_of(folder: Folder, family: Family) -> str:
+    """What the names of the language model's layers start with."""
     found = filter(None, (re.match(r"(|.*?\.)layers\.\d+\.(\w+)", name) for name in folder.files))
     pairs = {match.groups() for match in found}
     roots = {root for root, _ in pairs if root in ROOTS}
     roots = roots or {root for root, x in pairs if x in family.attributes and "mtp" not in root}
     require(len(roots) < 2, f"{folder.path} has layers under each of {sorted(roots)}: keep one")
-    prefixes = [f"{min(roots, default='')}layers.{index}.{x}." for x in family.attributes]
+    return min(roots, default="")
+
+
+def _prefix(folder: Folder, family: Family, index: int) -> str:
+    """What the names of this layer's tensors start with."""
+    prefixes = [f"{root_of(folder, family)}layers.{index}.{x}." for x in family.attributes]
     for prefix in prefixes:
         # Full attention may have the same attribute and projections, but has none of these.
         linear = re.compile(rf"{re.escape(prefix)}.*(conv1d|A_log|dt_bias)")
@@ -156,3 +177,9 @@ def _by_kind(weight: np.ndarray, *sizes: int) -> list[np.ndarray]:
     repeats = weight.reshape(-1, sum(sizes), weight.shape[1])
     parts = np.split(repeats, np.cumsum(sizes)[:-1], axis=1)
     return [part.reshape(-1, weight.shape[1]) for part in parts]
+
+
+def _by_head(heads: int, *parts: np.ndarray) -> np.ndarray:
+    """The reverse of `_by_kind`."""
+    width = parts[0].shape[1]
+    return np.concatenate([x.reshape(heads, -1, width) for x in parts], axis=1).reshape(-1, width)

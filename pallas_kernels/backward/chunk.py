@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.memory import D_OUT_GAIN, SCANS, Memory
-from pallas_kernels.backward.squares import by_row, tokens
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.images import fetch_image
@@ -16,6 +15,7 @@ from pallas_kernels.mosaic.intrinsics import Index, prefetch, prefetch_at, scatt
 from pallas_kernels.mosaic.layouts import MMA, THREADS, WARP, WARPS, iota
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.registers import widen
+from pallas_kernels.mosaic.squares import by_row, tokens
 from pallas_kernels.mosaic.tiles import get
 from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
 from pallas_kernels.spec import Kept

@@ -12,7 +12,6 @@ from pallas_kernels.backward import gdn, kda
 from pallas_kernels.backward.jobs import Job, Work, count_blocks, count_per_sm, for_each_job
 from pallas_kernels.backward.keys import Sums, load_vectors, write_gradients
 from pallas_kernels.backward.memory import Memory
-from pallas_kernels.backward.squares import repeat, zeros
 from pallas_kernels.backward.vectors import add_head
 from pallas_kernels.backward.writes import load_writes
 from pallas_kernels.mosaic import target
@@ -20,6 +19,7 @@ from pallas_kernels.mosaic.intrinsics import await_inputs
 from pallas_kernels.mosaic.launch import Count, Output, launch
 from pallas_kernels.mosaic.layouts import F32, I32
 from pallas_kernels.mosaic.parking import PARKED
+from pallas_kernels.mosaic.squares import repeat, zeros
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.problem import Problem
 from pallas_kernels.spec import ReadyTokens

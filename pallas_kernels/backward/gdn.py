@@ -9,15 +9,6 @@ import jax.numpy as jnp
 
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
-from pallas_kernels.backward.squares import (
-    by_row,
-    floats_of,
-    getter,
-    inner_products,
-    row_sums,
-    tokens,
-    zero_rows,
-)
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
@@ -27,6 +18,15 @@ from pallas_kernels.mosaic.patterns import columns_before, put_column_sums, row_
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import narrow
 from pallas_kernels.mosaic.products.tile_products import compute_here
+from pallas_kernels.mosaic.squares import (
+    by_row,
+    floats_of,
+    getter,
+    inner_products,
+    row_sums,
+    tokens,
+    zero_rows,
+)
 from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E

@@ -17,16 +17,6 @@ import jax.numpy as jnp
 
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
-from pallas_kernels.backward.squares import (
-    by_row,
-    floats_of,
-    getter,
-    halves_by_row,
-    inner_products,
-    repeat,
-    tokens,
-    zero_rows,
-)
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, commit_smem, gather, sync
@@ -40,6 +30,16 @@ from pallas_kernels.mosaic.patterns import (
 from pallas_kernels.mosaic.products.square_products import multiply
 from pallas_kernels.mosaic.products.tensor_cores import narrow, split
 from pallas_kernels.mosaic.products.tile_products import compute_here
+from pallas_kernels.mosaic.squares import (
+    by_row,
+    floats_of,
+    getter,
+    halves_by_row,
+    inner_products,
+    repeat,
+    tokens,
+    zero_rows,
+)
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get, get_transposed, put
 from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.pairs import LOG2_E

@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.memory import LENGTH, QUERY_GAIN, QUERY_LENGTH
-from pallas_kernels.backward.squares import by_row, floats_of, repeat, zero_rows
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import sync
 from pallas_kernels.mosaic.layouts import MMA, full
@@ -18,6 +17,7 @@ from pallas_kernels.mosaic.parking import park, unpark
 from pallas_kernels.mosaic.patterns import row_dots, row_dots_of_halves
 from pallas_kernels.mosaic.products.tensor_cores import narrow, power_of_two
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.squares import by_row, floats_of, repeat, zero_rows
 from pallas_kernels.mosaic.tiles import TILE, get, peak, put
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.spec import L2_EPSILON

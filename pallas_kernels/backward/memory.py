@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backward.squares import tokens
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, pick, scatter, sync
 from pallas_kernels.mosaic.layouts import I32, MMA, WARP, WARPS, floats, iota, load, per_thread
 from pallas_kernels.mosaic.patterns import by_block
 from pallas_kernels.mosaic.products.tensor_cores import fitting
+from pallas_kernels.mosaic.squares import tokens
 from pallas_kernels.mosaic.target import interpreting
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, peak, tiles
 from pallas_kernels.mosaic.warps import fill, own_of_four

@@ -9,10 +9,10 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.keys import Sums
 from pallas_kernels.backward.memory import BACKWARD, FORWARD, READ, REMOVED, SCANS, STATES, WRITTEN
-from pallas_kernels.backward.squares import by_row, getter, repeat, zero_rows, zeros
 from pallas_kernels.mosaic.patterns import row_dots_of_halves
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tile_products import compute_here, finish
+from pallas_kernels.mosaic.squares import by_row, getter, repeat, zero_rows, zeros
 from pallas_kernels.mosaic.tiles import get_transposed
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.problem import F16

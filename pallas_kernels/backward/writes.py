@@ -21,13 +21,13 @@ from pallas_kernels.backward.memory import (
     WRITES,
     WRITTEN,
 )
-from pallas_kernels.backward.squares import by_row, repeat, tokens, zero_rows
 from pallas_kernels.common.gates import sigmoid_slope
 from pallas_kernels.mosaic.intrinsics import commit_smem, gather, pick, scatter, sync
 from pallas_kernels.mosaic.layouts import F32, MMA, THREADS, WARPS, iota, per_thread
 from pallas_kernels.mosaic.patterns import peak_of_halves, row_dots_of_halves
 from pallas_kernels.mosaic.products.tensor_cores import fitting
 from pallas_kernels.mosaic.products.tile_products import compute_here
+from pallas_kernels.mosaic.squares import by_row, repeat, tokens, zero_rows
 from pallas_kernels.mosaic.tiles import get, peak, put
 from pallas_kernels.mosaic.windows import await_fetches
 from pallas_kernels.prefill.problem import F16, STEP

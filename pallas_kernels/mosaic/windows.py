@@ -200,6 +200,19 @@ def await_fetches() -> None:
     commit_smem()
 
 
+def end_group() -> None:
+    """The fetches since the last call form a group."""
+    if not interpreting():
+        ptx_function("cp.async.commit_group;", "~{memory}")()
+
+
+def await_groups(running: int) -> None:
+    """As `await_fetches`, for all but the `running` groups that ended last."""
+    if not interpreting():
+        ptx_function(f"cp.async.wait_group {running};", "~{memory}")()
+    commit_smem()
+
+
 def drain_fetches() -> None:
     """Waits for this thread's fetches. No thread may exit while it has one in flight."""
     if not interpreting():

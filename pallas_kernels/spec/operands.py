@@ -135,6 +135,18 @@ class Kept(NamedTuple):
     write_scales: Annotated[Array, Operand("tokens HV blocks", ("float32",), "vectors")]
 
 
+#: The tokens of one of attention's pages.
+PAGE = 64
+
+
+class Pages(NamedTuple):
+    """Attention's keys and values. A row of the `table` lists a sequence's pages in order."""
+
+    keys: Annotated[Array, Operand(f"pages heads {PAGE} size")]
+    values: Annotated[Array, Operand(f"pages heads {PAGE} size")]
+    table: Annotated[Array, Operand("sequences width", INDICES)]
+
+
 class Ring(NamedTuple):
     """The records written since each slot's checkpoint. SGLang's callers keep their own cursors."""
 

@@ -1,4 +1,4 @@
-"""Short names for work on squares of 64 x 64, whose rows are a chunk's tokens."""
+"""Short names for work on squares of 64 x 64, whose rows are tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,12 @@ from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tile_products import finish
 from pallas_kernels.mosaic.registers import widen
 from pallas_kernels.mosaic.tiles import SQUARE, TILE, get
-from pallas_kernels.prefill.problem import F16
 
 #: Gives a left operand's tiles by their numbers.
 Left = Callable[[Index], jax.Array]
 
 
-def floats_of(tile: Ref, dtype: Any = F16) -> jax.Array:
+def floats_of(tile: Ref, dtype: Any = jnp.float16) -> jax.Array:
     return widen(get(tile, dtype), MMA.layout)
 
 
@@ -41,7 +40,7 @@ def zero_rows() -> jax.Array:
 
 
 def halves_by_row(x: jax.Array) -> jax.Array:
-    return by_row(x.astype(F16))
+    return by_row(x.astype(jnp.float16))
 
 
 def tokens() -> jax.Array:
@@ -49,7 +48,7 @@ def tokens() -> jax.Array:
 
 
 def getter(matrix: Ref) -> Left:
-    return lambda tile: get(matrix.at[tile], F16)
+    return lambda tile: get(matrix.at[tile], matrix.dtype)
 
 
 def inner_products(*pairs: tuple[Left, Ref]) -> list[jax.Array]:

@@ -1,0 +1,1 @@
+"""Batch generation: a scheduler on the host, around two compiled steps."""

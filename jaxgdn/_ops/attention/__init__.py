@@ -1,0 +1,1 @@
+"""The full attention that a hybrid model has between its linear layers."""
