@@ -264,17 +264,17 @@ def host() -> str:
 
 
 @table
-def serve() -> str:
-    cases, lines = load("serve")["cases"], []
-    for ours in (case for case in cases if case["backend"] == "mosaic"):
-        others = [x for x in cases if (x["backend"], x["batch"]) == ("xla", ours["batch"])]
-        cells = [f"{ours.get('checkpoint_dtype', 'float32')}, {ours['batch']}"]
-        for rate in ("decode", "overall"):
-            best = max(x[rate] for x in others)
-            cells += [f"{ours[rate]:,.0f}", f"{best:,.0f}", speed_up(ours[rate] / best)]
-        lines.append([*cells, f"{ours['state_mib']:,}"])
-    header = ["States, batch", "Decode", "XLA", "Ratio", "Overall", "XLA", "Ratio", "MiB"]
-    return markdown(gpu("serve"), header, lines)
+def generate() -> str:
+    def line(case: Row) -> list[str]:
+        name = [case["model"], f"batch {case['batch']}", case["checkpoint_dtype"]]
+        name += ["MTP"] * bool(case["drafts"])
+        share = f"{case['decode'] / case['floor']:.0%}" if case["floor"] else ""
+        rates = f"{case['decode']:,.0f}", share, f"{case['overall']:,.0f}"
+        start = f"{case['start_seconds']:.0f}"
+        return [", ".join(filter(None, name)), f"{case['prompt_tokens']:,}", *rates, start]
+
+    header = ["Case", "Prompt", "Decode", "Of limit", "Overall", "Start, s"]
+    return markdown(gpu("generate"), header, [*map(line, load("generate")["cases"])])
 
 
 @table
@@ -405,8 +405,19 @@ def _share(x: float) -> str:
 
 
 @table
-def logits() -> str:
-    formats = load("serve_accuracy")["formats"]
-    lines = [[name, f"{x['error']:.2%}", f"{x['same_token']:.1%}"] for name, x in formats.items()]
-    header = ["States", "Error of the logits", "Same likeliest token"]
-    return markdown(gpu("serve_accuracy"), header, lines)
+def trained() -> str:
+    lines = [
+        [name, f"{x['loss']:.4f}", f"{x['last_loss']:.4f}", f"{x['same_token']:.1%}"]
+        for name, x in load("trained_accuracy")["formats"].items()
+    ]
+    header = ["States", "Loss", "Of the last 1,024", "Same likeliest token"]
+    return markdown(gpu("trained_accuracy"), header, lines)
+
+
+@table
+def acceptance() -> str:
+    lines = [
+        [name, *(f"{x:.2f} ({(x - 1) / 3:.0%})" for x in rates)]
+        for name, rates in load("trained_accuracy")["drafts"].items()
+    ]
+    return markdown(gpu("trained_accuracy"), ["Drafter", "Greedy", "Temperature 0.7"], lines)

@@ -50,10 +50,10 @@ def test_a_false_or_empty_claim_fails(code, output, complaint, tmp_path):
         check_examples(page)
 
 
-def test_the_readme_fails_with_a_wrong_shape(tmp_path):
+def test_the_readme_fails_with_a_wrong_count(tmp_path):
     page = tmp_path / "README.md"
-    page.write_text(PAGES[0].read_text().replace("(1, 256)", "(1, 1, 256)"))
-    with pytest.raises(AssertionError, match=r"printed 'output: \(1, 256\)"):
+    page.write_text(PAGES[0].read_text().replace("[8, 8]", "[8, 9]"))
+    with pytest.raises(AssertionError, match=r"printed 'new tokens: \[8, 8\]"):
         check_examples(page)
 
 

@@ -34,6 +34,7 @@ def imports(place):
         ("jaxgdn/_core", ("jaxgdn",), ("jaxgdn._core",)),
         ("jaxgdn/_state", ("jaxgdn",), ("jaxgdn._core", "jaxgdn._state")),
         ("jaxgdn/_ops", ("jaxgdn",), ("jaxgdn._core", "jaxgdn._state", "jaxgdn._ops")),
+        ("jaxgdn/_models", ("jaxgdn._generation", "jaxgdn._cli", "torch", "transformers"), ()),
         ("interop", ("jaxgdn", "pallas_kernels"), ()),
         (
             "jaxgdn_plugins",

@@ -11,9 +11,11 @@ import numpy as np
 import jaxgdn
 from jaxgdn._cli import gradients, reference
 from jaxgdn._cli.reference import wide
+from jaxgdn._ops.attention.api import paged_attention
 from jaxgdn._ops.conv.documents import CONV, links_of
 from jaxgdn._ops.functions import JAX
-from pallas_kernels.spec import Array, Tokens
+from jaxgdn._ops.moe.grouped import grouped_product
+from pallas_kernels.spec import PAGE, Array, Pages, Tokens
 
 H, HV, SIZE, RING, EXPERTS, TOP_K = 2, 4, 128, 16, 64, 6
 C = (2 * H + HV) * SIZE
@@ -215,6 +217,25 @@ def _project(x: Inputs, **use: Any) -> Pairs:
     yield from zip(jaxgdn.project(hidden, *weights, **use), want, strict=True)
 
 
+def _attention(x: Inputs, **use: Any) -> Pairs:
+    """One token's four queries see the first 100 keys of two pages."""
+    queries, pools = x.normal(1, 1, 1, 4, SIZE), x.normal(2, 2, 1, PAGE, SIZE)
+    keys, values = wide(pools).reshape(2, -1, SIZE)[:, :100]
+    weights = np.exp(wide(queries) @ keys.T * SIZE**-0.5)
+    pages = Pages(pools[0], pools[1], np.array([[0, 1]]))
+    out = paged_attention(queries, pages, jnp.array([99]), jnp.array([1]), **use)
+    yield out, weights @ values / weights.sum(axis=-1, keepdims=True)
+
+
+def _grouped(x: Inputs, **use: Any) -> Pairs:
+    rows, weights = x.normal(70, 128), x.normal(3, 128, 192)
+    out = grouped_product(rows, jnp.array([0, 3, 3, 70]), weights, None, use["backend"])
+    yield (
+        out,
+        np.concatenate([wide(rows[:3]) @ wide(weights[0]), wide(rows[3:]) @ wide(weights[2])]),
+    )
+
+
 def _routing(x: Inputs, **use: Any) -> Pairs:
     for count in (3, 50, 700):
         logits = x.normal(count, EXPERTS, dtype="f")
@@ -262,6 +283,8 @@ TRIALS = [
     Trial("conv_prefill conv_decode conv_verify conv_commit", "", _conv),
     Trial("gated_rms_norm gated_rms_norm_backward", "", _norm),
     Trial("project", "", _project),
+    Trial("paged_attention", "", _attention),
+    Trial("grouped_product", "", _grouped),
     Trial("route topk_gating moe_permute_prepare", "", _routing, 1e-5),
     Trial("moe_permute moe_unpermute", "", _permute),
 ]

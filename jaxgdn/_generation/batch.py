@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgdn._core.backends import BackendName
-from jaxgdn._generation.scheduler import Chunk
 from jaxgdn._models.blocks import Block, Run
 from jaxgdn._models.layer import Layer
 from jaxgdn._models.state import LayerState
@@ -25,8 +24,8 @@ TILE = 64
 class Batch(NamedTuple):
     #: [slots, width]. It is negative in an idle row.
     rows: jax.Array
-    #: Each field has an entry for each chunk.
-    chunks: Chunk | None
+    #: Any `scheduler.Chunk`s, as one whose fields are arrays.
+    chunks: Any
     #: Where each chunk starts among the tokens, and where the last ends.
     offsets: Any
     #: Of each token. Padding has a negative slot.
@@ -117,7 +116,7 @@ def _attend(q: jax.Array, pages: Pages, batch: Batch, backend: BackendName) -> j
 
 
 def _owners(offsets: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """For each of `count` places: its run, which may be one past the last, and its place in that."""
+    """For each of `count` places: its run, or the one past the last, and its place in that."""
     places = jnp.arange(count)
     owner = (places[:, None] >= offsets[1:]).sum(axis=1)
     return owner, places - offsets[owner]

@@ -130,12 +130,11 @@ def _shape(requests: list[Request], options: Options) -> Shape:
     batch = min(options.batch, _rounded(len(requests), bits=3))
     prefixes = min(options.prefixes, _rounded(len(requests), bits=3) - 1)
     needs = heapq.nlargest(batch, map(_pages, requests))
-    saved = max(max(x.cuts, default=0) for x in requests) // PAGE + prefixes
+    saved = max(max(x.cuts, default=0) for x in requests) // PAGE + int(prefixes)
     sizes = _rounded(sum(needs) + saved, bits=2), _rounded(needs[0], bits=1)
     checkpoint_dtype = "int8" if wants_int8(options.checkpoint_dtype) else None
-    return Shape(
-        *map(int, (batch, prefixes, options.chunk, *sizes, options.drafts)), checkpoint_dtype
-    )
+    batch, prefixes, chunk, drafts = map(int, (batch, prefixes, options.chunk, options.drafts))
+    return Shape(batch, prefixes, chunk, *sizes, drafts, checkpoint_dtype)
 
 
 def _within_memory(step: Step, placed: Placed, requests: list[Request]) -> Step:

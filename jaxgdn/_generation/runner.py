@@ -45,8 +45,8 @@ class Placed(NamedTuple):
     def of(cls, model: Model) -> "Placed":
         mesh = model.mesh
         if mesh is None:
-            sharding = jax.numpy.asarray(model.norm).sharding
-            mesh = Mesh([min(sharding.addressable_devices, key=lambda x: x.id)], ("heads",))
+            first = jax.numpy.asarray(model.norm).addressable_shards[0]
+            mesh = Mesh([first.device], ("heads",))
         specs = specs_of(model._architecture, model._weights, mesh)
         return cls(jax.tree.map(jax.device_put, model._weights, _shardings(mesh, specs)), mesh)
 

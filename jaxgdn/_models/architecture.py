@@ -86,7 +86,7 @@ class Architecture(NamedTuple):
     def check_shards(self, shards: int) -> None:
         """With more devices than attention has key heads, several devices compute the same one."""
         sizes = {"num_attention_heads": self.heads, "linear_num_key_heads": self.linear.heads.H}
-        sizes |= {"intermediate_size": width for _, width in self.layers if width}
+        sizes["intermediate_size"] = max(width or 0 for _, width in self.layers)
         if self.routing:
             sizes["moe_intermediate_size"] = self.routing.width
             sizes["shared_expert_intermediate_size"] = self.routing.shared_width

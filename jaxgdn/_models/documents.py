@@ -16,7 +16,9 @@ def logits(
 ) -> Any:
     def embedded(tokens: jax.Array) -> jax.Array:
         tokens = tokens if segment_ids is None else jnp.where(segment_ids != 0, tokens, 0)
-        return weights.embed_tokens.at[tokens.ravel()].get(mode="fill", wrap_negative_indices=False)
+        table = weights.embed_tokens.astype(jnp.float32)  # Its gradient is a long sum.
+        rows = table.at[tokens.ravel()].get(mode="fill", wrap_negative_indices=False)
+        return rows.astype(weights.embed_tokens.dtype)
 
     def through(layers: tuple[Block, ...], norm: jax.Array, x: jax.Array) -> jax.Array:
         for block in layers:

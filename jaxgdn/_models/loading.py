@@ -93,13 +93,13 @@ class _Reader:
     read: set[str] = dataclasses.field(default_factory=set)
 
     def find_embedding(self) -> bool:
-        """Returns whether it is the output head too. As in transformers, one that differs is not."""
+        """Returns whether it is the output head too. A stored head that differs is kept apart."""
         heads = [f"{root}lm_head.weight" for root in ("", "language_model.")]
         head = next(filter(self.folder.holds, heads), heads[0])
         names, is_tied = [f"{self.root}embed_tokens.weight", head], False
         if self.folder.setting("tie_word_embeddings"):
-            held = [x for x in names if self.folder.holds(x)] or names[:1]
-            is_tied = len(held) == 1 or np.array_equal(*map(self.folder.read, held))
+            held, read = [*filter(self.folder.holds, names)] or names[:1], self.folder.read
+            is_tied = len(held) == 1 or np.array_equal(read(held[0]), read(held[1]))
             names[0] = held[0]
         self.by_word = dict(zip(BY_WORD, names, strict=True))
         if self.dtype is None:
@@ -117,8 +117,8 @@ class _Reader:
 
     def refuse_unread(self, architecture: Architecture) -> None:
         """A bias or a norm that we left out would change the results unseen."""
-        own = f"{self.root}layers.", "mtp.layers.0.", "lm_head.bias"
-        own = own if "mtp.fc.weight" in self.read else own[::2]
+        drafter = ["mtp.layers.0."] * ("mtp.fc.weight" in self.read)
+        own = f"{self.root}layers.", "lm_head.bias", *drafter
         linear = f".{architecture.linear.family.attribute}."
         for key in self.folder.files:
             is_used = key in self.read or linear in key or key.endswith(UNUSED)

@@ -96,7 +96,7 @@ def _on_host(x: Any) -> np.ndarray:
 
 
 def _write_tensors(folder: pathlib.Path, tensors: Iterable[Tensor]) -> None:
-    files, size = {}, 0
+    files, size = dict[str, str](), 0
 
     def file_of(tensor: Tensor) -> str:
         nonlocal size

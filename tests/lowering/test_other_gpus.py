@@ -10,6 +10,7 @@ import struct
 import warnings
 
 import mock_driver
+import numpy as np
 import pytest
 
 #: The KiB of shared memory that a block can have, and the most blocks in a cluster.
@@ -37,7 +38,10 @@ def calls():
     from helpers import offsets, qwen
 
     import jaxgdn
+    from jaxgdn._ops.attention.api import paged_attention
+    from jaxgdn._ops.moe.grouped import grouped_product
     from jaxgdn._ops.recurrent.states import WRITE
+    from pallas_kernels.spec import Pages
 
     gdn, kda, many = qwen(HV=8), qwen(kda=True), (offsets(*[1] * 39), offsets(*[9] * 40))
     chosen = each.recurrent(gdn) | each.for_engines() | each.others()
@@ -61,6 +65,10 @@ def calls():
 
     inputs = random_inputs(1, 70, K=128, V=128, dtype="bfloat16")
     chosen["gradients"] = gradients, (inputs, random_cotangents(inputs)), {}
+    pool, ids = np.zeros((2, 1, 64, 256), "float16"), np.zeros(2, "int32")
+    queries, pages = pool[:, :, None, :4], Pages(pool, pool, ids[:, None])
+    chosen["attention"] = paged_attention, (queries, pages, ids, ids), {}
+    chosen["grouped"] = grouped_product, (pool[0, 0, :, :64], ids, pool[0], pool[0]), {}
     return chosen
 
 

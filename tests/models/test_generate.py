@@ -13,10 +13,12 @@ import jax
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
 
 import small_qwen
+import torch
+import transformers
 
 import jaxgdn
 from jaxgdn._cli import text
@@ -166,7 +168,7 @@ def test_penalties_count_what_comes_before_each_position():
 )
 def test_defaults_come_from_the_generation_config(config, given, want):
     assert Sampling.of(config, Sampling(*map(given.get, Sampling._fields)))[:3] == want
-    with pytest.raises(ValueError, match="generation_config.json has `min_p`"):
+    with pytest.raises(ValueError, match=r"generation_config\.json has `min_p`"):
         Sampling.of(config | {"min_p": 0.1}, Sampling(*[None] * 5))
 
 

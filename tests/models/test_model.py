@@ -1,4 +1,4 @@
-"""A whole `Model` has transformers' logits and gradients, and the two load each other's folders."""
+"""A whole `Model` has transformers' logits and gradients, and each loads the other's folders."""
 
 import json
 
@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
 
 import hub_models
 import small_qwen
+import torch
+import transformers
 from hub_models import edit_config, read_tensors, write_tensors
 
 import jaxgdn
@@ -118,7 +120,7 @@ def test_tied_weights_under_either_name_and_in_fp8(tmp_path):
     got = jaxgdn.Model.load(tmp_path).layers[1].mlp.up_proj
     np.testing.assert_array_equal(got, narrow.float().T / 8)
     write_tensors(tmp_path, tensors | {name.replace("weight", "bias"): torch.ones(48)})
-    with pytest.raises(ValueError, match="up_proj.bias`, which its config does not explain"):
+    with pytest.raises(ValueError, match=r"up_proj\.bias`, which its config does not explain"):
         jaxgdn.Model.load(tmp_path)
 
 

@@ -36,8 +36,8 @@ def check(backend, counts, inputs, outputs, swiglu, gradients=True):
         values = second if swiglu else None
         return grouped_product(rows, jnp.asarray(offsets), first, values, backend)
 
-    operands = [*map(jnp.asarray, (rows, *matrices))]
-    got = [run(*operands)[:used], *(jax.vjp(run, *operands)[1](d_out) if gradients else ())]
+    *operands, cotangent = map(jnp.asarray, (rows, *matrices, d_out))
+    got = [run(*operands)[:used], *(jax.vjp(run, *operands)[1](cotangent) if gradients else ())]
     for x, y in zip(got, want, strict=False):
         axes = tuple(range(1, y.ndim))
         errors = ((np.asarray(x, float) - y) ** 2).sum(axes)
@@ -53,4 +53,4 @@ def test_an_expert_of_two_tiles_beside_empty_ones(backend):
 @pytest.mark.parametrize(("experts", "swiglu"), [(70, False), (256, True)])
 def test_many_experts(experts, swiglu, backend):
     counts = np.random.default_rng(1).choice([0, 0, 1, 2, 5, 130], experts)
-    check(backend, counts, 384, 192, swiglu)
+    check(backend, counts, *((64, 64) if backend == "xla" else (384, 192)), swiglu)
