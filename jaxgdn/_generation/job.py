@@ -134,7 +134,7 @@ def _shape(requests: list[Request], options: Options) -> Shape:
     sizes = _rounded(sum(needs) + saved, bits=2), _rounded(needs[0], bits=1)
     checkpoint_dtype = "int8" if wants_int8(options.checkpoint_dtype) else None
     batch, prefixes, chunk, drafts = map(int, (batch, prefixes, options.chunk, options.drafts))
-    return Shape(batch, prefixes, chunk, *sizes, drafts, checkpoint_dtype)
+    return Shape(batch, prefixes, min(chunk, sizes[0] * PAGE), *sizes, drafts, checkpoint_dtype)
 
 
 def _within_memory(step: Step, placed: Placed, requests: list[Request]) -> Step:

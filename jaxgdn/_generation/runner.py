@@ -22,8 +22,8 @@ from pallas_kernels.spec import PAGE
 
 #: cuBLAS needs no autotuning, which is slow to compile.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-#: The share of a device's memory that the weights and the states may take together.
-MOST_MEMORY = 0.85
+#: The share of the memory beside the weights that the states may take. A step needs the rest.
+MOST_MEMORY = 0.75
 _NUMBERS = Sampling(*[np.float32(0)] * len(Sampling._fields))
 
 
@@ -52,11 +52,16 @@ class Placed(NamedTuple):
 
     def pages_that_fit(self, step: Step) -> float:
         """Every process finds the same number, since it asks only for its device's size."""
-        limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-        if not limit:
+        if not (limit := memory_of(self.mesh.local_devices[0])):
             return math.inf
-        one, two = (_held(step._replace(shape=step.shape._replace(pages=n)), *self) for n in (1, 2))
-        return math.inf if one == two else 1 + (MOST_MEMORY * limit - one) // (two - one)
+        own = jax.tree.map(_one_share, self.weights)
+
+        def held(pages: int) -> int:
+            empty = _empty(step._replace(shape=step.shape._replace(pages=pages)), self.mesh)
+            return _bytes(jax.eval_shape(empty, own, _NUMBERS))
+
+        one, two, room = held(1), held(2), MOST_MEMORY * (limit - _bytes(own))
+        return math.inf if one == two else 1 + (room - one) // (two - one)
 
 
 class Runner:
@@ -106,15 +111,17 @@ def _empty(step: Step, mesh: Mesh) -> Callable[..., State]:
     return functools.partial(State.empty, step.run.architecture, step.shape, mesh.axis_sizes[-1])
 
 
-def _held(step: Step, weights: Weights, mesh: Mesh) -> int:
-    """The bytes of one device's weights and states."""
+def memory_of(device: Any) -> int | None:
+    """The bytes that JAX may use. A CPU does not say."""
+    return (device.memory_stats() or {}).get("bytes_limit")
 
-    def share(x: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
 
-    own = jax.tree.map(share, weights)
-    arrays = jax.tree.leaves((own, jax.eval_shape(_empty(step, mesh), own, _NUMBERS)))
-    return sum(x.size * x.dtype.itemsize for x in arrays)
+def _one_share(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @functools.lru_cache(maxsize=16)

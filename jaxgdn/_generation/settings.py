@@ -12,9 +12,13 @@ TOP_K = 50
 HARMLESS = (
     *("bos_token_id", "pad_token_id", "max_length", "max_new_tokens", "transformers_version"),
     *("use_cache", "cache_", "output_", "return_dict_in_generate", "trust_remote_code", "_"),
+    *("assistant_", "num_assistant_", "target_lookbehind"),
 )
 #: These are off at one, and any others at zero, false or null.
-FACTORS = "num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"
+FACTORS = (
+    *("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "length_penalty"),
+    "encoder_repetition_penalty",
+)
 
 
 class Sampling(NamedTuple):

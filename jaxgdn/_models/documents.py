@@ -56,7 +56,7 @@ def _block(run: Run, block: Block, x: jax.Array, segment_ids: jax.Array | None) 
 
     def attend(*qkv: jax.Array) -> tuple[jax.Array, None]:
         q, k, v = (x.reshape(*batch, *x.shape[1:]) for x in qkv)
-        return lax.collapse(attention(q, k, v, firsts), 0, 2), None
+        return lax.collapse(attention(q, k, v, firsts, run.backend), 0, 2), None
 
     mix = block.self_attn.mixer(run, positions.ravel(), attend) if block.self_attn else linear
     return block(run, lax.collapse(x, 0, 2), mix, live.ravel())[0]

@@ -52,7 +52,7 @@ def find(name: str | os.PathLike[str]) -> pathlib.Path:
 
 def read_config(folder: Folder) -> tuple[dict[str, Any], Architecture]:
     """That of the language model alone."""
-    outer = {key: x for key in OUTER if (x := folder.config.get(key)) not in (None, False)}
+    outer = {key: x for key in OUTER if (x := folder.config.get(key)) is not None}
     config = {"model_type": folder.config.get("model_type")} | folder.text_config | outer
     try:
         return config, Architecture.of(config)

@@ -177,6 +177,11 @@ def test_memory_follows_the_tokens(model, monkeypatch):
     prompts, options = [[1] * 32000, *[[2, 3]] * 255], Options(9, 0, 0, 256, 512, 4, None, "", "")
     shape = Job(model, prompts, Sampling(*[None] * 5), 0, options).runner
     assert shape.batch == 256 and 756 <= shape.pages <= 1024
+    monkeypatch.setattr(runner, "memory_of", lambda device: 63e6)
+    assert 501 <= Job(model, prompts, Sampling(*[None] * 5), 0, options).runner.pages < 756
+    monkeypatch.setattr(runner, "memory_of", lambda device: 55e6)
+    with pytest.raises(ValueError, match="no room for 256 sequences"):
+        Job(model, prompts, Sampling(*[None] * 5), 0, options)
 
 
 def test_the_command_honours_a_template_beside_the_tokenizer(dense, tmp_path, capsys):

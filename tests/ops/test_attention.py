@@ -61,7 +61,7 @@ def test_rows_of_several_blocks_and_documents():
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(1, 300, heads, 8)).astype("f") for heads in (4, 2, 2))
     firsts = np.repeat([0, 200], [200, 100])
-    got = np.asarray(attention(*map(jnp.asarray, (q, k, v, firsts[None]))))
+    got = np.asarray(attention(*map(jnp.asarray, (q, k, v, firsts[None])), "xla"))
     for t, head in np.ndindex(300, 4):
         seen = (x[0, firsts[t] : t + 1, head // 2].astype(float) for x in (k, v))
         np.testing.assert_allclose(got[0, t, head], attended(q[0, t, head], *seen), atol=1e-5)

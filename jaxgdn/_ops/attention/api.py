@@ -46,10 +46,12 @@ def paged_attention(
     return from_jax.run(PAGED, queries, pages, starts, counts, backend=backend)[0]
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None) -> jax.Array:
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, documents: jax.Array | None, backend: BackendName
+) -> jax.Array:
     """On [B, T, heads, size]. A token sees only those that have its number in `documents`."""
     (_, length, _, size), is_hopper = q.shape, backends.device_of().has("wgmma")
     suits = q.dtype != jnp.float32 and size % 64 == 0 and size <= 256 and length % 64 == 0
-    if documents is None and is_hopper and suits:
+    if documents is None and is_hopper and suits and backend in ("auto", "mosaic"):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     return xla.in_blocks(q, k, v, documents)
