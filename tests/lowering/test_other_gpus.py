@@ -31,7 +31,7 @@ def as_the_mock(driver):
     return device
 
 
-def calls():
+def calls(device):
     """At Qwen3-Next's head sizes, and with float32 states, which take the most room."""
     import test_lowering as each
     from gradient_oracle import random_cotangents, random_inputs, through
@@ -56,9 +56,10 @@ def calls():
     prompts = *kda.tokens(360), kda.pool(2), *many
     chosen["kda"] = jaxgdn.prefill, prompts, {"chunk_states": True}
     chosen["gdn"] = jaxgdn.prefill, (*gdn.tokens(360), gdn.pool(2), *many), {}
-    narrow = qwen(V=64)  # With 99 KiB, one more stage of this would leave not a byte.
-    prompts = *narrow.tokens(360), narrow.pool(2), *many
-    chosen["narrow"] = jaxgdn.prefill, prompts, {"chunk_states": True}
+    if device.smem_bytes == 99 * 1024:  # One more stage of this would leave not a byte.
+        narrow = qwen(V=64)
+        prompts = *narrow.tokens(360), narrow.pool(2), *many
+        chosen["narrow"] = jaxgdn.prefill, prompts, {"chunk_states": True}
 
     def gradients(inputs, cotangents, **options):
         return through(jaxgdn.gated_delta_rule, inputs, *cotangents, **options)
@@ -78,8 +79,7 @@ def compile_all(driver):
 
     from interop import plugin
 
-    as_the_mock(driver)
-    for function, args, options, *_ in calls().values():
+    for function, args, options, *_ in calls(as_the_mock(driver)).values():
         call = functools.partial(function, **options | {"backend": "auto"})
         lowered = jax.jit(call).trace(*args).lower(lowering_platforms=("cuda",))
         for op in find(lowered.compiler_ir(), "stablehlo.custom_call"):

@@ -54,7 +54,9 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(dense):
-    return jaxgdn.Model.load(dense[0])
+    """With a head of its own, so that a test can spoil an embedding alone."""
+    tied = jaxgdn.Model.load(dense[0])
+    return dataclasses.replace(tied, lm_head=tied.embed_tokens)
 
 
 def generate(model, prompts=PROMPTS, count=20, **options):
@@ -91,12 +93,11 @@ def test_new_weights_compile_nothing_and_no_request_or_call_spoils_the_next(dens
     want, compiled = generate(model)[0], runner._compiled.cache_info().misses
     token = next(x for x in PROMPTS[3] if sum(x in y for y in PROMPTS + want) == 2)
     changes = {"embed_tokens": model.embed_tokens.at[token].set(np.inf)}
-    untied = dataclasses.replace(model, lm_head=model.embed_tokens)
-    spoilt = generate(dataclasses.replace(untied, **changes))[0]
+    spoilt = generate(dataclasses.replace(model, **changes))[0]
     assert [x == y for x, y in zip(spoilt, want, strict=True)] == [token not in x for x in PROMPTS]
     with pytest.raises(ZeroDivisionError):
-        generate(untied, stream=lambda *_: 1 / 0)
-    assert generate(untied)[0] == want and runner._compiled.cache_info().misses == compiled + 1
+        generate(model, stream=lambda *_: 1 / 0)
+    assert generate(model)[0] == want and runner._compiled.cache_info().misses == compiled
 
 
 def test_8_bit_states_give_nearly_the_same_logits_with_drafts_from_the_history(dense, model):
