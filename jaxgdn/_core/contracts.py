@@ -138,10 +138,11 @@ def same_device(args: Iterable[Arg | None]) -> None:
         _assert(chex.assert_equal, other.device, first.device, message=message)
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     require(integral, f"`{name}` must be a Python int, got {value!r}", TypeError)
-    require(value >= 1, f"`{name}` must be at least 1, got {value}")
+    require(value >= least, f"`{name}` must be at least {least}, got {value}")
+    require(value <= most, f"`{name}` must be at most {most}, got {value}")
     return int(value)
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from jax.typing import DTypeLike
 from tqdm import tqdm
 
+from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import require
 from jaxgdn._generation.job import Job, Options
-from jaxgdn._generation.settings import Sampling, listed, whole_number
+from jaxgdn._generation.settings import Sampling, listed
 from jaxgdn._models.model import Model
 
 Stream = Callable[[int, int], Any]
@@ -85,7 +86,7 @@ class Stops(NamedTuple):
         are_text = all(isinstance(x, str) and x for x in strings)
         require(are_text, f"`stop_strings` must be strings that are not empty, got {strings}")
         require(tokenizer is not None or not strings, "`stop_strings` need a `tokenizer`")
-        return cls(frozenset(whole_number(name, x, 0) for x in given), strings, tokenizer)
+        return cls(frozenset(contracts.count(name, x, 0) for x in given), strings, tokenizer)
 
     def end(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.tokens or not self.strings:

@@ -1,18 +1,20 @@
 """One call of `generate`: checks its prompts, sizes its memory, and runs it to the end."""
 
 import heapq
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgdn._core import contracts
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import require
 from jaxgdn._generation.runner import Placed, Runner
 from jaxgdn._generation.sampling import Method
 from jaxgdn._generation.scheduler import Request, Room, Scheduler, in_order
-from jaxgdn._generation.settings import Sampling, listed, whole_number
+from jaxgdn._generation.settings import Sampling, listed
 from jaxgdn._generation.state import RING, Shape
 from jaxgdn._generation.step import Step
 from jaxgdn._models.architecture import Architecture
@@ -53,8 +55,8 @@ class Job:
     ) -> None:
         sizes, self.sampling = model._architecture, Sampling.of(model.generation_config, sampling)
         for name, least in {"max_new_tokens": 1, "batch": 1, "chunk": 1, "prefixes": 0}.items():
-            whole_number(name, getattr(options, name), least)
-        whole_number("drafts", options.drafts, 0, RING - 1)
+            contracts.count(name, getattr(options, name), least)
+        contracts.count("drafts", options.drafts, 0, RING - 1)
         requests = [_request(sizes, *pair, options) for pair in enumerate(prompts)]
         self._requests = in_order(requests, options.prefixes > 0)
         self._seeds, placed = _seeds(seed, len(requests)), Placed.of(model)
@@ -107,7 +109,9 @@ def _request(sizes: Architecture, index: int, prompt: Any, options: Options) -> 
     tokens, new, name = np.asarray(prompt), int(options.max_new_tokens), f"`prompts[{index}]`"
     require(tokens.size, f"{name} is empty")
     is_ids = tokens.ndim == 1 and tokens.dtype.kind in "iu"
-    require(is_ids, f"{name} must be a sequence of token ids, got {prompt!r:.40}", TypeError)
+    require(
+        is_ids, f"{name} must be a sequence of token ids, got {reprlib.repr(prompt)}", TypeError
+    )
     inside = tokens.min() >= 0 and tokens.max() < sizes.words
     require(inside, f"{name} has a token outside the model's {sizes.words}")
     needs = f"{name} has {len(tokens):,} tokens, and with {new:,} new ones it would pass"
@@ -118,7 +122,7 @@ def _request(sizes: Architecture, index: int, prompt: Any, options: Options) -> 
 
 def _seeds(seed: Any, count: int) -> np.ndarray:
     """Two words for each prompt. Prompts that share one seed differ by their index."""
-    given = [whole_number("seed", x, 0) for x in listed(seed)]
+    given = [contracts.count("seed", x, 0) for x in listed(seed)]
     is_one = np.ndim(seed) == 0 and given
     require(is_one or len(given) == count, f"`seed` must be an int, or one for each of {count}")
     pairs = [(given[0], i) for i in range(count)] if is_one else [(x, 0) for x in given]

@@ -1,6 +1,5 @@
 """How tokens are sampled: what the caller asks for, and otherwise the model's own files."""
 
-import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -58,14 +57,6 @@ class Sampling(NamedTuple):
             value = getattr(self, key)
             require(holds(number(name, value)), f"`{name}` must be {needs}, got {value}")
         return Sampling(*map(float, self))._replace(top_k=int(self.top_k))
-
-
-def whole_number(name: str, value: Any, least: int, most: float = float("inf")) -> int:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    require(is_whole, f"`{name}` must be an int, got {value!r}", TypeError)
-    limits = f"at least {least}" if most == float("inf") else f"from {least} to {most}"
-    require(least <= value <= most, f"`{name}` must be {limits}, got {value}")
-    return int(value)
 
 
 def listed(value: Any) -> list[Any]:

@@ -91,6 +91,8 @@ class _Reader:
     #: The stored name of each of `BY_WORD`.
     by_word: dict[str, str] = dataclasses.field(default_factory=dict)
     read: set[str] = dataclasses.field(default_factory=set)
+    #: Of the experts' joined gates and values, the half that has not been asked for yet.
+    halves: dict[tuple[str, str], np.ndarray] = dataclasses.field(default_factory=dict)
 
     def find_embedding(self) -> bool:
         """Returns whether it is the output head too. A stored head that differs is kept apart."""
@@ -134,8 +136,10 @@ class _Reader:
             return np.stack([self._stored(key, shape) for key in keys])
         if name == "down_proj":
             return self._stored(f"{module}.down_proj", (count, *shape))
-        both = self._stored(f"{module}.gate_up_proj", (count, 2 * shape[0], shape[1]))
-        return np.split(both, 2, axis=1)[name == "up_proj"]
+        if (module, name) not in self.halves:
+            both = self._stored(f"{module}.gate_up_proj", (count, 2 * shape[0], shape[1]))
+            self.halves[module, "gate_proj"], self.halves[module, "up_proj"] = np.split(both, 2, 1)
+        return self.halves.pop((module, name))
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         quantised.refuse_packed(self.folder, key)

@@ -97,7 +97,8 @@ def root_of(folder: Folder, family: Family) -> str:
 
 def _prefix(folder: Folder, family: Family, index: int) -> str:
     """What the names of this layer's tensors start with."""
-    prefixes = [f"{root_of(folder, family)}layers.{index}.{x}." for x in family.attributes]
+    root = root_of(folder, family)
+    prefixes = [f"{root}layers.{index}.{x}." for x in family.attributes]
     for prefix in prefixes:
         # Full attention may have the same attribute and projections, but has none of these.
         linear = re.compile(rf"{re.escape(prefix)}.*(conv1d|A_log|dt_bias)")

@@ -22,7 +22,7 @@ def project(
     x = x if norm_weight is None else normalize(x, norm_weight, norm)
     outputs = [product(x, weight) for weight in weights]
     if swiglu:
-        outputs = [_despite_padding(_swiglu)(*outputs)]
+        outputs = [_despite_padding(gated)(*outputs)]
     return tuple(outputs) if residual is None else (add(residual, *outputs),)
 
 
@@ -64,7 +64,8 @@ def _normalize(x: jax.Array, weight: jax.Array, norm: InputNorm) -> jax.Array:
     return x * (norm.offset + weight[None])
 
 
-def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+def gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """SwiGLU."""
     return (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)
 
 

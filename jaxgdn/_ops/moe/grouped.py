@@ -10,6 +10,7 @@ from jaxgdn._core import backends, contracts, from_jax
 from jaxgdn._core.backends import BackendName
 from jaxgdn._core.contracts import Result
 from jaxgdn._core.operation import Operation
+from jaxgdn._ops.matmul.reference import gated
 from jaxgdn._ops.moe import grouped_reference as xla
 from pallas_kernels.moe import grouped as kernel
 from pallas_kernels.spec import INDICES, Array, Operand
@@ -62,7 +63,7 @@ def _forward(
 ) -> tuple[jax.Array, Any]:
     matrices = [x for x in (weights, values) if x is not None]
     products = [_zero_padded(rows, offsets, x, False, backend) for x in matrices]
-    out, back = jax.vjp((lambda x: x) if values is None else xla.swiglu, *products)
+    out, back = jax.vjp((lambda x: x) if values is None else gated, *products)
     return out, (rows, offsets, matrices, back)
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgdn._ops.indexing import take_tokens
+from jaxgdn._ops.matmul.reference import gated
 
 F32 = jnp.float32
 _dot = functools.partial(jnp.dot, precision="highest", preferred_element_type=F32)
@@ -26,7 +27,7 @@ def product(
     def multiply(expert: jax.Array, places: jax.Array, out: jax.Array) -> jax.Array:
         own, matrices = take_tokens(rows, places), (x for x in (weights, values) if x is not None)
         products = [_dot(own, x[expert].T if transposed else x[expert]) for x in matrices]
-        result = products[0] if values is None else swiglu(*products)
+        result = products[0] if values is None else gated(*products)
         return out.at[places].set(result.astype(out.dtype), mode="drop")
 
     out = jnp.zeros((len(rows), weights.shape[1 if transposed else 2]), rows.dtype)
@@ -41,10 +42,6 @@ def outer(left: jax.Array, right: jax.Array, offsets: jax.Array) -> jax.Array:
 
     sums = jnp.zeros((len(offsets) - 1, left.shape[1], right.shape[1]), F32)
     return _for_tiles(offsets, len(left), add, sums).astype(left.dtype)
-
-
-def swiglu(gate: jax.Array, values: jax.Array) -> jax.Array:
-    return (jax.nn.silu(gate.astype(F32)) * values).astype(gate.dtype)
 
 
 def _for_tiles(
