@@ -40,7 +40,7 @@ from pallas_kernels.spec import Device
 
 FORMS = "mosaic-split", "mosaic-fused"
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -58,7 +58,7 @@ def test_check_covers_every_kernel_and_passes(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| ok |" in line]
     checked = {name for row in rows for name in row[0].removeprefix("| ").split(", ")}
     internal = "write_states", "chunk_gated_delta_rule", "gated_delta_rule_step", "conv"
-    internal += "prepare_heads", "paged_attention", "grouped_product", "mix_experts"
+    internal += "prepare_heads", "paged_attention", "grouped_product", "mix_experts", "likeliest"
     internal += tuple(name for name in OPERATIONS if name.endswith("_backward"))
     with_kernels = {name for name, x in OPERATIONS.items() if x.has_kernels}
     assert with_kernels & {*jaxgdn.__all__, *internal} == checked

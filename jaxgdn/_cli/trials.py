@@ -14,6 +14,7 @@ from jaxgdn._cli.reference import wide
 from jaxgdn._ops.attention.api import paged_attention, prepare_heads
 from jaxgdn._ops.conv.documents import CONV, links_of
 from jaxgdn._ops.functions import JAX
+from jaxgdn._ops.matmul.head import likeliest
 from jaxgdn._ops.moe.few_tokens import mix_experts
 from jaxgdn._ops.moe.grouped import grouped_product
 from pallas_kernels.spec import (
@@ -228,6 +229,11 @@ def _project(x: Inputs, **use: Any) -> Pairs:
     yield from zip(jaxgdn.project(hidden, *weights, **use), want, strict=True)
 
 
+def _likeliest(x: Inputs, **use: Any) -> Pairs:
+    hidden, head = x.normal(5, 128), x.normal(300, 128)
+    yield likeliest(hidden, head, **use), (wide(hidden) @ wide(head).T).argmax(axis=1)
+
+
 def _attention(x: Inputs, **use: Any) -> Pairs:
     """One token's four queries see the first 100 keys of two pages."""
     queries, pools = x.normal(1, 1, 1, 4, SIZE), x.normal(2, 2, 1, PAGE, SIZE)
@@ -333,6 +339,7 @@ TRIALS = [
     Trial("conv_prefill conv_decode conv_verify conv_commit", "", _conv),
     Trial("gated_rms_norm gated_rms_norm_backward", "", _norm),
     Trial("project", "", _project),
+    Trial("likeliest", "", _likeliest, 1e-5),
     Trial("prepare_heads", "", _heads),
     Trial("paged_attention", "", _attention),
     Trial("grouped_product", "", _grouped),

@@ -44,15 +44,11 @@ def predicted(
 
     For each draft after the first, the head takes its own output for the model's.
     """
-
-    def likeliest(hidden: jax.Array) -> jax.Array:
-        return weights._logits(hidden).argmax(axis=1).astype(jnp.int32)
-
-    drafts = [likeliest(hidden)]
+    drafts = [weights._likeliest(run, hidden)]
     for i in range(count - 1):
         own = Batch.of(jnp.where(batch.rows < 0, -1, batch.rows + i), batch.table)
         hidden, cache = through_head(run, run_block, weights, hidden, drafts[-1], cache, own)
-        drafts.append(likeliest(hidden))
+        drafts.append(weights._likeliest(run, hidden))
     return jnp.stack(drafts, axis=1), cache
 
 

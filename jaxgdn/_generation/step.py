@@ -67,8 +67,10 @@ class Step(NamedTuple):
             slots = jnp.where(is_last & (prompts.slot >= 0), prompts.slot, len(last))
             wanted = wanted.at[slots, 0].set(batch.offsets[1:] - 1, mode="drop")
             speaks = speaks.at[slots].set(True, mode="drop")
-        logits = weights._logits(hidden[wanted.ravel()]).reshape(*last.shape, -1)
-        spoken = self._sample(logits, state, last, speaks)
+        tokens, logprobs = self._sample(weights, hidden[wanted.ravel()], state, last)
+        guesses = jnp.take_along_axis(rows.history, last[:, 1:], 1)
+        counts = jnp.minimum(drafts.count_accepted(guesses, tokens) + 1, rows.ends - rows.lengths)
+        spoken = Spoken(tokens, jnp.where(speaks, counts, 0), logprobs)
         rows = _written(state.rows, spoken.tokens, speaks)
         state = state._replace(
             layers=layers, rows=rows._replace(lengths=rows.lengths + spoken.counts)
@@ -102,20 +104,22 @@ class Step(NamedTuple):
         return state._replace(layers=layers, rows=_written(rows, tokens, speaks))
 
     def _sample(
-        self, logits: jax.Array, state: State, last: jax.Array, speaks: jax.Array
-    ) -> Spoken:
-        rows, scores = state.rows, logits
+        self, weights: Weights, hidden: jax.Array, state: State, last: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The tokens after the `last` positions, and their log-probabilities if wanted."""
+        if self.method.is_greedy and not (self.method.has_penalties or self.logprobs):
+            return weights._likeliest(self.run, hidden).reshape(last.shape), None
+        scores = logits = weights._logits(hidden).reshape(*last.shape, -1)
+        rows = state.rows
         if self.method.has_penalties:
             scores = sampling.penalized(logits, state.sampling, rows.history, rows.prompts, last)
         sample = functools.partial(sampling.sample, self.method)
         sample = jax.vmap(jax.vmap(sample, (0, None, None, 0)), (0, None, 0, 0))
         tokens = sample(scores, state.sampling, rows.seeds, last)
-        accepted = drafts.count_accepted(jnp.take_along_axis(rows.history, last[:, 1:], 1), tokens)
-        counts = jnp.where(speaks, jnp.minimum(accepted + 1, rows.ends - rows.lengths), 0)
         if not self.logprobs:
-            return Spoken(tokens, counts, None)
+            return tokens, None
         chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2)[..., 0]
-        return Spoken(tokens, counts, chosen - jax.nn.logsumexp(logits, axis=2))
+        return tokens, chosen - jax.nn.logsumexp(logits, axis=2)
 
     def _committed(self, weights: Weights, state: State, slots: Any, counts: Any) -> State:
         """Attention needs nothing, since later tokens overwrite a rejected draft's keys."""

@@ -16,6 +16,7 @@ from jaxgdn._core.backends import BackendName
 from jaxgdn._models.architecture import Architecture
 from jaxgdn._models.layer import Layer
 from jaxgdn._ops.functions import JAX
+from jaxgdn._ops.matmul import head
 from jaxgdn._ops.matmul.api import Norm, project
 from jaxgdn._ops.moe import few_tokens
 from jaxgdn._ops.moe.api import moe_permute, moe_unpermute
@@ -214,10 +215,12 @@ class Weights:
     lm_head: jax.Array | None
     mtp: Drafter | None
 
+    @property
+    def _head(self) -> jax.Array:
+        return self.embed_tokens if self.lm_head is None else self.lm_head
+
     def _logits(self, hidden: jax.Array) -> jax.Array:
-        head = self.embed_tokens if self.lm_head is None else self.lm_head
-        precision = "highest" if head.dtype == jnp.float32 else None
-        # For a single row, XLA would first copy the whole head to float32.
-        rows = lax.optimization_barrier(jnp.pad(hidden, [(0, -len(hidden) % 8), (0, 0)]))
-        logits = jnp.dot(rows, head.T, precision=precision, preferred_element_type=jnp.float32)
-        return logits[: len(hidden)]
+        return head.logits(hidden, self._head)
+
+    def _likeliest(self, run: Run, hidden: jax.Array) -> jax.Array:
+        return head.likeliest(hidden, self._head, run.backend)

@@ -38,11 +38,11 @@ def has_tile_descriptors() -> bool:
 
 
 def tile_descriptor(context: Any, matrix: Any, shape: tuple[int, int]) -> Any:
-    """For inline code: what the copy engine needs to move a matrix's tiles of 128-byte rows.
+    """For inline code: what the copy engine needs to move a 16-bit matrix's swizzled tiles.
 
     Mosaic has no public way to get one, so ask `has_tile_descriptors` first.
     """
-    return context._get_tma_desc(matrix, (), None, shape, 128, None)
+    return context._get_tma_desc(matrix, (), None, shape, 2 * shape[1], None)
 
 
 def store(ref: Ref, value: jax.Array) -> None:

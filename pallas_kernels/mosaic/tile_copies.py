@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.compat import Ref, ref_type, tile_descriptor
 from pallas_kernels.mosaic.intrinsics import SCALAR, Index, gather, one_thread, run_ptx, size_of
 from pallas_kernels.mosaic.layouts import I32
 from pallas_kernels.mosaic.target import interpreting
-from pallas_kernels.mosaic.tiles import TILE_TYPE
+from pallas_kernels.mosaic.tiles import type_of
 
 
 class Source(NamedTuple):
@@ -33,19 +33,21 @@ class Source(NamedTuple):
 
 
 def fetch_tiles(pairs: Sequence[tuple[Source, Ref]], barrier: Ref) -> None:
-    """Fills swizzled tiles of 64 columns and up to 256 rows. Together they pass `barrier` once."""
+    """Fills swizzled tiles of up to 64 columns and 256 rows. Together they pass `barrier` once."""
     if interpreting():
         for source, smem in pairs:
             _fetch_in_the_interpreter(source, smem)
         copies.arrive(barrier)
         return
-    sources, tiles = ([*x] for x in zip(*pairs, strict=True))
+    tiles = [smem for _, smem in pairs]
     ptx = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {sum(map(size_of, tiles))};"
     for i in range(len(pairs)):
         tile, descriptor, row, column = (f"${4 * i + j}" for j in range(1, 5))
         ptx += f"""cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
             [{tile}], [{descriptor}, {{{column}, {row}}}], [$0];"""
-    types = [([ref_type(writes=False)] * len(x.matrices), [SCALAR] * 3, TILE_TYPE) for x in sources]
+    types = [
+        ([ref_type(writes=False)] * len(x.matrices), [SCALAR] * 3, type_of(y)) for x, y in pairs
+    ]
 
     @plgpu.inline_mgpu(arg_types=(ref_type(writes=True), types))
     def start(context: Any, words: ir.Value, given: Any) -> None:

@@ -32,6 +32,11 @@ BLOCK_PLACE = """.reg .b32 t, x, own; mov.b32 t, %tid.x; and.b32 x, t, 15; and.b
     mad.lo.s32 own, x, 128, own; and.b32 x, t, 7; shl.b32 x, x, 4; xor.b32 own, own, x;"""
 
 
+def type_of(tile: Ref) -> Any:
+    """`TILE_TYPE`, for a tile that may have only 16 or 32 columns."""
+    return plgpu.RefType(swizzle_transforms(BF16, 2 * tile.shape[-1]))
+
+
 def tiles(*counts: int, dtype: DTypeLike) -> Any:
     """Shared memory for a stack of 16-bit tiles."""
     return swizzled((*counts, *SQUARE), dtype)

@@ -17,7 +17,7 @@ import pytest
 LIMITS = {80: (163, 1), 89: (99, 1), 100: (227, 8), 120: (99, 8)}
 REGISTERS_A_THREAD, REGISTERS_A_BLOCK = 255, 65536
 #: These have no portable form.
-HOPPERS_OWN = {"project", "experts"}
+HOPPERS_OWN = {"project", "likeliest", "experts"}
 HOPPERS_OWN |= {"prefill_prepare", "prefill_summarize", "prefill_chain", "prefill_resume"}
 
 pytestmark = pytest.mark.skipif(bool(mock_driver.missing()), reason=str(mock_driver.missing()))

@@ -23,9 +23,11 @@ import jaxgdn
 from jaxgdn import project
 from jaxgdn._core.backends import device_of
 from pallas_kernels import projection
+from pallas_kernels.mosaic.cluster_sums import Exchange
+from pallas_kernels.mosaic.launch import shared_bytes
 from pallas_kernels.mosaic.target import Target, building
 from pallas_kernels.projection.plan import Plan, plan_for
-from pallas_kernels.spec import Device, InputNorm
+from pallas_kernels.spec import NARROW, Device, InputNorm
 
 
 def inputs(rows, depth, widths, dtype="bfloat16"):
@@ -81,6 +83,9 @@ def launches(function, *args, **options):
     ("rows", "widths", "parts", "plan"),
     [
         (131, [72, 8], "norm offset", Plan(2, 2, 1, 2, 64, 2, 64)),
+        (131, [152, 152], "norm swiglu residual", Plan(2, 2, 1, 2, 64, 2, 64, 16)),
+        (5, [168, 168], "swiglu", Plan(2, 1, 1, 1, 8, 2, 64, 32)),
+        (100, [136], "norm residual", Plan(2, 1, 2, 2, 64, 2, 64)),
         (3, [72], "norm residual", Plan(1, 1, 2, 1, 8, 2, 64)),
         (27, [40, 40], "norm swiglu residual", Plan(2, 1, 2, 1, 32, 2, 128)),
         (9, [72, 72], "swiglu", Plan(4, 1, 1, 1, 16, 2, 128)),
@@ -119,8 +124,9 @@ def test_the_norm_has_the_range_and_accuracy_of_float32(backend):
         (256, 2560, [8192, 4096, 32, 32], "bfloat16", ""),
         (256, 2560, [8192, 4096, 32, 32], "bfloat16", "norm offset"),
         (64, 4096, [2560], "float16", "residual"),
-        (128, 2560, [9216, 9216], "bfloat16", "norm swiglu"),
-        (128, 320, [17408, 17408], "bfloat16", "norm swiglu residual"),
+        (256, 2560, [9216, 9216], "bfloat16", "norm swiglu"),
+        (256, 520, [12288, 12288], "float16", "swiglu"),
+        (256, 320, [17408, 17408], "bfloat16", "norm swiglu residual"),
         (256, 2560, [128, 40], "bfloat16", "norm"),
         (64, 1024, [512, 512], "bfloat16", "norm swiglu"),
         (64, 128, [4104], "bfloat16", ""),
@@ -141,6 +147,29 @@ def test_a_row_has_the_same_bits_in_any_batch(most, depth, widths, dtype, parts)
         assert "mosaic_gpu" in run.lower(x[:rows], weights).as_text()
         for _ in range(20):
             assert_same_bits(run(x[:rows], weights), [y[:rows] for y in whole])
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("rows", "depth", "widths", "dtype", "parts"),
+    [
+        (256, 9216, [2560], "bfloat16", "residual"),
+        (131, 4104, [2568], "float16", "residual"),
+        (65, 4096, [2560], "bfloat16", "norm offset"),
+        (200, 2048, [512, 512], "bfloat16", "norm swiglu residual"),
+        (256, 6144, [5120], "bfloat16", ""),
+    ],
+)
+def test_many_rows_of_a_tall_weight(rows, depth, widths, dtype, parts):
+    """A cluster's blocks send each other their sums, into memory that their rings have used."""
+    x, weights = inputs(rows, depth, widths, dtype)
+    options, weights = around(x, weights, parts), jax.device_put(weights)
+    run = jax.jit(lambda x, weights: project(x, *weights, **options, backend="mosaic"))
+    assert "mosaic_gpu" in run.lower(x, weights).as_text()
+    check(first := run(x, weights), x, weights, **options)
+    for _ in range(50):
+        assert_same_bits(run(x, weights), first)
 
 
 @pytest.mark.parametrize("parts", ["norm", "norm offset swiglu residual", "residual"])
@@ -271,10 +300,14 @@ def test_every_plan_fits_and_sums_in_one_order(sms):
         weights = [jax.ShapeDtypeStruct((depth, width), jnp.bfloat16)] * (1 + swiglu)
         batches = (jax.ShapeDtypeStruct((n, depth), jnp.bfloat16) for n in (1, 20, 64, 65, 256))
         plans = [plan_for(x, weights, swiglu, device) for x in batches]
-        assert len({plan.splits for plan in plans}) == 1
+        is_tall = NARROW < width < depth
+        assert len({plan.splits for plan in plans[: 3 if is_tall else None]}) == 1
         # A worker holds one stage while it waits for the next.
         assert all(plan.stages >= 2 and not plan.bands % (1 + swiglu) for plan in plans)
-        assert all(plan.splits == 1 or plan.turns == plan.workers == 1 for plan in plans)
+        assert all(plan.splits == 1 or plan.turns == 1 for plan in plans)
+        for plan in plans:
+            terms = Exchange(plan.splits, plan.workers, plan.height, plan.bands).terms()
+            assert plan.splits == 1 or shared_bytes(terms) + 3 * 1024 < device.smem_bytes
 
 
 @needs_mosaic
@@ -302,9 +335,6 @@ def test_what_the_kernel_does_not_serve_goes_to_xla():
     assert count(x, weights) == (1, 1)
     check(project(x, *weights), x, weights)
     assert count(*inputs(projection.MAX_ROWS + 1, 64, [64])) == (0, 1)
-    assert count(*inputs(65, 256, [136])) == (0, 1)
-    x, pair = inputs(129, 64, [64, 64])
-    assert launches(project, x, *pair, swiglu=True, backend="mosaic") == (0, 2)
     assert count(*inputs(2, 64, [64], "float32")) == (0, 1)
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "model")
     divided = jax.device_put(weights[0], jax.NamedSharding(mesh, jax.P(None, "model")))

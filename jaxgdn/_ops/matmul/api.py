@@ -98,12 +98,8 @@ def project(
     """
     norm_weight, settings = _unpack(norm)
     _check(backend, x, weights, norm_weight, residual, norm=settings, swiglu=swiglu)
-    dtype, widest = weights[0].dtype, max(w.shape[1] for w in weights)
-    served = {
-        i: w
-        for i, w in enumerate(weights)
-        if w.dtype == dtype and kernel.serves(x, w, swiglu, widest)
-    }
+    dtype = weights[0].dtype
+    served = {i: w for i, w in enumerate(weights) if w.dtype == dtype and kernel.serves(x, w)}
     if not served or not _has_kernel(backend, [x, *weights, norm_weight, residual]):
         return xla.project(x, weights, norm_weight, residual, norm=settings, swiglu=swiglu)
 

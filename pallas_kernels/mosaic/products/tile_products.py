@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.intrinsics import KEEP_ORDER, ptx_function, run_ptx, 
 from pallas_kernels.mosaic.layouts import BF16, F32, MMA, THREADS
 from pallas_kernels.mosaic.registers import elements_of, from_elements, words_of
 from pallas_kernels.mosaic.target import has, interpreting
-from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE
+from pallas_kernels.mosaic.tiles import SQUARE, TILE, TILE_TYPE, type_of
 
 T = TypeVar("T")
 Shapes = Sequence[tuple[int, ...]]
@@ -37,7 +37,7 @@ class Right(NamedTuple):
     offsets: Sequence[int]
     #: The bytes from one tile to the next beside it. None if the operand lies transposed.
     across: int | None
-    #: Those of a tile's row. With only 16 columns it has 32.
+    #: Those of a tile's row. With only 16 or 32 columns it has fewer.
     row_bytes: int = 128
 
 
@@ -50,9 +50,10 @@ def begin_wide(lefts: Sequence[jax.Array], rights: Ref, starts: Sequence[jax.Arr
         left = jnp.concatenate(lefts, axis=1)
         dot = functools.partial(jnp.dot, preferred_element_type=F32)
         return [x + dot(left, rights[i]) for i, x in enumerate(starts)]
-    offsets = [16 * 128 * step for step in range(4 * len(lefts))]
-    right = Right(rights.at[0], TILE_TYPE, offsets, size_of(rights.at[0]))
-    return issue(lefts, [right], [SQUARE] * len(starts), starts)
+    first, row_bytes = rights.at[0], 2 * rights.shape[-1]
+    offsets = [16 * row_bytes * step for step in range(4 * len(lefts))]
+    right = Right(first, type_of(first), offsets, size_of(first), row_bytes)
+    return issue(lefts, [right], [x.shape for x in starts], starts)
 
 
 def begin_across(
@@ -85,7 +86,7 @@ def issue(
         for offset in right.offsets:
             # The address, the bytes to the next 64 columns and to the next 8 rows, and the swizzle.
             low = (offset >> 4) + ((right.across or 1024) >> 4 << 16)
-            high = (8 * right.row_bytes >> 4) + ({128: 1, 32: -1}[right.row_bytes] << 30)
+            high = (8 * right.row_bytes >> 4) + ({128: 1, 64: -2, 32: -1}[right.row_bytes] << 30)
             ptx += f"""add.s32 t, b{i}, {low}; mov.b64 right, {{t, {high}}};
                 wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {total},
                 {vector_ptx(itertools.islice(numbers, 4))}, right,
