@@ -68,7 +68,7 @@ class Step(NamedTuple):
             wanted = wanted.at[slots, 0].set(batch.offsets[1:] - 1, mode="drop")
             speaks = speaks.at[slots].set(True, mode="drop")
         tokens, logprobs = self._sample(weights, hidden[wanted.ravel()], state, last)
-        guesses = jnp.take_along_axis(rows.history, last[:, 1:], 1)
+        guesses = jnp.take_along_axis(state.rows.history, last[:, 1:], 1)
         counts = jnp.minimum(drafts.count_accepted(guesses, tokens) + 1, rows.ends - rows.lengths)
         spoken = Spoken(tokens, jnp.where(speaks, counts, 0), logprobs)
         rows = _written(state.rows, spoken.tokens, speaks)

@@ -249,7 +249,7 @@ def test_the_command_across_two_processes(dense, tmp_path):
 def test_the_kernels_at_the_real_head_sizes(moe, drafts, tmp_path):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
     sizes |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64} if moe else {}
-    reference = small_qwen.save(tmp_path, moe=moe, hidden_size=256, **sizes)
+    reference = small_qwen.save(tmp_path, moe=moe, hidden_size=256, vocab_size=300, **sizes)
     with warnings.catch_warnings(action="error", category=jaxgdn.FallbackWarning):
         outputs, _ = generate(jaxgdn.Model.load(tmp_path, "bfloat16"), drafts=drafts)
     regrets = [small_qwen.regrets(reference, *pair) for pair in zip(PROMPTS, outputs, strict=True)]
