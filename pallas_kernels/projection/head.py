@@ -59,7 +59,7 @@ def likeliest(x: Array, head: Array, plan: Plan | None = None) -> tuple[jax.Arra
     buffers = x, head, Output(shape, F32), Output(shape, I32), stages, Signals.of(plan).scratch()
     sizes: Any = {"blocks": math.prod(grid), "warpgroups": plan.workers + 1}
     peaks, ids = (y[:, : len(x)] for y in launch(body, *buffers, name="likeliest", **sizes))
-    return (jnp.where(peaks < peaks.max(axis=0), words - 1, ids).min(axis=0),)
+    return (ids[peaks.argmax(axis=0), jnp.arange(len(x))],)
 
 
 def _best(tiles: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
