@@ -133,7 +133,10 @@ def _cheapest(choices: list[Plan], x: Array, weights: Sequence[Array], device: D
 
 
 def _count_turns(plan: Plan, x: Array, weights: Sequence[Array], device: Device) -> int:
-    """A cluster lies within one group of SMs, so clusters of more than two cannot fill a GPU."""
+    """A cluster lies within one group of SMs, so clusters of more than two cannot fill a GPU.
+
+    A Hopper of 132 SMs holds 14 clusters of 8 at once, but not 40 of 3.
+    """
     in_clusters = 112 if device.sms == 132 else int(0.7 * device.sms)
     sms = in_clusters if plan.splits * plan.count_joined(x) > 2 else device.sms
     return ceil_div(plan.count_strips(weights), max(1, sms // (plan.splits * plan.count_panels(x))))
