@@ -40,8 +40,7 @@ from pallas_kernels.spec import Device
 
 FORMS = "mosaic-split", "mosaic-fused"
 
-# Each brings a thread, and the interpreter needs one for every warpgroup of a cluster.
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 
 hypothesis.settings.register_profile(
     "seeded",

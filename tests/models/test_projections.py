@@ -1,6 +1,9 @@
 import functools
 import itertools
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +88,6 @@ def launches(function, *args, **options):
         (131, [72, 8], "norm offset", Plan(2, 2, 1, 2, 64, 2, 64)),
         (131, [152, 152], "norm swiglu residual", Plan(2, 2, 1, 2, 64, 2, 64, 16)),
         (5, [168, 168], "swiglu", Plan(2, 1, 1, 1, 8, 2, 64, 32)),
-        (100, [136], "norm residual", Plan(2, 1, 2, 2, 64, 2, 64)),
         (3, [72], "norm residual", Plan(1, 1, 2, 1, 8, 2, 64)),
         (27, [40, 40], "norm swiglu residual", Plan(2, 1, 2, 1, 32, 2, 128)),
         (9, [72, 72], "swiglu", Plan(4, 1, 1, 1, 16, 2, 128)),
@@ -96,6 +98,22 @@ def launches(function, *args, **options):
 def test_ragged_edges(backend, rows, widths, parts, plan):
     x, weights = inputs(rows, 264, widths)
     options = around(x, weights, parts)
+    check(run_kernel(backend, plan, x, weights, **options), x, weights, **options)
+
+
+@backends("interpret", "mosaic")
+@pytest.mark.hopper
+def test_a_cluster_of_two_panels_with_two_workers(backend, request):
+    """The interpreter needs a thread for each of 12 warpgroups, and each CPU device brings one."""
+    if backend == "interpret" and len(jax.devices("cpu")) < 16:
+        command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", request.node.nodeid]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "16"}
+        subprocess.run(
+            command, env=environment, cwd=request.config.rootpath, check=True, timeout=300
+        )
+        return
+    x, weights = inputs(200, 264, [72])
+    options, plan = around(x, weights, "norm residual"), Plan(2, 1, 2, 2, 64, 2, 64)
     check(run_kernel(backend, plan, x, weights, **options), x, weights, **options)
 
 
