@@ -53,7 +53,7 @@ class Step(NamedTuple):
         speaks, last = decoding & (rows.lengths < rows.ends), rows.lengths[:, None] - 1
         if chunks is None and self.shape.drafts:
             state = self._with_drafts(weights, state, speaks)
-            last += jnp.arange(self.shape.drafts + 1)
+            rows, last = state.rows, last + jnp.arange(self.shape.drafts + 1)
         prompts = None if chunks is None else Chunk(*chunks.T)
         batch = Batch.of(
             jnp.where(speaks[:, None], last, -1), rows.pages, prompts, self.shape.chunk
@@ -68,10 +68,10 @@ class Step(NamedTuple):
             wanted = wanted.at[slots, 0].set(batch.offsets[1:] - 1, mode="drop")
             speaks = speaks.at[slots].set(True, mode="drop")
         tokens, logprobs = self._sample(weights, hidden[wanted.ravel()], state, last)
-        guesses = jnp.take_along_axis(state.rows.history, last[:, 1:], 1)
+        guesses = jnp.take_along_axis(rows.history, last[:, 1:], 1)
         counts = jnp.minimum(drafts.count_accepted(guesses, tokens) + 1, rows.ends - rows.lengths)
         spoken = Spoken(tokens, jnp.where(speaks, counts, 0), logprobs)
-        rows = _written(state.rows, spoken.tokens, speaks)
+        rows = _written(rows, tokens, speaks)
         state = state._replace(
             layers=layers, rows=rows._replace(lengths=rows.lengths + spoken.counts)
         )

@@ -345,6 +345,18 @@ def test_xla_takes_over_if_mosaic_loses_its_private_descriptors(monkeypatch):
 
 
 @needs_mosaic
+def test_the_kernel_serves_its_most_rows_of_an_mlp():
+    """These plans have slivers, and clusters whose terms take the place of the ring."""
+    shapes = (projection.MAX_ROWS, 2560), (2560, 9216), (9216, 2560)
+
+    def mlp(x, up, down):
+        [inner] = project(x, up, up, swiglu=True, backend="mosaic")
+        return project(inner, down, residual=x, backend="mosaic")
+
+    assert launches(mlp, *(jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in shapes)) == (2, 0)
+
+
+@needs_mosaic
 def test_what_the_kernel_does_not_serve_goes_to_xla():
     def count(x, weights):
         return launches(project, x, *weights, backend="mosaic")
