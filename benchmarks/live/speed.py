@@ -56,9 +56,10 @@ BFLOAT16 = "--mamba-ssm-dtype bfloat16"
 #: Each server is a case, a side, and any of those flags. A group fits on an 80 GB GPU.
 GROUPS = {
     "sglang": [
-        ("mtp-off", "mtp-on", "mtp-int8", "mtp-off-replay", "decode-off-replay"),
-        ("decode-int8", "decode-off-bfloat16", "decode-off-bfloat16-replay"),
-        ("decode-off", "decode-on", "decode-on-bfloat16"),
+        ("mtp-off", "mtp-on", "mtp-int8", "mtp-off-replay"),
+        ("decode-off", "decode-on"),
+        ("decode-off-replay", "decode-int8"),
+        ("decode-off-bfloat16", "decode-off-bfloat16-replay", "decode-on-bfloat16"),
     ],
     "vllm": [("decode-off", "decode-off-replay", "decode-on")],
 }
