@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import measured
 
-#: For each bar: its title, and the suite, variant and label of its case.
+SERVERS = {"SGLang": "live_speed", "vLLM": "live_vllm_speed"}
+#: For each other bar: its title, and the suite, variant and label of its case.
 BARS = [
     ("A layer's decode step with projections, batch 1", "projected", "-", "float32, 1"),
     ("A layer's decode step with projections, batch 64", "projected", "-", "float32, 64"),
@@ -21,6 +22,7 @@ BARS = [
     ("Prefill, 8 x 1,024", "prefill", "-", "8 x 1,024"),
     ("Prefill, 64 x 130", "prefill", "-", "64 x 130"),
     ("KDA prefill, 1 x 8,192", "prefill", "kda", "1 x 8,192"),
+    ("KDA prefill, 1 x 8,192, strong decay", "prefill", "kda-strong", "1 x 8,192"),
     ("KDA prefill, 8 x 1,024", "prefill", "kda", "8 x 1,024"),
     ("KDA prefill, 64 x 130", "prefill", "kda", "64 x 130"),
     ("MoE routing prep, 1 token", "moe", "-", "1"),
@@ -31,8 +33,9 @@ BARS = [
 def bars() -> list[tuple[str, float, str]]:
     """Each one's title, its speed-up, and its caption."""
     found = [
-        (f"A live server: {name}", ratio, f"{ratio:.2f}x SGLang")
-        for name, rates in measured.live()
+        (f"Live {engine}: {name}", ratio, f"{ratio:.2f}x {engine}")
+        for engine, part in SERVERS.items()
+        for name, rates in measured.live(part)
         for ratio in [rates["on"] / measured.strongest_server(rates)]
     ]
     for title, suite, variant, name in BARS:
@@ -46,7 +49,7 @@ def bars() -> list[tuple[str, float, str]]:
 
 def draw() -> Figure:
     titles, ratios, captions = zip(*bars(), strict=True)
-    figure, axes = plt.subplots(figsize=(9, 6.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 7.5), layout="constrained")
     colors = ["#2b6cb0" if x >= 1 else "#c05621" for x in ratios]
     drawn = axes.barh(titles, [x - 1 for x in ratios], left=1, height=0.7, color=colors)
     axes.bar_label(drawn, captions, padding=4, fontsize=9)
@@ -56,7 +59,7 @@ def draw() -> Figure:
     axes.set(xlim=(min(*ratios, 0.7) / 1.6, max(*ratios, 2) * 1.6), ylim=(len(titles) - 0.4, -0.6))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    device = measured.gpu("live_speed", *{suite for _, suite, *_ in BARS})
+    device = measured.gpu(*SERVERS.values(), *{suite for _, suite, *_ in BARS})
     figure.suptitle(f"jaxgdn against the fastest peer in each case ({device})")
     return figure
 

@@ -29,8 +29,7 @@ MODULES = {
 #: These parts repeat some selections, on another model of GPU than the rest. `[!d]` leaves out a
 #: peer's "prepared" mode.
 SECOND_GPU = {
-    "second_gpu": "decode:- replay:staggered verify:- verify:staggered layer:replay model:-:jaxgdn "
-    "model:replay:jaxgdn moe:route",
+    "second_gpu": "decode:- replay:staggered verify:- verify:staggered layer:replay moe:route",
     "second_gpu_prefill": "prefill:-:jaxgdn prefill:kda:jaxgdn prefill:tp4:jaxgdn "
     "prefill:-:flashinfer* prefill:tp4:flashinfer* prefill:-:tileops*[!d] prefill:kda:cudnn*[!d]",
 }

@@ -44,7 +44,7 @@ def live(part: str = "live_speed") -> list[tuple[str, dict[str, int]]]:
 
 
 def strongest_server(rates: dict[str, int]) -> int:
-    """SGLang's best rate on float32 states."""
+    """The engine's own best rate on float32 states."""
     return max(rates["off"], rates["off-replay"])
 
 

@@ -145,18 +145,14 @@ def portable(*suites: str) -> str:
 
 @table
 def second_gpu(part: str, *selections: str) -> str:
-    """Each selection is SUITE:VARIANT:BATCHES. A `model` is timed from JAX, with no peer."""
-    lines, rows = [], load(part)["rows"]
+    """Each selection is SUITE:VARIANT:BATCHES."""
+    lines = []
     for suite, variant, batches in (selection.split(":") for selection in selections):
-        cases = measured.kernels(suite, [variant], part=part)
-        if suite == "model":
-            own = (x for x in rows if (x["suite"], x["variant"] or "-") == (suite, variant))
-            cases = {label(x): {"jaxgdn": x} for x in own if x["timer"] == "loop"}
-        for name, case in cases.items():
+        for name, case in measured.kernels(suite, [variant], part=part).items():
             ours, peer = case["jaxgdn"], measured.strongest(case)
             if str(ours["batch"]) in batches.split(","):
-                rival = [measured.library(peer) if peer else "", time(peer), ratio(peer, ours)]
-                lines.append([f"{suite}, {name}", time(ours), f"{ours['share']:.0%}", *rival])
+                fastest = [measured.library(peer) if peer else "", time(peer), ratio(peer, ours)]
+                lines.append([f"{suite}, {name}", time(ours), f"{ours['share']:.0%}", *fastest])
     return markdown(
         gpu(part), ["Case", "jaxgdn", "Of limit", "Fastest peer", "Time", "Ratio"], lines
     )
