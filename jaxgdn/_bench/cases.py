@@ -165,6 +165,7 @@ _ROWS = 4, 2048
 _TRAINING = _prompts("training", [_LONG, _ROWS], "", "kda")
 _TRAINING_VARIANTS = [
     *_prompts("training", [_LONG], "raw", "weak", "strong", "kda-raw", "kda-weak", "kda-strong"),
+    *_prompts("training", [_LONG], "weak-repeated"),
     *_prompts("training", [_ROWS], "packed", "kda-packed"),
 ]
 _BATCHES = 1, 4, 8, 64, 256

@@ -17,6 +17,8 @@ def inputs(case: Case, arrays: Arrays) -> dict[str, Any]:
     a, b = (x.reshape(*batch, *x.shape[1:]) for x in (a, b))
     shapes = {"q": (heads.H, heads.K), "k": (heads.H, heads.K), "v": (heads.HV, heads.V)}
     vectors = {name: arrays.normal(*batch, *shape) for name, shape in shapes.items()}
+    if case.has("repeated"):
+        vectors["k"] = 0 * vectors["k"] + vectors["k"][:, :1]
     if case.has("raw"):
         return vectors | {"g": a, "beta": b, "A_log": A_log, "dt_bias": dt_bias}
     xp: Any = arrays.torch or jax.numpy

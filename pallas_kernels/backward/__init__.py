@@ -18,5 +18,6 @@ inverted, and each of S and P is read once. `writes` has the third line, and `ve
 A token's log decay acts on whatever passes it: from S or an earlier token, to P, itself or a later
 one. That is a running sum, to which a pair adds at one end what it takes away at the other. Both
 ends have the same rounded factors, so they cancel in float32. A token's pair with itself passes
-nothing and stays out, or its rounding would drown the gradient of a strong decay.
+nothing and stays out, or its rounding would drown the gradient of a strong decay. Where
+rounding drowns GDN's all the same, the `audit` finds that, and `repair` computes it again.
 """

@@ -26,6 +26,7 @@ class Chunk(NamedTuple):
     given: Span
     d_out: Ref
     found: Span
+    audits: Ref
     #: Of each scan: what it kept, and the place of this chunk's state, or -1 if that is zero.
     kept: Sequence[Kept]
     places: Sequence[jax.Array]

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backward import gdn, kda
+from pallas_kernels.backward import audit, gdn, kda
 from pallas_kernels.backward.jobs import Job, Work, count_blocks, count_per_sm, for_each_job
 from pallas_kernels.backward.keys import Sums, load_vectors, write_gradients
 from pallas_kernels.backward.memory import Memory
 from pallas_kernels.backward.vectors import add_head
 from pallas_kernels.backward.writes import load_writes
+from pallas_kernels.common.sequences import chunk_capacity
 from pallas_kernels.mosaic import target
 from pallas_kernels.mosaic.intrinsics import await_inputs
 from pallas_kernels.mosaic.launch import Count, Output, launch
@@ -22,22 +23,25 @@ from pallas_kernels.mosaic.parking import PARKED
 from pallas_kernels.mosaic.squares import repeat, zeros
 from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.problem import Problem
-from pallas_kernels.spec import ReadyTokens
+from pallas_kernels.spec import CHUNK, ReadyTokens
 
 #: An SM has the registers for so many.
 MOST_BLOCKS = 2
 
 
-def find_gradients(problem: Problem, work: Work) -> ReadyTokens:
-    """Of the batch's tokens. In the place of `A_log` is each token's share of its gradient."""
+def find_gradients(problem: Problem, work: Work) -> Work:
+    """Fills what is `found`. In the place of `A_log` is each token's share of its gradient."""
     tokens, memory = work.batch.tokens, Memory.of(problem, device := target.current().device)
     per_sm = min(count_per_sm(memory, device), MOST_BLOCKS)
-    blocks = count_blocks(problem, per_sm)
+    jobs = chunk_capacity(problem.tokens, problem.sequences, CHUNK) * problem.heads.H
+    blocks = count_blocks(jobs, per_sm)
     found = ReadyTokens._make([x if x is None else Output(x.shape, x.dtype) for x in tokens])
     by_head = Output((problem.tokens, problem.heads.HV), F32)
     found = found._replace(A_log=None if tokens.A_log is None else by_head, dt_bias=None)
     found = found if problem.heads.kda else found._replace(g=by_head)
-    work = work._replace(found=found, sums=Output((blocks, 2, problem.key_tiles, *PARKED), F32))
+    audits = None if problem.heads.kda else Output((*by_head.shape, len(audit.KINDS)), F32)
+    sums = Output((blocks, 2, problem.key_tiles, *PARKED), F32)
+    work = work._replace(found=found, audits=audits, sums=sums)
 
     def body(block: jax.Array, work: Work, memory: Memory, blocks: Count) -> None:
         await_inputs()
@@ -46,7 +50,8 @@ def find_gradients(problem: Problem, work: Work) -> ReadyTokens:
         for_each_job(problem, work, memory, block.astype(I32), blocks, serve)
 
     *made, _ = launch(body, work, memory, Live(blocks), name="gradients", blocks=blocks)
-    return jax.tree.unflatten(jax.tree.structure(found), made)
+    found, audits = jax.tree.unflatten(jax.tree.structure((found, audits)), made)
+    return work._replace(found=found, audits=audits, sums=None)
 
 
 def _serve(

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.backward.audit import FIRST, NEXT, SQUARES
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
 from pallas_kernels.common import gates
 from pallas_kernels.mosaic.blocks import LANES
 from pallas_kernels.mosaic.compat import Ref
 from pallas_kernels.mosaic.intrinsics import Index, pick, scatter, sync
-from pallas_kernels.mosaic.layouts import F32, WARP, iota, load
+from pallas_kernels.mosaic.layouts import F32, WARP, full, iota, load
 from pallas_kernels.mosaic.patterns import columns_before, put_column_sums, row_dots
 from pallas_kernels.mosaic.products.square_products import begin
 from pallas_kernels.mosaic.products.tensor_cores import narrow
@@ -30,7 +31,7 @@ from pallas_kernels.mosaic.squares import (
 from pallas_kernels.mosaic.tiles import TILE, get, get_transposed, put
 from pallas_kernels.mosaic.warps import warp_cumsum, warp_sum
 from pallas_kernels.prefill.pairs import LOG2_E
-from pallas_kernels.prefill.problem import F16, STRONGEST
+from pallas_kernels.prefill.problem import F16, STRONGEST, Span
 
 #: G, and two sums for its gradient.
 SUMS, NET, PASSING = OWN_NUMBERS
@@ -50,7 +51,9 @@ class Decays:
 
     def prepare(self) -> None:
         memory = self.chunk.memory
-        early, late = (self._log_decay(*x) for x in zip(self._tokens, self._gates, strict=True))
+        early, late = (
+            _log_decay(self.chunk.given, *x) for x in zip(self._tokens, self._gates, strict=True)
+        )
         sums = warp_cumsum(early), warp_cumsum(late) + warp_sum(early)
         for token, x in zip(self._tokens, sums, strict=True):
             scatter(memory.numbers, [SUMS, token], x * LOG2_E, token >= 0, LANES)
@@ -120,16 +123,13 @@ class Decays:
         passing = read(memory.numbers, PASSING)
         total = warp_sum(passing[0] + passing[1])
         halves = warp_cumsum(early, True) + warp_sum(late), warp_cumsum(late, True)
-        for token, gate, x in zip(self._tokens, self._gates, halves, strict=True):
-            place, inside = [span.first + token, span.head], token < span.length
-            dg = (x + total) * scale
-            if chunk.given.tokens.A_log is not None:
-                a = jnp.where(token < chunk.given.length, gate.astype(F32), 0.0)
-                g = self._log_decay(token, gate)
-                slope, of_rate = gates.log_decay_slopes(a, *self._parameters(), g)
-                scatter(span.tokens.A_log, place, dg * of_rate, inside, LANES)
-                dg *= slope
-            scatter(span.gates[0], place, dg, inside, LANES)
+        gradients, squares = [(x + total) * scale for x in halves], full((WARP,), 0)
+        for token, gate, dg in zip(self._tokens, self._gates, gradients, strict=True):
+            write_gradient(chunk.given, span, token, gate, dg)
+            squares += jnp.where(token < span.length, dg * dg, 0.0)
+        lane, report = self._tokens[0], (gradients[0], total * scale, warp_sum(squares))
+        for kind, x in zip((FIRST, NEXT, SQUARES), report, strict=True):
+            scatter(chunk.audits, [span.first + lane, span.head, kind], x, lane == 0, LANES)
 
     def _between(self) -> jax.Array:
         return jnp.exp2(-jnp.abs(by_row(self._sums()) - self.chunk.memory.by_column(SUMS)))
@@ -137,12 +137,27 @@ class Decays:
     def _sums(self) -> jax.Array:
         return self.chunk.memory.get_numbers(SUMS)
 
-    def _log_decay(self, token: jax.Array, gate: jax.Array) -> jax.Array:
-        span, g = self.chunk.given, gate.astype(F32)
-        g = g if span.tokens.A_log is None else gates.log_decay(g, *self._parameters())
-        return jnp.where(token < span.length, jnp.maximum(g, STRONGEST), 0.0)
 
-    def _parameters(self) -> tuple[jax.Array, jax.Array, float | None]:
-        span = self.chunk.given
-        A_log, dt_bias = (load(x.at[span.head]) for x in (span.tokens.A_log, span.tokens.dt_bias))
-        return A_log, dt_bias, span.problem.rule.lower_bound
+def write_gradient(
+    given: Span, found: Span, token: jax.Array, gate: jax.Array, dg: jax.Array
+) -> None:
+    """That of a `token` in each of the `LANES`, from the gradient of its log decay."""
+    place, inside = [found.first + token, found.head], token < found.length
+    if given.tokens.A_log is not None:
+        a = jnp.where(token < given.length, gate.astype(F32), 0.0)
+        g = _log_decay(given, token, gate)
+        slope, of_rate = gates.log_decay_slopes(a, *_parameters(given), g)
+        scatter(found.tokens.A_log, place, dg * of_rate, inside, LANES)
+        dg *= slope
+    scatter(found.gates[0], place, dg, inside, LANES)
+
+
+def _log_decay(span: Span, token: jax.Array, gate: jax.Array) -> jax.Array:
+    g = gate.astype(F32)
+    g = g if span.tokens.A_log is None else gates.log_decay(g, *_parameters(span))
+    return jnp.where(token < span.length, jnp.maximum(g, STRONGEST), 0.0)
+
+
+def _parameters(span: Span) -> tuple[jax.Array, jax.Array, float | None]:
+    A_log, dt_bias = (load(x.at[span.head]) for x in (span.tokens.A_log, span.tokens.dt_bias))
+    return A_log, dt_bias, span.problem.rule.lower_bound

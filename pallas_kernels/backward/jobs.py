@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.layouts import WARP, iota
 from pallas_kernels.mosaic.words import read_words
 from pallas_kernels.prefill.problem import Batch, Problem, Span
 from pallas_kernels.prefill.queue import INTERPRETED_SMS
-from pallas_kernels.spec import CHUNK, Device, Kept, ReadyTokens
+from pallas_kernels.spec import CHUNK, Device, Kept
 
 
 class Job(NamedTuple):
@@ -58,8 +58,10 @@ class Work(NamedTuple):
     places: Places
     d_out: Ref
     #: By the forward scan, and by the backward one.
-    kept: tuple[Kept, Kept]
-    found: ReadyTokens | None = None
+    kept: tuple[Kept, ...]
+    found: Any = None
+    #: Under GDN, [tokens, HV, `audit.KINDS`]. A chunk has the row of its first token.
+    audits: Ref = None
     #: For each block, the gradients of q and k so far.
     sums: Ref = None
 
@@ -84,8 +86,9 @@ class Work(NamedTuple):
 
     def chunk(self, problem: Problem, memory: Memory, job: Job) -> Chunk:
         given = Span(problem, self.batch.tokens, job.head, job.first, job.inputs)
-        found = given._replace(tokens=self.found, length=job.tokens)  # type: ignore[arg-type]
-        return Chunk(given, self.d_out, found, self.kept, (job.before, job.after), memory)
+        found = given._replace(tokens=self.found, length=job.tokens)
+        places = job.before, job.after
+        return Chunk(given, self.d_out, found, self.audits, self.kept, places, memory)
 
 
 def count_per_sm(memory: Memory, device: Device) -> int:
@@ -93,9 +96,8 @@ def count_per_sm(memory: Memory, device: Device) -> int:
     return (device.smem_bytes + 1024) // (shared_bytes(memory) + 2048)
 
 
-def count_blocks(problem: Problem, per_sm: int) -> int:
+def count_blocks(jobs: int, per_sm: int) -> int:
     sms = INTERPRETED_SMS if target.interpreting() else target.current().device.sms
-    jobs = chunk_capacity(problem.tokens, problem.sequences, CHUNK) * problem.heads.H
     return min(jobs, sms * per_sm)
 
 

@@ -7,6 +7,7 @@ from pallas_kernels.backward.chunks import find_gradients
 from pallas_kernels.backward.documents import Documents
 from pallas_kernels.backward.jobs import Work, count_per_sm
 from pallas_kernels.backward.memory import Memory
+from pallas_kernels.backward.repair import repair
 from pallas_kernels.backward.scans import Places, as_scanned, scan
 from pallas_kernels.prefill import chunked
 from pallas_kernels.prefill.chunked import as_matrices
@@ -73,7 +74,8 @@ def backward(
     d_initial, *of_retreat = scan(retreat, back, d_final, places)
     both = as_scanned(problem, kept), Kept(*of_retreat)
     batch = documents.batch(as_matrices(tokens))
-    found = find_gradients(problem, Work(batch, places, back.tokens[2], both))
+    work = find_gradients(problem, Work(batch, places, back.tokens[2], both))
+    found = work.found if problem.heads.kda else repair(problem, work, (initial_state, d_final))
     shaped = (x.reshape(*like.shape) for x, like in zip(found[:4], tokens, strict=False))
     return *shaped, found.beta if found.b is None else found.b, found.A_log, d_initial
 

@@ -12,17 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.common import gates
-from pallas_kernels.mosaic.compat import Ref
-from pallas_kernels.mosaic.layouts import F32, MMA, WARP, full, iota, load
+from pallas_kernels.mosaic.layouts import F32, MMA, WARP, full, iota
 from pallas_kernels.mosaic.products.tensor_cores import nearest
 from pallas_kernels.mosaic.strips import Place, Strip
-from pallas_kernels.mosaic.tiles import SQUARE, TILE
+from pallas_kernels.mosaic.tiles import TILE
 from pallas_kernels.mosaic.warps import sync_warp, warp_sum
-from pallas_kernels.mosaic.windows import Window
 from pallas_kernels.prefill.advance import Band
-from pallas_kernels.prefill.problem import F16, STEP, Problem, Span
+from pallas_kernels.prefill.problem import F16, STEP, Span
 from pallas_kernels.prefill.stage import DECAY, STRAIN, Stage
+from pallas_kernels.prefill.token import Tiles, Token, before, decayed, times, widened, written
 from pallas_kernels.spec import TINY
 
 #: The most strain for the tensor cores, and the share of a step's log decay that counts in it.
@@ -35,7 +33,6 @@ REPEATED, REPEATED_SHARE = 1.5, 2.25
 #: The most that a write leaves of the state along its key. `advance` expects it not to grow, and
 #: this allows for rounding.
 MOST_LEFT = 1.03
-Tiles = list[jax.Array]
 
 
 def strain(stage: Stage, strengths: jax.Array, overlap: jax.Array) -> jax.Array:
@@ -51,28 +48,6 @@ def strain(stage: Stage, strengths: jax.Array, overlap: jax.Array) -> jax.Array:
 
 def is_strained(stage: Stage) -> jax.Array:
     return stage.scales[STRAIN, 0] > MOST_STRAIN
-
-
-class Token(NamedTuple):
-    """In the dtypes that it is stored in, because a cast would wait for the load."""
-
-    q: Tiles
-    k: Tiles
-    #: A scalar for GDN, and tiles for KDA.
-    gate: Any
-    strength: jax.Array
-
-    @classmethod
-    def load(cls, span: Span, t: jax.Array) -> "Token":
-        def scalar(ref: Ref) -> jax.Array:
-            return ref[span.first + t, span.head]
-
-        def row(window: Window) -> Tiles:
-            return [x.read_row(t) for x in span.problem.along_keys(*window[:4])]
-
-        gate = row(span.decays) if span.problem.heads.kda else scalar(span.gates[0])
-        q = row(span.q) if span.problem.outputs else []
-        return cls(q, row(span.k), gate, scalar(span.gates[1]))
 
 
 class _Kept(NamedTuple):
@@ -100,12 +75,12 @@ def advance(span: Span, band: Band, stage: Stage, place: Place) -> Band:
     def step(t: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         """A token's output takes the place of its value, in its column of `values`."""
         (state, values, kept), token = carry, Token.load(span, t)
-        beta, state = span.beta(token.strength), _decayed(span, token, state)
-        k, k_scale = _widened(problem, token.k)
-        error = _column(values, t) - k_scale * _times(state, k)
-        state = _written(state, beta * error * k_scale, k)
-        q, q_scale = _widened(problem, token.q)
-        output = _times(state, q) * (q_scale * problem.rule.query_scale(problem.heads.K))
+        beta, state = span.beta(token.strength), decayed(span, token, state)
+        k, k_scale = widened(problem, token.k)
+        error = _column(values, t) - k_scale * times(state, k)
+        state = written(state, beta * error * k_scale, k)
+        q, q_scale = widened(problem, token.q)
+        output = times(state, q) * (q_scale * problem.rule.query_scale(problem.heads.K))
         return state, _with_column(values, t, output), kept and kept.with_column(t, error)
 
     values = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
@@ -123,9 +98,9 @@ def retreat(span: Span, band: Band, stage: Stage, place: Place) -> Band:
 
     def step(i: jax.Array, carry: tuple[Tiles, _Kept]) -> tuple[Tiles, _Kept]:
         (gradient, kept), token = carry, Token.load(span, t := span.length - 1 - i)
-        q, q_scale = _widened(problem, token.q)
+        q, q_scale = widened(problem, token.q)
         read = _column(d_out, t) * (q_scale * problem.rule.query_scale(problem.heads.K))
-        gradient, along, _ = _before(span, token, _written(gradient, read, q))
+        gradient, along, _ = before(span, token, written(gradient, read, q))
         return gradient, kept.with_column(t, along)
 
     d_out = Strip(stage.values).get_band(place, problem.dtype).astype(F32)
@@ -139,17 +114,10 @@ def summarize(span: Span, linear: Tiles) -> tuple[Tiles, jax.Array]:
 
     def step(i: jax.Array, carry: tuple[Tiles, jax.Array]) -> tuple[Tiles, jax.Array]:
         (linear, mixed), t = carry, span.length - 1 - i
-        linear, _, own = _before(span, Token.load(span, t), linear)
+        linear, _, own = before(span, Token.load(span, t), linear)
         return linear, _with_column(mixed, t, own)
 
     return lax.fori_loop(0, span.length, step, (linear, full((TILE, STEP), 0, MMA.layout)))
-
-
-def _before(span: Span, token: Token, rows: Tiles) -> tuple[Tiles, jax.Array, jax.Array]:
-    """The transpose of a token's decay and write. Also gives rows times k, and beta times it."""
-    k, k_scale = _widened(span.problem, token.k)
-    own = (along := _times(rows, k)) * (span.beta(token.strength) * k_scale)
-    return _decayed(span, token, _written(rows, -k_scale * own, k)), along * k_scale, own
 
 
 def _with_column(values: jax.Array, t: jax.Array, column: jax.Array) -> jax.Array:
@@ -162,46 +130,3 @@ def _column(values: jax.Array, t: jax.Array) -> jax.Array:
 
 def _is_column(t: jax.Array) -> jax.Array:
     return MMA.columns(iota(STEP, MMA.per_column), (TILE, STEP)) == t
-
-
-def _decayed(span: Span, token: Token, state: Tiles) -> Tiles:
-    return [x * decay for x, decay in zip(state, _decays(span, token.gate), strict=True)]
-
-
-def _written(state: Tiles, change: jax.Array, k: Tiles) -> Tiles:
-    change = MMA.rows(change, SQUARE)
-    return [x + change * MMA.columns(y, SQUARE) for x, y in zip(state, k, strict=True)]
-
-
-def _times(state: Tiles, vector: Tiles) -> jax.Array:
-    first, *rest = (x * MMA.columns(y, SQUARE) for x, y in zip(state, vector, strict=True))
-    return jnp.sum(sum(rest, first), axis=1)
-
-
-def _widened(problem: Problem, stored: Tiles) -> tuple[Tiles, Any]:
-    """A token's q or k in float32, and what normalises it."""
-    first, *rest = vector = [
-        jnp.where(iota(TILE, MMA.per_column) < problem.heads.K - i * TILE, x.astype(F32), 0.0)
-        for i, x in enumerate(stored)
-    ]
-    squares = jnp.sum(sum((x * x for x in rest), first * first))
-    return vector, gates.inverse_norm(squares) if problem.rule.l2norm else 1.0
-
-
-def _decays(span: Span, gate: Any) -> Tiles:
-    """A token's decay, for each tile of the state."""
-    problem, tokens = span.problem, span.tokens
-
-    def decay(g: jax.Array, bias: Window | None = None) -> jax.Array:
-        if tokens.A_log is None:
-            return gates.decay(g.astype(F32))
-        dt_bias = bias.read_row() if bias else tokens.dt_bias[span.head]
-        A_log = load(tokens.A_log.at[span.head])
-        return gates.decay(
-            gates.log_decay(g.astype(F32), A_log, dt_bias.astype(F32), problem.rule.lower_bound)
-        )
-
-    if not problem.heads.kda:
-        return [decay(gate)] * problem.key_tiles
-    biases = problem.along_keys(tokens.dt_bias, span.head, 0, 1)
-    return [MMA.columns(decay(*pair), SQUARE) for pair in zip(gate, biases, strict=True)]

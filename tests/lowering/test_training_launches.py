@@ -45,5 +45,5 @@ def test_one_compile_serves_a_training_step_of_any_size():
     for forward, backward, loaded in made:
         assert loaded == made[0][2]
         assert names(forward) == [*["conv"] * 3, *SCAN, "prefill", "gated_norm"]
-        rule = *SCAN, "retreat", "gradients"
+        rule = *SCAN, "retreat", "gradients", "repair"
         assert names(backward) == ["gated_norm_backward", *rule, *["conv_backward"] * 3]

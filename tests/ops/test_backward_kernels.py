@@ -117,17 +117,70 @@ def test_repeated_keys_at_every_strength(kda, backend):
 
 @backends("mosaic")
 @both_gates
-def test_a_repeated_key_from_a_state_of_zero(kda, backend):
-    """GDN's gate then has next to no gradient. Its error must be no larger than with a state."""
-    inputs = inputs_of(1, 4096, V=64, H=11, HV=11, kda=kda, decay=1e-4)
-    inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], np.linspace(0.25, 1.9, 11)
+@pytest.mark.parametrize("d_final_size", [0, 1])
+def test_a_repeated_key_from_a_state_of_zero(d_final_size, kda, backend):
+    """GDN's gate then has a gradient that is hundreds of times smaller than its terms."""
+    cases = [*itertools.product([0.25, 0.6, 0.92, 1.08, 1.5, 1.9, 2], [1e-4, 1e-2, 5])]
+    beta, decay = map(list, zip(*cases, strict=True))
+    inputs = inputs_of(1, 4096, V=64, H=len(cases), HV=len(cases), kda=kda, decay=decay)
+    inputs["k"][:], inputs["beta"][:], inputs["initial_state"][:] = inputs["k"][:, :1], beta, 0
+    d_out, d_final = random_cotangents(inputs)
+    cotangents = d_out, d_final * d_final_size
+    assert_close_by_head(run(inputs, cotangents, backend), expected(inputs, *cotangents))
+
+
+@backends("mosaic")
+def test_the_gate_where_few_keys_or_whole_tokens_take_turns(backend):
+    tokens, cases = 3000, [*itertools.product([1, 2, 5], [0.5, 0.93], [1e-4, 1e-2])]
+    counts, beta, decay = map(list, zip(*cases, strict=True))
+    inputs = inputs_of(2, tokens, V=64, H=len(cases), HV=len(cases), decay=decay)
+    inputs["beta"][:], inputs["initial_state"][:] = beta, 0
+    for head, count in enumerate(counts):
+        for x in (inputs["k"], inputs["q"][1:], inputs["v"][1:]):
+            x[:, :, head] = x[:, np.arange(tokens) % count, head]
     cotangents = random_cotangents(inputs)
-    usual = np.linalg.norm(expected(inputs, *cotangents)["g"], axis=(0, 1))
-    inputs["initial_state"][:] = 0
-    got, want = run(inputs, cotangents, backend), expected(inputs, *cotangents)
-    if not kda:
-        assert (np.linalg.norm(got.pop("g") - want.pop("g"), axis=(0, 1)) < 1e-2 * usual).all()
-    assert_close_by_head(got, want)
+    got, want = run(inputs, cotangents, backend)["g"], expected(inputs, *cotangents)["g"]
+    for row in range(2):
+        assert_close_by_head({"g": got[row, None]}, {"g": want[row, None]})
+
+
+def check_repair(backend, lengths, names, **sizes):
+    """The first key head repeats its key, and its first states lie along that."""
+    ids = np.array([np.repeat([0, 1, 2, 3], x) for x in lengths], np.int32)
+    inputs = inputs_of(*ids.shape, H=2, HV=4, raw=True, decay=[1e-4, 2, 1e-4, 2], **sizes)
+    inputs["k"][:, :, 0], inputs["beta"][:] = (key := inputs["k"][0, 0, 0]), 3.5
+    inputs["initial_state"][:, :2] = inputs["initial_state"][:, :2, :, :1] * key.astype("float32")
+    inputs["initial_state"] /= 100
+    d_out, d_final = random_cotangents(inputs)
+    cotangents = d_out, d_final / 1000
+    want = expected(inputs, *cotangents, segment_ids=ids)
+    for name in BY_TOKEN[1:]:
+        inputs[name][ids == 0] = np.nan
+    got = run(inputs, cotangents, backend, segment_ids=ids)
+    assert_close_by_head(*({x: y[x] for x in names} for y in (got, want)))
+
+
+@backends("mosaic")
+def test_a_repaired_head_has_no_effect_on_another_document(backend):
+    ids = np.repeat([[1, 2, 3]], [200, 300, 200], axis=1).astype(np.int32)
+    inputs = inputs_of(1, 700, decay=1e-4)
+    cotangents = random_cotangents(inputs)
+    first = run(inputs, cotangents, backend, segment_ids=ids)
+    inputs["k"][ids == 2] = inputs["k"][0, 0]
+    second, third = (run(inputs, cotangents, backend, segment_ids=ids) for _ in range(2))
+    assert_same_bits(second, third)
+    assert_same_bits(*({name: x[name][ids != 2] for name in BY_TOKEN} for x in (first, second)))
+
+
+@backends("interpret", "mosaic")
+def test_the_gate_where_a_key_repeats_and_all_but_erases(backend, optimised):
+    check_repair(backend, [[1, 131, 0, 3]], ["g", "A_log", "dt_bias"], K=64, V=96)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("K", "V"), [(96, 192), (256, 96)])
+def test_the_gate_where_a_key_repeats_in_documents(K, V, backend):
+    check_repair(backend, [[3, 2100, 65, 132], [0, 2300, 0, 0]], ["g"], K=K, V=V)
 
 
 @backends("mosaic")
