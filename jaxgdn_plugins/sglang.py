@@ -7,7 +7,6 @@ The hooks import jaxgdn only once a scheduler turns out to have GDN or KDA layer
 import functools
 import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -53,10 +52,18 @@ def register() -> None:
 
 
 def _exists(target: str) -> bool:
-    try:
-        return pkgutil.resolve_name(target) is not None
-    except (AttributeError, ImportError):
-        return False
+    """Raises for a module that fails to import, which `pkgutil.resolve_name` takes for absent."""
+    name, *parts = target.split(".")
+    found: Any = importlib.import_module(name)
+    for part in parts:
+        name = f"{name}.{part}"
+        try:
+            found = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            found = getattr(found, part, None)
+    return found is not None
 
 
 def _layer_hooks() -> dict[str, Hook]:

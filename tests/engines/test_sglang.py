@@ -111,3 +111,19 @@ def test_an_unknown_release_hands_over_only_what_agrees(process, model, fault, o
     assert ["from ours" in line for line in declined] == [True] * bool(fault)
     if not fault:
         assert not mismatches(on, process(NEW_SGLANG)("sglang_life.live", **flags))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("broken", "No module named 'its_dependency'"),
+        ("absent", "it has no {}.GDNAttnBackend"),
+    ],
+    ids=["broken", "absent"],
+)
+def test_a_backend_that_cannot_be_imported_is_told_from_one_that_is_absent(fault, cause):
+    module = "sglang.srt.layers.attention.linear.gdn_backend"
+    with engines.Process(NEW_SGLANG, JAXGDN_PLUGIN="1") as sglang:
+        [warning], hooks = sglang("sglang_watch.start_with", module, fault)
+    assert "NOTHING IS HOOKED" in warning and cause.format(module) in warning
+    assert not hooks

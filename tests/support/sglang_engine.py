@@ -89,7 +89,7 @@ def srt(name):
 
 
 @functools.cache
-def start():
+def load_plugins():
     """Has SGLang load its plug-ins, as each of its processes does first."""
     warnings.filterwarnings("ignore", module="sglang")
     engines.do_without(
@@ -103,6 +103,10 @@ def start():
     if not ON_GPU:
         triton_cpu.interpret()
     srt("plugins.load_plugins")()
+
+
+def start():
+    load_plugins()
     if not ON_GPU:
         take_the_cuda_paths()
 

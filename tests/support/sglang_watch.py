@@ -63,12 +63,16 @@ def spy(owner, method, note):
     setattr(owner, method, noting)
 
 
-@functools.cache
-def listen():
-    """Call it before SGLang loads its plug-ins."""
+def keep_the_log():
     handler = logging.Handler()
     handler.emit = lambda record: LINES.append(f"{record.levelname}: {record.getMessage()}")
     logging.getLogger("jaxgdn").addHandler(handler)
+
+
+@functools.cache
+def listen():
+    """Call it before SGLang loads its plug-ins."""
+    keep_the_log()
     sglang_engine.start()
 
     from triton.runtime.interpreter import InterpretedFunction
@@ -108,6 +112,20 @@ def watch(cpu_backend="xla", states=""):
         jaxgdn_plugins.warn_once.cache_clear()
         jaxgdn_plugins.say_once.cache_clear()
     yield Report()
+
+
+def start_with(module, fault):
+    """The log and the hooks of a start at which one of SGLang's modules is "broken" or "absent"."""
+
+    def find_spec(name, path=None, target=None):
+        if name == module:
+            missing = "its_dependency" if fault == "broken" else name
+            raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+    keep_the_log()
+    sglang_engine.load_plugins()
+    return LINES, set(sglang_engine.srt("plugins.hook_registry.HookRegistry")._patched)
 
 
 def pretend(release, fault=None):
