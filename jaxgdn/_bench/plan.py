@@ -38,18 +38,16 @@ class Task(NamedTuple):
     def is_torch(self) -> bool:
         return self.timer in ("kernel", "host")
 
-    def build(self) -> workloads.Workload | None:
-        """None if the subject does not serve the case."""
+    def build(self) -> workloads.Workload:
         case, arrays = self.case, Arrays(torch=self.is_torch)
         if self.subject not in peers.SUBJECTS:
             return workloads.BUILDERS[case.suite](case, arrays, self.subject)
         find = peers.finder(self.subject.partition("-")[0])
-        return peers.SUBJECTS[self.subject].builders[case.suite](case, arrays, find)
+        return peers.SUBJECTS[self.subject][case.suite].build(case, arrays, find)
 
-    def measure(self, turn: timing.Turn) -> Row | None:
+    def measure(self, turn: timing.Turn) -> Row:
         try:
-            if (work := self.build()) is None:
-                return None
+            work = self.build()
             times = TIMERS[self.timer](work, turn)
         except peers.NotInstalled as reason:
             return self.row | {"skipped": str(reason)}
@@ -94,11 +92,11 @@ def from_torch(cases: Sequence[Case], target: Device) -> Iterator[Task]:
 def of_peer(cases: Sequence[Case], install: str) -> Iterator[Task]:
     """`install` is a library's name, and may go on with a hyphen and its version."""
     library = install.partition("-")[0]
-    for name, subject in peers.SUBJECTS.items():
+    for name, entries in peers.SUBJECTS.items():
         first, *mode = name.split("-")
-        if first == library:
-            served = [case for case in cases if subject.serves(case)]
-            yield from _tasks(name, " ".join([install, *mode]), subject.timer, served)
+        for case in cases:
+            if first == library and (entry := entries.get(case.suite)) and entry.serves(case):
+                yield Task(name, " ".join([install, *mode]), entry.timer, case)
     if library == "sglang":
         yield from _tasks("sglang", install, "host", _host_case(cases))
 

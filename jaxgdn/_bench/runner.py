@@ -28,7 +28,7 @@ class Task(Protocol):
     @property
     def row(self) -> Row: ...
 
-    def measure(self, turn: Turn) -> Row | None: ...
+    def measure(self, turn: Turn) -> Row: ...
 
 
 class Job(NamedTuple):
@@ -37,7 +37,7 @@ class Job(NamedTuple):
     paths: tuple[str, ...] = ()
 
 
-def run(jobs: Sequence[Job], width: int) -> Iterator[Row | None]:
+def run(jobs: Sequence[Job], width: int) -> Iterator[Row]:
     """Yields the result of each task as it ends. At most `width` processes exist at once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "jaxgdn.torch"])  # Neither touches a device.
@@ -72,7 +72,7 @@ class _Worker:
         theirs.close()
         self.deadline = time.monotonic() + COMPILE_SECONDS
 
-    def serve(self, others: Sequence["_Worker"]) -> Iterator[Row | None]:
+    def serve(self, others: Sequence["_Worker"]) -> Iterator[Row]:
         try:
             if (message := self.pipe.recv()) == _TURN:
                 self._give_turn(others)
@@ -83,7 +83,7 @@ class _Worker:
             yield from self.give_up()
         self.deadline = time.monotonic() + COMPILE_SECONDS
 
-    def give_up(self) -> Iterator[Row | None]:
+    def give_up(self) -> Iterator[Row]:
         while self.tasks:
             yield self.tasks.popleft().row | {"error": "its process died or hung"}
 

@@ -11,23 +11,19 @@ from jaxgdn._bench.peers.libraries import LIBRARIES, Builder, NotInstalled, find
 __all__ = ["LIBRARIES", "SUBJECTS", "NotInstalled", "finder"]
 
 
-class Subject(NamedTuple):
-    """One way to call a library."""
+class Entry(NamedTuple):
+    """One way to call a library in one suite."""
 
-    #: For each suite. One returns None for a case that the library turns out not to serve.
-    builders: dict[str, Builder]
-    #: The cases of prefill and of training that it is timed on.
-    sequences: Callable[[Case], bool] = lambda case: True
+    build: Builder
+    #: Those that it is timed on.
+    cases: Callable[[Case], bool] = lambda case: True
     #: A library for JAX has "call".
     timer: str = "kernel"
 
     def serves(self, case: Case) -> bool:
         ours_alone = case.has("save", "states", "reflecting", "uneven", "long", "empty")
-        if case.suite not in self.builders or ours_alone:
-            return False
-        if case.suite == "training":
-            return case.variant in ("", "kda") and self.sequences(case)
-        return case.suite != "prefill" or self.sequences(case)
+        ours_alone |= case.suite == "training" and case.variant not in ("", "kda")
+        return not ours_alone and self.cases(case)
 
 
 def _gdn(case: Case) -> bool:
@@ -47,56 +43,57 @@ def _usual_count(case: Case) -> bool:
     return not case.has("tp4", "tp8", "h4", "h96")
 
 
-def _prefill(builder: Builder, cases: Callable[[Case], bool]) -> Subject:
-    return Subject({"prefill": builder}, cases)
+def _sorts(case: Case) -> bool:
+    return not case.has("permute", "unpermute")
 
 
-_SGLANG: dict[str, Builder] = {
-    "decode": steps.sglang_decode,
-    "replay": steps.sglang_decode,
-    "prefill": prompts.sglang,
+_SGLANG = {
+    "decode": Entry(steps.sglang_decode),
+    "replay": Entry(steps.sglang_decode),
+    "prefill": Entry(prompts.sglang, lambda c: _sharded_gdn(c) or _usual_count(c)),
 }
-#: Each name starts with that of a library.
+#: Each name starts with that of a library, and has an entry for each of its suites.
 SUBJECTS = {
-    "jaxgdn-as-sglang": Subject(_SGLANG),
-    "sglang": Subject(
-        _SGLANG
-        | {
-            "verify": steps.sglang_verify,
-            "layer": steps.sglang_layer,
-            "projected": steps.sglang_projected,
-            "conv": prompts.sglang_conv,
-            "moe": steps.sglang_sort,
-        },
-        lambda case: _sharded_gdn(case) or _usual_count(case),
-    ),
+    "jaxgdn-as-sglang": _SGLANG,
+    "sglang": {
+        **_SGLANG,
+        "verify": Entry(steps.sglang_verify, lambda c: not c.variant),
+        "layer": Entry(steps.sglang_layer),
+        "projected": Entry(steps.sglang_projected),
+        "conv": Entry(prompts.sglang_conv),
+        "moe": Entry(steps.sglang_sort, lambda c: _sorts(c) and not c.has("route")),
+    },
     **{
-        f"sglang-align-{block}": Subject({"moe": partial(steps.sglang_align, block=block)})
+        f"sglang-align-{block}": {"moe": Entry(partial(steps.sglang_align, block=block), _sorts)}
         for block in (1, 16, 64)
     },
-    "sglang-align-single": Subject({"moe": steps.sglang_align_single_token}),
-    "flashinfer": Subject(
-        {
-            "decode": steps.flashinfer_decode,
-            "verify": steps.flashinfer_verify,
-            "prefill": prompts.flashinfer,
-        },
-        _sharded_gdn,
-    ),
-    "flashinfer-split": _prefill(partial(prompts.flashinfer, split=True), _sharded_gdn),
-    "fla": Subject({"prefill": prompts.fla, "training": gradients.fla}, _usual_count),
-    "jla": Subject({"training": gradients.jla}, timer="call"),
-    "flashqla": Subject({"prefill": prompts.flashqla, "training": gradients.fla}, _gdn),
-    "flashqla-split": _prefill(
-        partial(prompts.flashqla, split=True), lambda case: _gdn(case) and case.batch == 1
-    ),
-    "flashqla-prepared": _prefill(partial(prompts.flashqla, prepared=True), _gdn),
-    "tileops": _prefill(prompts.tileops, lambda case: _gdn(case) or case.heads.kda),
-    "tileops-prepared": _prefill(partial(prompts.tileops, prepared=True), _gdn),
-    "cudnn": _prefill(prompts.cudnn, _bounded_kda),
-    "cudnn-prepared": _prefill(
-        partial(prompts.cudnn, prepared=True), lambda case: _gdn(case) or _bounded_kda(case)
-    ),
-    "flashkda": _prefill(prompts.flashkda, _bounded_kda),
-    "flashkda-batched": _prefill(partial(prompts.flashkda, packed=False), _bounded_kda),
+    "sglang-align-single": {
+        "moe": Entry(steps.sglang_align_single_token, lambda c: c.has("route") and c.batch == 1)
+    },
+    "flashinfer": {
+        "decode": Entry(steps.flashinfer_decode, lambda c: not c.variant),
+        "verify": Entry(
+            steps.flashinfer_verify,
+            lambda c: c.variant in ("", "staggered") and c.floats == "bfloat16",
+        ),
+        "prefill": Entry(prompts.flashinfer, _sharded_gdn),
+    },
+    "flashinfer-split": {"prefill": Entry(partial(prompts.flashinfer, split=True), _sharded_gdn)},
+    "fla": {"prefill": Entry(prompts.fla, _usual_count), "training": Entry(gradients.fla)},
+    "jla": {"training": Entry(gradients.jla, timer="call")},
+    "flashqla": {"prefill": Entry(prompts.flashqla, _gdn), "training": Entry(gradients.fla, _gdn)},
+    "flashqla-split": {
+        "prefill": Entry(partial(prompts.flashqla, split=True), lambda c: _gdn(c) and c.batch == 1)
+    },
+    "flashqla-prepared": {"prefill": Entry(partial(prompts.flashqla, prepared=True), _gdn)},
+    "tileops": {"prefill": Entry(prompts.tileops, lambda c: _gdn(c) or c.heads.kda)},
+    "tileops-prepared": {"prefill": Entry(partial(prompts.tileops, prepared=True), _gdn)},
+    "cudnn": {"prefill": Entry(prompts.cudnn, _bounded_kda)},
+    "cudnn-prepared": {
+        "prefill": Entry(
+            partial(prompts.cudnn, prepared=True), lambda c: _gdn(c) or _bounded_kda(c)
+        )
+    },
+    "flashkda": {"prefill": Entry(prompts.flashkda, _bounded_kda)},
+    "flashkda-batched": {"prefill": Entry(partial(prompts.flashkda, packed=False), _bounded_kda)},
 }

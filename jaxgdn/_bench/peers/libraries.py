@@ -9,7 +9,7 @@ from jaxgdn._bench.cases import Case
 from jaxgdn._bench.workloads import Workload
 
 Finder = Callable[[str], Any]
-Builder = Callable[[Case, Arrays, Finder], Workload | None]
+Builder = Callable[[Case, Arrays, Finder], Workload]
 
 
 class Library(NamedTuple):

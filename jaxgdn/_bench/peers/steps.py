@@ -81,10 +81,8 @@ def sglang_projected(case: Case, arrays: Arrays, find: Finder) -> Workload:
     return between_projections(case, arrays, sglang_layer(case, arrays, find))
 
 
-def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload:
     """SGLang 1.0.1 as its server sets it up: bfloat16 rings with residuals, one commit in all."""
-    if case.variant:
-        return None
     fold, move = find("commit_gdn_replayssm_circular"), find("commit_gdn_replayssm_spec")
     verify, heads, B = find("gdn_replayssm_spec_decode"), case.heads, case.batch
     qkv, *gates = arrays.tokens(case, B * DRAFTS)
@@ -121,24 +119,18 @@ def sglang_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
     return Workload(None, None, list(range(case.layers)), step, 3, commit)
 
 
-def sglang_sort(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
-    if case.has("route", "permute", "unpermute"):
-        return None
+def sglang_sort(case: Case, arrays: Arrays, find: Finder) -> Workload:
     prepare, ids = find("moe_permute_prepare"), expert_ids(case, arrays)
     return Workload(None, None, [None], lambda *_: prepare(ids, case.experts[0]))
 
 
-def sglang_align(case: Case, arrays: Arrays, find: Finder, block: int) -> Workload | None:
-    if case.has("permute", "unpermute"):
-        return None
+def sglang_align(case: Case, arrays: Arrays, find: Finder, block: int) -> Workload:
     align, ids = find("moe_align_block_size"), _sglang_ids(case, arrays, find)
     return Workload(None, None, [None], lambda *_: align(ids(), block, case.experts[0]))
 
 
-def sglang_align_single_token(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+def sglang_align_single_token(case: Case, arrays: Arrays, find: Finder) -> Workload:
     """The align of its Marlin experts, at their smallest block. It needs ids that all differ."""
-    if not case.has("route") or case.batch > 1:
-        return None
     align, ids = find("moe_align_single_token"), _sglang_ids(case, arrays, find)
     return Workload(None, None, [None], lambda *_: align(ids(), 8))
 
@@ -158,9 +150,7 @@ def _sglang_ids(case: Case, arrays: Arrays, find: Finder) -> Callable[[], Any]:
     return lambda: gate(logits, bias, top, scoring_func="softmax")[1]
 
 
-def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
-    if case.variant:
-        return None
+def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload:
     decode, (pool, slots) = find("gated_delta_rule_decode_pretranspose"), arrays.pool(case)
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, case.batch)
     q, k, v = split_heads(case, qkv, case.batch)
@@ -169,10 +159,8 @@ def flashinfer_decode(case: Case, arrays: Arrays, find: Finder) -> Workload | No
     return each_layer(arrays, slots, lambda s: decode(*inputs, initial_state_indices=s, **options))
 
 
-def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload | None:
+def flashinfer_verify(case: Case, arrays: Arrays, find: Finder) -> Workload:
     """Its kernel folds as ours does. The caller moves its cursors, and that is not timed."""
-    if case.variant not in ("", "staggered") or case.floats != "bfloat16":
-        return None
     verify, entries = find("gated_delta_rule_mtp_ucache_flush"), find("RING_SLOTS")
     (pool, slots), heads, B = arrays.pool(case), case.heads, case.batch
     qkv, a, b, A_log, dt_bias = arrays.tokens(case, B * DRAFTS)
