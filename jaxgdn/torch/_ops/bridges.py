@@ -25,6 +25,7 @@ from jaxgdn._ops.recurrent.prefill import PREFILL
 from jaxgdn._ops.recurrent.replay import FLUSH, REPLAY
 from jaxgdn._ops.recurrent.rule_operations import RULE
 from jaxgdn._ops.recurrent.rule_shortcuts import STEP
+from jaxgdn._ops.recurrent.slots import COPY, RESET
 from jaxgdn._ops.recurrent.states import READ, WRITE
 from jaxgdn._ops.recurrent.verify import COMMIT, VERIFY
 from jaxgdn.torch._runtime.autograd import Autograd
@@ -33,7 +34,7 @@ from jaxgdn.torch._runtime.bridge import Bridge
 _RETURNING = {
     x.name: Bridge(x)
     for family in (
-        (DECODE, REPLAY, FLUSH, VERIFY, COMMIT, PREFILL, READ, WRITE),
+        (DECODE, REPLAY, FLUSH, VERIFY, COMMIT, PREFILL, READ, WRITE, RESET, COPY),
         (CONV_DECODE, CONV_PREFILL, CONV_VERIFY, CONV_COMMIT, NORM, FUSED),
         (GATING, PREPARE, ROUTE, PERMUTE, UNPERMUTE),
         (DECODE_REQUESTS, VERIFY_REQUESTS, CLAIM, SETTLE, SAVE, ACCEPT),

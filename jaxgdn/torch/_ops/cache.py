@@ -1,7 +1,6 @@
 """The replay cache on tensors, and the operations on whole slots of it. Changes are in place."""
 
 import importlib.util
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +9,12 @@ from interop import gradients
 from interop.dlpack import dtype_name
 from interop.interrupts import uninterrupted
 from jaxgdn._core.backends import BackendName
-from jaxgdn._core.operation import Operation
 from jaxgdn._ops.recurrent.replay import FLUSH
 from jaxgdn._ops.recurrent.slots import COPY, RESET
 from jaxgdn._ops.recurrent.states import READ, WRITE
 from jaxgdn._state import cache as state
 from jaxgdn.torch._ops import bridges
 from jaxgdn.torch._runtime import plan
-from jaxgdn.torch._runtime.bridge import is_traced, report
 from jaxgdn.torch._runtime.plan import describe
 from pallas_kernels.spec import Ring
 
@@ -61,7 +58,7 @@ def read_states(
 ) -> Tensor:
     """`jaxgdn.read_states`."""
     pool, ring = state.split(cache, ReplayCache)
-    _check(RESET, pool, ring, None, slots)
+    bridges.validate(RESET, pool, ring, None, slots, backend="xla")
     FLUSH.family(backend)
     if pool.dtype == torch.int8:
         return bridges.run(READ, pool, ring, slots, backend=backend)[0]
@@ -78,7 +75,7 @@ def read_states(
 def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
     """`jaxgdn.reset`."""
     pool, ring = state.parts(cache, ReplayCache)
-    _check(RESET, pool, ring, None, slots)
+    bridges.validate(RESET, pool, ring, None, slots, backend="xla")
     held = [pool, ring.cursors]
     zeros = [x.new_zeros(x.shape[1:]).expand(len(slots), *x.shape[1:]) for x in held]
     _put(held, slots.long(), zeros)
@@ -88,18 +85,11 @@ def reset(cache: ReplayCache, slots: Tensor) -> ReplayCache:
 def copy_slots(cache: ReplayCache, sources: Tensor, destinations: Tensor) -> ReplayCache:
     """`jaxgdn.copy_slots`."""
     pool, ring = state.parts(cache, ReplayCache)
-    _check(COPY, pool, ring, None, None, sources, destinations)
+    bridges.validate(COPY, pool, ring, None, None, sources, destinations, backend="xla")
     inside = sources.long().clamp(0, len(pool) - 1)
     slots = torch.where(inside == sources.long(), destinations.long(), -1)
     _put([pool, *ring], slots, [x.detach()[inside] for x in (pool, *ring)])
     return cache
-
-
-def _check(operation: Operation, *operands: Any) -> None:
-    tensors = operation.signature.flatten(operands, {})
-    if not is_traced(tensors):
-        args = operation.signature.describe(tensors, describe)
-        report(operation.faults, plan.plan(operation, args, None, (), "xla", False), tensors)
 
 
 def _put(pools: list[Tensor], slots: Tensor, rows: list[Tensor]) -> None:

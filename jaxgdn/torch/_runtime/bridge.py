@@ -132,7 +132,7 @@ class Bridge:
         # A backward pass that has saved one of these must know that it has changed.
         increment_version([x for i in self._written if (x := tensors[i]) is not None])
         if self.operation.notes:
-            report(self.operation.notes, planned, tensors)
+            _report(self.operation.notes, planned, tensors)
         return results
 
     def _rehearse(
@@ -156,7 +156,7 @@ class Bridge:
         except (AttributeError, TypeError) as error:
             failure = error
         else:
-            report(self.operation.faults, planned, tensors)
+            _report(self.operation.faults, planned, tensors)
             return planned, route, addresses
         self._describe(tensors, settings)  # Names the argument that is of the wrong type.
         self.operation.family(settings[-2])
@@ -204,7 +204,7 @@ _TORCH = debug.Library(
 )
 
 
-def report(checks: Sequence[debug.Check], planned: Plan, tensors: Tensors) -> None:
+def _report(checks: Sequence[debug.Check], planned: Plan, tensors: Tensors) -> None:
     """Runs checks of values, on CPU tensors or in debug mode."""
     program = planned.program
     if program.device.name == "cpu" or (debug.is_enabled() and planned.device.type != "meta"):
