@@ -54,7 +54,7 @@ def prefill(
         cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=q.device) * T
         tokens = fla.each_token_array(lambda x: x.flatten(0, 1)[None], tokens)
     if pool is None:
-        pool = zero_states(q, v, cu_seqlens)
+        pool = v.new_zeros((len(cu_seqlens) - 1, *v.shape[2:], q.shape[-1]), dtype=torch.float32)
     if slots is None:
         slots = torch.arange(len(cu_seqlens) - 1, dtype=torch.int32, device=q.device)
     o, states = _PREFILL(tokens, pool, slots, cu_seqlens, None, saves, tracks, **options)
@@ -64,11 +64,6 @@ def prefill(
     gradients.mark([out], gradients.tracked([o, out]))
     _place_tokens(o.detach(), out.detach(), output_indices, cu_seqlens)
     return out, h
-
-
-def zero_states(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    sequences = len(q) if cu_seqlens is None else len(cu_seqlens) - 1
-    return v.new_zeros((sequences, *v.shape[2:], q.shape[-1]), dtype=torch.float32)
 
 
 def _check_placement(v: Tensor, out: Any, output_indices: Any, cu_seqlens: Tensor | None) -> None:

@@ -186,12 +186,11 @@ def fla_chunk_gated_delta_rule(
     *,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None,
     backend: BackendName = "auto",
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:
-    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused.
+    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument.
 
     It has gradients, unless it is to `return_intermediate_states`.
     """
@@ -201,12 +200,12 @@ def fla_chunk_gated_delta_rule(
     given = ReadyTokens(q, k, v, g, beta)
     initial = None if initial_state is None else describe("initial_state", initial_state)
     offsets = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
-    fla.state_shape(rule.described(TORCH, given), initial, offsets, state_v_first)
+    shape = fla.state_shape(rule.described(TORCH, given), initial, offsets, state_v_first)
 
     def layout(state: Tensor) -> Tensor:
         return state if state_v_first else state.mT
 
-    pool = chunks.zero_states(q, v, cu_seqlens)
+    pool = v.new_zeros(shape, dtype=torch.float32)
     if initial_state is not None:
         layout(pool).copy_(initial_state)
     tokens, options = more.tokens(given, g.new_zeros), more.options(scale, use_qk_l2norm_in_kernel)
