@@ -5,7 +5,6 @@ same graph with the plug-in as without, and either may use the other's compile c
 """
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -87,25 +86,21 @@ class Hooked(Base):
         return True
 
     def _warm_up(self, call: core.Call, entry: trial.Entry) -> frozenset[str]:
-        name = type(self).__name__
-        if kinds := warm_up.served(name, call, self._limits, self._kinds(call, entry)):
+        name, obstacle = type(self).__name__, functools.partial(self._obstacle, call, entry)
+        if kinds := warm_up.served(name, call, self._limits, obstacle):
             parts = ["conv", *(warm_up.label(kind, call) for kind in kinds)]
             parts += ["norm"] * bool(call.gate or self._norms_apart)
             say_once(f"took over vLLM's {name}: {', '.join(parts)}")
         return frozenset(kinds)
 
-    def _kinds(self, call: core.Call, entry: trial.Entry) -> dict[str, Callable[[], str | None]]:
-        """Each kind of batch that vLLM may send, with a way to learn why it must stay with vLLM."""
-        kinds = ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
-
-        def obstacle(kind: str) -> str | None:
-            if call.ring and call.max_drafts > 1 and kind != "prefill":
-                return "it speculates on rings of its own"
-            if VLLM.is_tested() or call.ring or kind == "verify":
-                return VLLM.obstacle()
-            return trial.disagreement(self, bool(call.gate), entry, kind)
-
-        return {kind: functools.partial(obstacle, kind) for kind in kinds}
+    def _obstacle(self, call: core.Call, entry: trial.Entry, kind: str) -> str | None:
+        """Why this kind of batch must stay with vLLM, even if our kernels serve it."""
+        if call.ring and call.max_drafts > 1 and kind != "prefill":
+            return "it speculates on rings of its own"
+        if VLLM.is_tested() or call.ring or kind == "verify":
+            return VLLM.obstacle()
+        run = functools.partial(trial.run, self, bool(call.gate), entry, kind)
+        return serving.disagreement(run)
 
     def _move_cursors(self, m: Any) -> None:
         """The first layer of a cache group does this for all, with vLLM's own bookkeeping."""

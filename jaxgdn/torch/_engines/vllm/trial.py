@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jaxgdn.torch._engines import serving
-
 #: One sequence resumes and the other is fresh. Their slots follow vLLM's null slot.
 SLOTS, PREFIXES, TOKENS = [1, 2], [3, 0], [9, 5]
 
@@ -21,11 +19,7 @@ class Entry(NamedTuple):
     token_axes: tuple[int, ...]
 
 
-def disagreement(layer: Any, gated: bool, entry: Entry, kind: str) -> str | None:
-    return serving.disagreement(functools.partial(_run, layer, gated, entry, kind))
-
-
-def _run(layer: Any, gated: bool, entry: Entry, kind: str, ours: bool) -> list[Tensor]:
+def run(layer: Any, gated: bool, entry: Entry, kind: str, ours: bool) -> list[Tensor]:
     """The output, and the states that it leaves in pools of its own."""
     from vllm.forward_context import set_forward_context
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,16 +30,17 @@ _known: dict[Hashable, list[str]] = {}
 
 
 def served(
-    name: str, call: core.Call, limits: Limits, kinds: Mapping[str, Callable[[], str | None]]
+    name: str, call: core.Call, limits: Limits, obstacle: Callable[[str], str | None]
 ) -> list[str]:
-    """Those `kinds` of batch that our kernels serve for calls like this one, and that have no
-    obstacle of their own. They are compiled now.
+    """The kinds of batch that our kernels serve for calls like this one, and that have no
+    `obstacle` of their own. They are compiled now.
     """
     gate, states = call.gate or (None, None, None), (call.conv_state, call.pool, *(call.ring or ()))
     layout = serving.layout(*call.tokens, *gate[:2], call.out, call.conv_weight, *states)
     key = name, layout, gate[2], call.rule, len(call.pool), call.pool.device, limits
     if key not in _known:
-        _known[key] = [kind for kind in kinds if _warm_up(name, kind, call, limits, kinds[kind])]
+        kinds = ["prefill", "decode", *["verify"] * (call.max_drafts > 1)]
+        _known[key] = [kind for kind in kinds if _warm_up(name, kind, call, limits, obstacle)]
     return _known[key]
 
 
@@ -53,7 +54,7 @@ def _warm_up(name: str, kind: str, call: core.Call, limits: Limits, obstacle: An
             core.run(call.with_rows(functools.partial(serving.like, rows=tokens)), batch)
 
     what = f"{name}'s {label(kind, call)}"
-    if reason := obstacle():
+    if reason := obstacle(kind):
         serving.decline(VLLM, what, reason)
     return not reason and serving.warm_up(VLLM, what, call.pool.device, calls)
 
