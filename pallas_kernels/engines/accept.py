@@ -64,9 +64,7 @@ def accept(
 
     accepted = plgpu.SMEM((1,) if parents is None else (1, parents.shape[1] + 1), I32)
     rows = slots, last_drafts, parents
-    launch(
-        commit, Ring(*ring), owners, CURSOR, accepted, *rows, name="accept", blocks=math.prod(grid)
-    )
+    launch(commit, ring, owners, CURSOR, accepted, *rows, name="accept", blocks=math.prod(grid))
     if saves is not None:
         launch_keepers(save, running, ring, owners, *rows, saves, name="save_draft")
     return ()

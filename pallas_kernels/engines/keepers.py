@@ -187,7 +187,7 @@ def launch_keepers(
         pl.loop(0, rows)(lambda row: visit(keeper, row, *refs))
 
     checkpoints = running.pool if running.compressed is None else running.compressed
-    smem = Memory.of(checkpoints, Ring(*ring), current().device)
-    shared = running, Ring(*ring), smem._replace(arrived=ARRIVED.scratch())
+    smem = Memory.of(checkpoints, ring, current().device)
+    shared = running, ring, smem._replace(arrived=ARRIVED.scratch())
     leading = Live(slots.shape[0]), owners, shared
     return launch(body, *leading, slots, *buffers, name=name, blocks=math.prod(grid))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from pallas_kernels.spec import Array, InPlace, Operand, Parents, PerRow
+from pallas_kernels.spec import Array, InPlace, Operand, Parents, PerRow, Ring
 
 
 class SplitTokens(NamedTuple):
@@ -17,7 +17,7 @@ class SplitTokens(NamedTuple):
     dt_bias: Annotated[Array, Operand("HV K?")]
 
 
-class RequestRing(NamedTuple):
+class RequestRing(Ring):
     """A `Ring` for each running request, of which there are far fewer than slots."""
 
     deltas: Annotated[Array, Operand("requests HV L V", memory="vectors")]

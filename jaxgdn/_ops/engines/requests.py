@@ -5,7 +5,6 @@ and the request's records. The checkpoint is in the slot itself, or else kept in
 `decode` and `verify` work in one layer, and the others in all.
 """
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from jaxgdn._core import backends, contracts
@@ -59,7 +58,7 @@ def _decode(
     norm: GatedNorm | None,
 ) -> tuple[Result]:
     """`fused_decode`, after `claim`. A row has a place each in the pool, rings and conv's state."""
-    operands = tokens, around, pool, Ring(*ring), slots, None, None
+    operands = tokens, around, pool, ring, slots, None, None
     return FUSED.contract(*operands, rule=rule, norm=norm)  # type: ignore[return-value]
 
 
@@ -76,7 +75,7 @@ def _verify(
     max_draft: int,
 ) -> tuple[Result]:
     """`verify`, after `claim`."""
-    operands = tokens, pool, Ring(*ring), slots, cu_seqlens, parents
+    operands = tokens, pool, ring, slots, cu_seqlens, parents
     return VERIFY.contract(*operands, rule=rule, max_draft=max_draft)  # type: ignore[return-value]
 
 
@@ -153,38 +152,25 @@ def _decode_kernel(
     return replay_decode(tokens, pool, ring, slots, None, **options)
 
 
-def _in_one_layer(
-    name: str, contract: Any, kernel: Any, obstacle: Callable[..., Any], reference: Any
-) -> Operation:
-    """The last three take a `Ring`."""
-
-    def on_a_ring(function: Any) -> Any:
-        def plain(x: Any) -> Any:
-            return Ring(*x) if isinstance(x, RequestRing) else x
-
-        return lambda *args, **named: function(
-            *map(plain, args), **{key: plain(x) for key, x in named.items()}
-        )
-
-    kernels = backends.mosaic(
-        on_a_ring(kernel), needs=backends.TENSOR_CORES, obstacle=on_a_ring(obstacle)
-    )
-    return Operation(name, contract, *kernels, backends.xla(on_a_ring(reference)))
-
-
 def _in_all_layers(contract: Any, kernel: Any, reference: Any) -> Operation:
     def obstacle(running: Running, ring: RequestRing, **more: Any) -> str | None:
-        return ring_obstacle(running.compressed or running.pool, Ring(*ring), **more)
+        return ring_obstacle(running.compressed or running.pool, ring, **more)
 
     kernels = backends.mosaic(kernel, needs=backends.TENSOR_CORES, obstacle=obstacle)
     return Operation(kernel.__name__, contract, *kernels, backends.xla(reference))
 
 
-DECODE_REQUESTS = _in_one_layer(
-    "decode_requests", _decode, _decode_kernel, fused.obstacle, xla.decode
+DECODE_REQUESTS = Operation(
+    "decode_requests",
+    _decode,
+    *backends.mosaic(_decode_kernel, needs=backends.TENSOR_CORES, obstacle=fused.obstacle),
+    backends.xla(xla.decode),
 )
-VERIFY_REQUESTS = _in_one_layer(
-    "verify_requests", _verify, verify.verify, verify.obstacle, xla_ring.verify
+VERIFY_REQUESTS = Operation(
+    "verify_requests",
+    _verify,
+    *backends.mosaic(verify.verify, needs=backends.TENSOR_CORES, obstacle=verify.obstacle),
+    backends.xla(xla_ring.verify),
 )
 CLAIM = _in_all_layers(_claim, keepers.claim, xla.claim)
 SETTLE = _in_all_layers(_settle, keepers.settle, xla.settle)

@@ -35,10 +35,6 @@ class Keeper(NamedTuple):
     ring: Ring
     owners: RingOwners
 
-    @classmethod
-    def of(cls, running: Running, ring: RequestRing, owners: RingOwners) -> "Keeper":
-        return cls(running, Ring(*ring), owners)
-
     def slot_of(self, requests: jax.Array) -> jax.Array:
         return _entries(self.owners.slot_of, requests)
 
@@ -92,7 +88,7 @@ class Keeper(NamedTuple):
 def claim(
     running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, requests: jax.Array
 ) -> tuple[jax.Array]:
-    keeper = Keeper.of(running, ring, owners)
+    keeper = Keeper(running, ring, owners)
     live = is_live(requests, _copy(owners.slot_of)) & is_live(slots, _copy(owners.request_of))
     new = [jnp.where(live & (keeper.slot_of(requests) != slots), x, -1) for x in (requests, slots)]
     keeper.release(jnp.concatenate([new[0], keeper.request_of(new[1])]), keep=True)
@@ -103,7 +99,7 @@ def claim(
 def settle(
     running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, *, keep: bool
 ) -> tuple[()]:
-    keeper = Keeper.of(running, ring, owners)
+    keeper = Keeper(running, ring, owners)
     keeper.release(keeper.request_of(slots), keep)
     return ()
 
@@ -111,7 +107,7 @@ def settle(
 def save(
     running: Running, ring: RequestRing, owners: RingOwners, slots: jax.Array, save_slots: jax.Array
 ) -> tuple[()]:
-    Keeper.of(running, ring, owners).save(slots, save_slots, 0 * slots)
+    Keeper(running, ring, owners).save(slots, save_slots, 0 * slots)
     return ()
 
 
@@ -124,7 +120,7 @@ def accept(
     parents: jax.Array | None,
     saves: Saves | None,
 ) -> tuple[()]:
-    keeper = Keeper.of(running, ring, owners)
+    keeper = Keeper(running, ring, owners)
     most = keeper.ring.length if parents is None else parents.shape[1]
     drafts, lines = jnp.arange(most, dtype=jnp.int32), rings.ancestry(parents, len(slots), most)
     on_path = (lines & (drafts == last_drafts[:, None])[..., None]).any(axis=1)
