@@ -78,9 +78,9 @@ def run(
     count = sum(len(job.tasks) for job in queue)
     results = (row for group in plan.in_groups(queue) for row in runner.run(group, jobs))
     for row in tqdm(results, total=count, desc="timing", unit="case", leave=False):
-        if row and "skipped" in row:
+        if "skipped" in row:
             skipped.setdefault(row["subject"], set()).add(row["skipped"])
-        elif row:
+        else:
             rows.append(report.with_rates(row, limits, tflops))
             Path(json).write_text(report.as_text(header, rows))
     if not rows:
