@@ -66,6 +66,14 @@ def test_gradients_of_equal_rows(T, backend):
 
 
 @compiled_backends
+def test_gradients_where_a_key_repeats(backend):
+    case = Case(backend, T=200, decay=1e-4)
+    for x in case.arrays, dict(zip(case.arrays, (x.detach() for x in case.leaves), strict=True)):
+        x["k"][:, 1:], x["beta"][:], x["initial_state"][:] = x["k"][:, :1], 0.75, 0
+    case.check(case.rule())
+
+
+@compiled_backends
 def test_gradients_of_packed_documents_with_raw_kda_gates(backend):
     case, ids = Case(backend, kda=True, raw=True), np.ones((3, 70), np.int64)
     ids[0, 30:], ids[1, :9], ids[2, 66:] = 2**40, 0, 0
