@@ -186,11 +186,12 @@ def fla_chunk_gated_delta_rule(
     *,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
     backend: BackendName = "auto",
     deterministic: bool = False,
     **keywords: Any,
 ) -> tuple[Any, ...]:
-    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument.
+    """`jaxgdn.fla_chunk_gated_delta_rule`. It changes no argument; `cu_seqlens_cpu` is unused.
 
     It has gradients, unless it is to `return_intermediate_states`.
     """
