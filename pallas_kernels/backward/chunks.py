@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.backward import audit, gdn, kda
+from pallas_kernels.backward import gdn, kda
 from pallas_kernels.backward.jobs import Job, Work, count_blocks, count_per_sm, for_each_job
 from pallas_kernels.backward.keys import Sums, load_vectors, write_gradients
 from pallas_kernels.backward.memory import Memory
@@ -25,21 +25,17 @@ from pallas_kernels.mosaic.target import Live
 from pallas_kernels.prefill.problem import Problem
 from pallas_kernels.spec import CHUNK, ReadyTokens
 
-#: An SM has the registers for so many.
-MOST_BLOCKS = 2
-
 
 def find_gradients(problem: Problem, work: Work) -> Work:
     """Fills what is `found`. In the place of `A_log` is each token's share of its gradient."""
     tokens, memory = work.batch.tokens, Memory.of(problem, device := target.current().device)
-    per_sm = min(count_per_sm(memory, device), MOST_BLOCKS)
     jobs = chunk_capacity(problem.tokens, problem.sequences, CHUNK) * problem.heads.H
-    blocks = count_blocks(jobs, per_sm)
+    blocks = count_blocks(jobs, count_per_sm(memory, device))
     found = ReadyTokens._make([x if x is None else Output(x.shape, x.dtype) for x in tokens])
     by_head = Output((problem.tokens, problem.heads.HV), F32)
     found = found._replace(A_log=None if tokens.A_log is None else by_head, dt_bias=None)
     found = found if problem.heads.kda else found._replace(g=by_head)
-    audits = None if problem.heads.kda else Output((*by_head.shape, len(audit.KINDS)), F32)
+    audits = None if problem.heads.kda else Output((*by_head.shape, len(gdn.REPORTS)), F32)
     sums = Output((blocks, 2, problem.key_tiles, *PARKED), F32)
     work = work._replace(found=found, audits=audits, sums=sums)
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backward.audit import FIRST, NEXT, SQUARES
 from pallas_kernels.backward.chunk import Chunk
 from pallas_kernels.backward.memory import OWN_NUMBERS, READ, REMOVED, WRITTEN, Scale
 from pallas_kernels.common import gates
@@ -35,6 +34,8 @@ from pallas_kernels.prefill.problem import F16, STRONGEST, Span
 
 #: G, and two sums for its gradient.
 SUMS, NET, PASSING = OWN_NUMBERS
+#: What a chunk reports of dg: its first token's, the next chunk's first, and the sum of squares.
+FIRST, NEXT, SQUARES = REPORTS = range(3)
 
 
 @dataclasses.dataclass
@@ -52,7 +53,7 @@ class Decays:
     def prepare(self) -> None:
         memory = self.chunk.memory
         early, late = (
-            _log_decay(self.chunk.given, *x) for x in zip(self._tokens, self._gates, strict=True)
+            log_decay(self.chunk.given, *x) for x in zip(self._tokens, self._gates, strict=True)
         )
         sums = warp_cumsum(early), warp_cumsum(late) + warp_sum(early)
         for token, x in zip(self._tokens, sums, strict=True):
@@ -80,9 +81,10 @@ class Decays:
         with_queries, with_keys = inner_products(
             *((getter(x), memory.k) for x in (memory.q, memory.k))
         )
-        passing = queries * with_queries + keys * with_keys
+        earlier = columns_before(token)
+        passing = (queries * with_queries + keys * with_keys) * earlier.astype(F32)
         put_column_sums(memory.column_sums, passing)
-        put(memory.spare, narrow(keys, F16) * columns_before(token))
+        put(memory.spare, narrow(keys, F16) * earlier)
         sync()
         mirrored = get_transposed(memory.spare, F16)
         sync()
@@ -128,7 +130,7 @@ class Decays:
             write_gradient(chunk.given, span, token, gate, dg)
             squares += jnp.where(token < span.length, dg * dg, 0.0)
         lane, report = self._tokens[0], (gradients[0], total * scale, warp_sum(squares))
-        for kind, x in zip((FIRST, NEXT, SQUARES), report, strict=True):
+        for kind, x in zip(REPORTS, report, strict=True):
             scatter(chunk.audits, [span.first + lane, span.head, kind], x, lane == 0, LANES)
 
     def _between(self) -> jax.Array:
@@ -145,14 +147,14 @@ def write_gradient(
     place, inside = [found.first + token, found.head], token < found.length
     if given.tokens.A_log is not None:
         a = jnp.where(token < given.length, gate.astype(F32), 0.0)
-        g = _log_decay(given, token, gate)
+        g = log_decay(given, token, gate)
         slope, of_rate = gates.log_decay_slopes(a, *_parameters(given), g)
         scatter(found.tokens.A_log, place, dg * of_rate, inside, LANES)
         dg *= slope
     scatter(found.gates[0], place, dg, inside, LANES)
 
 
-def _log_decay(span: Span, token: jax.Array, gate: jax.Array) -> jax.Array:
+def log_decay(span: Span, token: jax.Array, gate: jax.Array) -> jax.Array:
     g = gate.astype(F32)
     g = g if span.tokens.A_log is None else gates.log_decay(g, *_parameters(span))
     return jnp.where(token < span.length, jnp.maximum(g, STRONGEST), 0.0)

@@ -24,6 +24,9 @@ from pallas_kernels.prefill.problem import Batch, Problem, Span
 from pallas_kernels.prefill.queue import INTERPRETED_SMS
 from pallas_kernels.spec import CHUNK, Device, Kept
 
+#: An SM has the registers for so many.
+MOST_BLOCKS = 2
+
 
 class Job(NamedTuple):
     """A spare number's has no tokens, and padding has no `inputs`."""
@@ -60,7 +63,7 @@ class Work(NamedTuple):
     #: By the forward scan, and by the backward one.
     kept: tuple[Kept, ...]
     found: Any = None
-    #: Under GDN, [tokens, HV, `audit.KINDS`]. A chunk has the row of its first token.
+    #: Under GDN, [tokens, HV, `gdn.REPORTS`]. A chunk has the row of its first token.
     audits: Ref = None
     #: For each block, the gradients of q and k so far.
     sums: Ref = None
@@ -96,9 +99,9 @@ def count_per_sm(memory: Memory, device: Device) -> int:
     return (device.smem_bytes + 1024) // (shared_bytes(memory) + 2048)
 
 
-def count_blocks(jobs: int, per_sm: int) -> int:
+def count_blocks(jobs: int, per_sm: int = MOST_BLOCKS) -> int:
     sms = INTERPRETED_SMS if target.interpreting() else target.current().device.sms
-    return min(jobs, sms * per_sm)
+    return min(jobs, sms * min(per_sm, MOST_BLOCKS))
 
 
 def for_each_job(

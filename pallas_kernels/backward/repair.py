@@ -38,9 +38,6 @@ from pallas_kernels.prefill.problem import F16, Problem, Span
 from pallas_kernels.prefill.token import Tiles, Token, before, times, widened, written
 from pallas_kernels.spec import CHUNK, Array, InPlace, ReadyTokens
 
-#: An SM has the registers for so many.
-MOST_BLOCKS = 2
-
 
 def repair(problem: Problem, work: Work, ends: tuple[Array, Array]) -> ReadyTokens:
     """Mends what was `found`. The `ends` are the first states, and the gradient of the last."""
@@ -55,7 +52,7 @@ def repair(problem: Problem, work: Work, ends: tuple[Array, Array]) -> ReadyToke
         serve = functools.partial(_serve, problem, work, *refs)
         share(0, work.batch.packing.used * problem.heads.HV, block.astype(I32), blocks, serve)
 
-    blocks = count_blocks(problem.sequences * problem.heads.HV, MOST_BLOCKS)
+    blocks = count_blocks(problem.sequences * problem.heads.HV)
     launch(body, Live(blocks), own, ends, spare, floats(*SQUARE), name="repair", blocks=blocks)
     return work.found._replace(g=g.value, A_log=shares and shares.value)
 

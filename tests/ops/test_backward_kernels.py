@@ -18,7 +18,8 @@ from helpers import assert_same_bits, backends, needs_mosaic
 
 import jaxgdn
 from jaxgdn._core.backends import OTHER_GPUS
-from pallas_kernels.backward.passes import obstacle
+from pallas_kernels.backward import passes
+from pallas_kernels.backward.repair import repair
 from pallas_kernels.spec import ReadyTokens, Rule
 
 on_a_gpu = backends("mosaic", "mosaic-portable")
@@ -130,8 +131,9 @@ def test_a_repeated_key_from_a_state_of_zero(d_final_size, kda, backend):
 
 
 @backends("mosaic")
-def test_the_gate_where_few_keys_or_whole_tokens_take_turns(backend):
-    tokens, cases = 3000, [*itertools.product([1, 2, 5], [0.5, 0.93], [1e-4, 1e-2])]
+@pytest.mark.parametrize("tokens", [50, 128, 3000])
+def test_the_gate_where_few_keys_or_whole_tokens_take_turns(tokens, backend):
+    cases = [*itertools.product([1, 2, 5], [0.5, 0.93], [1e-4, 1e-2])]
     counts, beta, decay = map(list, zip(*cases, strict=True))
     inputs = inputs_of(2, tokens, V=64, H=len(cases), HV=len(cases), decay=decay)
     inputs["beta"][:], inputs["initial_state"][:] = beta, 0
@@ -142,6 +144,33 @@ def test_the_gate_where_few_keys_or_whole_tokens_take_turns(backend):
     got, want = run(inputs, cotangents, backend)["g"], expected(inputs, *cotangents)["g"]
     for row in range(2):
         assert_close_by_head({"g": got[row, None]}, {"g": want[row, None]})
+
+
+@backends("interpret", "mosaic")
+def test_no_decay_takes_the_slow_path(backend, optimised, monkeypatch):
+    """transformers starts heads at a log decay of -20. The first one here repeats its key, and
+    the second only some channels of it.
+    """
+
+    def report(problem, work, ends):
+        """The gate's gradient before the repair takes the place of beta's."""
+        return work.found._replace(beta=work.found.g, g=repair(problem, work, ends).g)
+
+    tokens, decay = (
+        (128, [0.1, 15]) if backend == "interpret" else (4096, [0.1, 0.3, *DECAYS, 10, 15, 18, 30])
+    )
+    inputs = inputs_of(1, tokens, K=64, V=64, H=len(decay), HV=len(decay), decay=decay)
+    inputs["k"][:, :, 0], inputs["initial_state"][:] = inputs["k"][0, 0, 0], 0
+    inputs["k"][:, :, 1, :8] = inputs["k"][0, 0, 1, :8]
+    cotangents = random_cotangents(inputs)[0], None
+    with monkeypatch.context() as patch:
+        patch.setattr(passes, "repair", report)
+        # No other test has this scale, so none shares the patched program.
+        got = run(inputs, cotangents, backend, scale=0.37)
+    want = expected(inputs, *cotangents, scale=0.37)["g"]
+    is_repaired = (got["g"] != got["beta"]).any(axis=(0, 1))
+    assert is_repaired.tolist() == [True] + [False] * (len(decay) - 1)
+    assert_close_by_head(*({"g": x[..., np.array(decay) <= 15]} for x in (got["g"], want)))
 
 
 def check_repair(backend, lengths, names, **sizes):
@@ -227,8 +256,8 @@ def test_inputs_and_gradients_of_any_size(kda, backend):
 def test_gradients_that_do_not_fit_are_refused(size, fits):
     tokens = ReadyTokens(*(x[0] for x in list(inputs_of(1, 9, K=size, V=size).values())[:5]))
     arguments = tokens, np.zeros((1, 2, size, size)), Rule(), OTHER_GPUS["sm_89"]
-    assert obstacle(*arguments, keeps=False) is None
-    assert ("do not fit in shared memory" in (obstacle(*arguments) or "")) != fits
+    assert passes.obstacle(*arguments, keeps=False) is None
+    assert ("do not fit in shared memory" in (passes.obstacle(*arguments) or "")) != fits
 
 
 @on_a_gpu
