@@ -3,8 +3,8 @@
 They see the conv and the recurrence together, whichever kernels SGLang has chosen for those.
 """
 
+import importlib
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -156,10 +156,11 @@ def _raw_beta(backend: Any) -> Callable[[Tensor], bool]:
 
 
 def _wait_for_the_host_cache(layer_id: int) -> None:
+    name = "sglang.srt.model_executor.runner_backend_utils.hicache_graph_events"
     try:
-        events = pkgutil.resolve_name(
-            "sglang.srt.model_executor.runner_backend_utils.hicache_graph_events"
-        )
-    except (AttributeError, ImportError):  # This release's graphs do not wait for it.
-        return
+        events = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):  # This release's graphs do not wait for it.
+            return
+        raise
     events.capture_layer_wait(layer_id)
