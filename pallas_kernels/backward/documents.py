@@ -49,10 +49,9 @@ class Documents(NamedTuple):
         buffers = Live(tokens), Live(rows), packing, segment_ids, plgpu.SMEM((THREADS,), I32)
         return cls(*launch(body, made, *buffers, name="documents", blocks=1))
 
-    def batch(self, tokens: ReadyTokens, last_first: bool = False) -> Batch:
+    def batch(self, tokens: ReadyTokens) -> Batch:
         packing = Packing.of(self.offsets, tokens.q.shape[0])._replace(found=self.count)
-        fresh, dropped = (self.follows, self.is_followed)[:: -1 if last_first else 1]
-        return Batch(tokens, self.rows, packing, fresh, None, dropped)
+        return Batch(tokens, self.rows, packing, self.follows, None, self.is_followed)
 
     def _set_rows(self, tokens: Count, rows: Count, packing: Packing | None) -> None:
         """Each row is a document, and there is padding before and after them all."""
@@ -127,6 +126,11 @@ class Documents(NamedTuple):
     def _set_flags(self, i: jax.Array, *values: jax.Array) -> None:
         for ref, value in zip(self[1:4], values[:3], strict=True):
             _set(ref, i, value, values[3])
+
+
+def backwards(batch: Batch) -> Batch:
+    """The same documents, for a pass that starts from each one's last token."""
+    return batch._replace(fresh=batch.dropped, dropped=batch.fresh)
 
 
 def _for_each(count: Count, visit: Callable[[jax.Array, jax.Array], None]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from pallas_kernels.backward.chunks import find_gradients
-from pallas_kernels.backward.documents import Documents
+from pallas_kernels.backward.documents import Documents, backwards
 from pallas_kernels.backward.jobs import Work, count_per_sm
 from pallas_kernels.backward.memory import Memory
 from pallas_kernels.backward.repair import repair
@@ -68,7 +68,7 @@ def backward(
 ) -> tuple[Array, ...]:
     documents = Documents.of(tokens.q.shape[0], d_final.shape[0], cu_seqlens, segment_ids)
     problem = _problem(tokens, d_final, documents.rows, rule, keeps=True)
-    back = documents.batch(as_matrices(tokens._replace(v=d_out)), last_first=True)
+    back = backwards(documents.batch(as_matrices(tokens._replace(v=d_out))))
     places = Places.of(problem.tokens, d_final.shape[0], cu_seqlens)
     retreat = dataclasses.replace(problem, retreats=True)
     d_initial, *of_retreat = scan(retreat, back, d_final, places)

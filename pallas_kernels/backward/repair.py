@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backward.audit import is_in_doubt
+from pallas_kernels.backward.documents import backwards
 from pallas_kernels.backward.gdn import write_gradient
 from pallas_kernels.backward.jobs import Work, count_blocks
 from pallas_kernels.backward.memory import BACKWARD
@@ -66,7 +67,7 @@ def _serve(
 
     @pl.when(is_in_doubt(span, work.audits))
     def _again() -> None:
-        back = work.batch._replace(fresh=work.batch.dropped).sequence(document, ends[1])
+        back = backwards(work.batch).sequence(document, ends[1])
 
         def initial(end: int, band: jax.Array) -> Tiles:
             return (own, back)[end].initial(problem.band(ends[end].at[own.slot, head], band))
