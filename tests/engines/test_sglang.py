@@ -127,3 +127,10 @@ def test_a_backend_that_cannot_be_imported_is_told_from_one_that_is_absent(fault
         [warning], hooks = sglang("sglang_watch.start_with", module, fault)
     assert "NOTHING IS HOOKED" in warning and cause.format(module) in warning
     assert not hooks
+
+
+def test_a_broken_host_cache_is_not_taken_for_an_absent_one():
+    faults = None, "absent", "broken"
+    with engines.Process(NEW_SGLANG) as sglang:
+        missing = [sglang("sglang_watch.wait_for_the_host_cache", x) for x in faults]
+    assert missing == [None, None, "its_dependency"]

@@ -114,15 +114,34 @@ def watch(cpu_backend="xla", states=""):
     yield Report()
 
 
-def start_with(module, fault):
-    """The log and the hooks of a start at which one of SGLang's modules is "broken" or "absent"."""
+def spoil(module, fault):
+    """Makes one of SGLang's modules "broken" or "absent"."""
 
     def find_spec(name, path=None, target=None):
         if name == module:
             missing = "its_dependency" if fault == "broken" else name
             raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)
 
+    sys.modules.pop(module, None)
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+
+
+def wait_for_the_host_cache(fault):
+    """The name of the module that it then misses, if it raises."""
+    sglang_engine.load_plugins()
+    from jaxgdn.torch._engines.sglang import backend
+
+    if fault:
+        spoil("sglang.srt.model_executor.runner_backend_utils.hicache_graph_events", fault)
+    try:
+        return backend._wait_for_the_host_cache(0)
+    except ModuleNotFoundError as error:
+        return error.name
+
+
+def start_with(module, fault):
+    """The log and the hooks of a start with a module that is spoilt."""
+    spoil(module, fault)
     keep_the_log()
     sglang_engine.load_plugins()
     return LINES, set(sglang_engine.srt("plugins.hook_registry.HookRegistry")._patched)
