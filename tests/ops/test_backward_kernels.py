@@ -148,9 +148,7 @@ def test_the_gate_where_few_keys_or_whole_tokens_take_turns(tokens, backend):
 
 @backends("interpret", "mosaic")
 def test_no_decay_takes_the_slow_path(backend, optimised, monkeypatch):
-    """transformers starts heads at a log decay of -20. The first one here repeats its key, and
-    the second only some channels of it.
-    """
+    """The first head repeats its key, and the second only some channels of it."""
 
     def report(problem, work, ends):
         """The gate's gradient before the repair takes the place of beta's."""
