@@ -41,9 +41,9 @@ def register() -> None:
 
         # SGLang would skip a hook whose target is missing, and they need one another.
         hooks = _layer_hooks() | (_other_hooks() if SGLANG.is_tested() else {})
-        if missing := [target for target in hooks if not _exists(target)]:
+        if missing := [target for target in hooks if not exists(target)]:
             return nothing_hooked(SGLANG, f"it has no {missing[0]}")
-        if _exists(_BUDGET):
+        if exists(_BUDGET):
             hooks[_BUDGET] = functools.partial(_configure, "budget")
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, HookType.AROUND)
@@ -51,7 +51,7 @@ def register() -> None:
         nothing_hooked(SGLANG, f"of {error!r}")
 
 
-def _exists(target: str) -> bool:
+def exists(target: str) -> bool:
     """Raises for a module that fails to import, which `pkgutil.resolve_name` takes for absent."""
     name, *parts = target.split(".")
     found: Any = importlib.import_module(name)
@@ -77,7 +77,7 @@ def _layer_hooks() -> dict[str, Hook]:
 
 def _other_hooks() -> dict[str, Hook]:
     """SGLang's pool, and its functions. No comparison at start-up covers these."""
-    moved = _exists(f"{_OPS}.attention.linear.fused_gdn_gating")
+    moved = exists(f"{_OPS}.attention.linear.fused_gdn_gating")
     linear = f"{_OPS}.attention.{'linear' if moved else 'fla'}"
     recurrent, pool = f"{linear}.fused_sigmoid_gating_recurrent", f"{_POOLS}.memory_pool.MambaPool"
     functions = {

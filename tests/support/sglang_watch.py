@@ -122,7 +122,9 @@ def spoil(module, fault):
             missing = "its_dependency" if fault == "broken" else name
             raise ModuleNotFoundError(f"No module named {missing!r}", name=missing)
 
-    sys.modules.pop(module, None)
+    if sys.modules.pop(module, None):
+        package, _, member = module.rpartition(".")
+        delattr(sys.modules[package], member)
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 

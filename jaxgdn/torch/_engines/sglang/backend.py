@@ -19,7 +19,7 @@ from jaxgdn.torch._engines.sglang.pool import Records
 from jaxgdn.torch._engines.sglang.steps import Step
 from jaxgdn.torch._engines.sglang.warm_up import WarmUp
 from jaxgdn_plugins import SGLANG
-from jaxgdn_plugins.sglang import Hook, stand_ins
+from jaxgdn_plugins.sglang import Hook, exists, stand_ins
 
 
 class Backend:
@@ -157,10 +157,5 @@ def _raw_beta(backend: Any) -> Callable[[Tensor], bool]:
 
 def _wait_for_the_host_cache(layer_id: int) -> None:
     name = "sglang.srt.model_executor.runner_backend_utils.hicache_graph_events"
-    try:
-        events = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):  # This release's graphs do not wait for it.
-            return
-        raise
-    events.capture_layer_wait(layer_id)
+    if exists(name):  # Without it, this release's graphs do not wait.
+        importlib.import_module(name).capture_layer_wait(layer_id)
